@@ -1,0 +1,3 @@
+from potstill.cli.main import main
+
+main()

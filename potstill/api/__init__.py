@@ -1,0 +1,1 @@
+"""What `import potstill` offers. The command line is a thin layer over these functions."""

@@ -1,0 +1,94 @@
+"""`potstill.evaluate`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from potstill.api.backends import Request, open_runner
+from potstill.artifact import SEEN_FILE, Artifact
+from potstill.config import DataSettings
+from potstill.config.files import validate
+from potstill.data.catalog import Catalog, unseen_catalog
+from potstill.data.tables import read_table
+from potstill.evaluation.metrics import Outcomes
+from potstill.progress import say
+from potstill.runtime.predictor import Predictor
+from potstill.spec import Head, name_key
+from potstill.store import Store
+
+PathLike = str | os.PathLike[str]
+
+
+def evaluate(
+    model: PathLike,
+    data: PathLike,
+    *,
+    backend: str | None = None,
+    precision: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score a model on labelled images that it has not seen. `options` are the data keys that `run` takes."""
+    artifact = Artifact.open(Path(model))
+    runner = open_runner(artifact, Request(backend, precision, device, threads).resolve(artifact))
+    catalog, left_out = judging_catalog([artifact], data, options)
+    outcomes = Outcomes.by_head(Predictor(artifact.manifest.spec, runner).score(catalog.photos), catalog)
+    notes = [
+        f"The data has no labels for the head {h.name!r}."
+        for h in artifact.manifest.spec.heads
+        if h.name not in outcomes
+    ]
+    for note in notes:
+        say(note)
+    return {
+        "model": str(artifact.folder),
+        "setup": vars(runner.setup),
+        "images": len(catalog),
+        "left_out_as_seen": left_out,
+        "notes": catalog.notes + notes,
+        "heads": {name: head.details() for name, head in outcomes.items()},
+    }
+
+
+def data_settings(artifact: Artifact, data: PathLike, options: Mapping[str, Any]) -> DataSettings:
+    """The run's group column applies again if the table has it."""
+    settings = validate(
+        DataSettings, {key: value for key, value in options.items() if value} | {"source": data}, "data"
+    )
+    group = artifact.manifest.recipe["data"]["group"]
+    if group and not settings.group and settings.source.is_file() and read_table(settings.source).find(group):
+        return settings.model_copy(update={"group": group})
+    return settings
+
+
+def judging_catalog(artifacts: Sequence[Artifact], data: PathLike, options: Mapping[str, Any]) -> tuple[Catalog, int]:
+    """Images that none of the models has seen, labelled for the first model's heads, and how many were left out."""
+    seen = np.concatenate([np.load(artifact.file(SEEN_FILE)) for artifact in artifacts])
+    heads = _with_all_classes([artifact.manifest.spec.heads for artifact in artifacts])
+    catalog, left_out = unseen_catalog(data_settings(artifacts[0], data, options), Store(), heads, seen)
+    for own, read in ((own, read) for own in heads for read in catalog.heads if own.name == read.name):
+        strangers = (catalog.targets[own.name][:, len(own.classes) :] == 1).any(axis=1).sum()
+        if strangers:
+            names = ", ".join(read.classes[len(own.classes) :][:10])
+            catalog.notes.append(
+                f"{strangers} images have a class that {own.name!r} lacks, and count as errors: {names}"
+            )
+    say(f"{len(catalog):,} images; {left_out:,} left out as seen in training or tuning.")
+    for note in catalog.notes:
+        say(f"  {note}")
+    return catalog, left_out
+
+
+def _with_all_classes(models: Sequence[Sequence[Head]]) -> list[Head]:
+    heads = []
+    for head in models[0]:
+        theirs = (
+            name for others in models[1:] for other in others if other.name == head.name for name in other.classes
+        )
+        more = [name for name in theirs if name_key(name) not in head.positions()]
+        heads.append(head.model_copy(update={"classes": (*head.classes, *more)}))
+    return heads

@@ -1,0 +1,1 @@
+"""Parity, timing, profiling and the gate."""

@@ -1,0 +1,67 @@
+"""Does another file or backend still give the reference's answers, on real images?"""
+
+import numpy as np
+
+from potstill.artifact import HeadParity, Parity
+from potstill.config import ParityLimits
+from potstill.data.catalog import Catalog
+from potstill.predictions import Predictions
+
+_ROUNDING = 1e-9
+
+
+def compare(
+    reference: Predictions, candidate: Predictions, catalog: Catalog | None, limits: ParityLimits, precision: str
+) -> Parity:
+    """Without a catalog there are no labels, so scores and decisions alone are compared."""
+    changed, beyond_ties = changed_decisions(reference, candidate, limits.tie_margin)
+    differences = [np.abs(candidate.scores[name] - scores).max() for name, scores in reference.scores.items()]
+    difference = float(np.nan_to_num(np.max(differences), nan=1, posinf=1))
+    failures = []
+    if not np.isfinite(differences).all():
+        failures.append("some scores are NaN or infinite")
+    elif difference > limits.max_score_difference:
+        failures.append(f"a score moved by {difference:.3g} (limit {limits.max_score_difference:g})")
+    if beyond_ties.mean() > limits.max_changed:
+        failures.append(f"{beyond_ties.mean():.1%} of decisions changed (limit {limits.max_changed:.1%})")
+    heads = {}
+    if catalog is not None:
+        # Imported here because loading a model checks a sample without labels, and must start quickly.
+        from potstill.evaluation.metrics import Outcomes
+
+        ties = (changed & ~beyond_ties)[:, None] & (precision != "int8")
+        scores = {name: np.where(ties, values, candidate.scores[name]) for name, values in reference.scores.items()}
+        after = Outcomes.by_head(candidate, catalog)
+        charged = Outcomes.by_head(Predictions(candidate.ids, candidate.heads, scores), catalog)
+        for name, before in Outcomes.by_head(reference, catalog).items():
+            metric = before.head.main_metric
+            heads[name] = HeadParity(metric=metric, metric_change=after[name].counted(metric) - before.counted(metric))
+            if (drop := before.counted(metric) - charged[name].counted(metric)) > limits.max_metric_drop + _ROUNDING:
+                failures.append(
+                    f"{name} lost {100 * drop:.1f} points of {metric} (limit {100 * limits.max_metric_drop:g})"
+                )
+    return Parity(
+        images=len(changed),
+        max_score_difference=difference,
+        changed=float(changed.mean()),
+        changed_beyond_ties=float(beyond_ties.mean()),
+        heads=heads,
+        failures=failures,
+    )
+
+
+def changed_decisions(
+    reference: Predictions, candidate: Predictions, tie_margin: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Per image: whether any head's decision changed, and whether one did that was no near-tie in the reference."""
+    changed, beyond_ties = np.zeros((2, len(reference.ids)), bool)
+    for head in reference.heads:
+        scores, before = reference.scores[head.name], reference.decisions(head.name)
+        after = candidate.matched(head)[1]
+        if head.multi:
+            distance = (np.abs(scores - head.threshold) * (before != after)).max(axis=1)
+        else:
+            distance = (scores.max(axis=1) - (scores * after).sum(axis=1)) / 2
+        changed |= (before != after).any(axis=1)
+        beyond_ties |= distance > tie_margin
+    return changed, beyond_ties

@@ -1,0 +1,1 @@
+"""The command line. Heavy imports wait inside each command, so that `--help` answers at once."""

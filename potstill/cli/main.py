@@ -1,0 +1,62 @@
+"""The `potstill` program: its commands, and how errors become exit codes."""
+
+import os
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from potstill import __version__
+from potstill.cli import making, measuring, using
+from potstill.errors import CannotMeasure, PotstillError
+from potstill.progress import say
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (
+    making.demo,
+    making.run,
+    using.predict,
+    using.evaluate,
+    making.export,
+    measuring.bench,
+    measuring.profile,
+    measuring.gate,
+    using.doctor,
+):
+    app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"potstill {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True)] = False,
+) -> None:
+    """Turn labelled photos into one small, fast, checked image classifier.
+
+    Exit codes: 0 fine; 1 a gate or parity check failed; 2 bad usage, recipe or data; 3 could not measure or decide.
+    """
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="potstill")
+    except PotstillError as error:
+        say(f"Error: {error}")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        say(f"Error: {place}{error.strerror or error}. Check the path, its permissions and the free disk space.")
+        bad_path = isinstance(
+            error, FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError | PermissionError
+        )
+        sys.exit(PotstillError.exit_code if bad_path else CannotMeasure.exit_code)
+    except Exception:
+        # Python's own exit code would be 1, which a CI job reads as a model that failed its gate.
+        traceback.print_exc()
+        sys.exit(CannotMeasure.exit_code)

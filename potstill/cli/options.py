@@ -1,0 +1,46 @@
+"""Arguments and options that several commands share."""
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+_DATA, _RUNNING = "Reading the data", "Running the model"
+
+Model = Annotated[Path, Argument(help="A run's model folder.", show_default=False)]
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
+Images = Annotated[Path | None, Option(help="A folder of photos, to time the path from files as well.")]
+
+Labels = Annotated[
+    list[str] | None,
+    Option("--label", help="A head: COLUMN, or NAME=A,B,C for 0/1 columns. Repeatable.", rich_help_panel=_DATA),
+]
+Group = Annotated[str | None, Option(help="A column whose equal values stay in one split.", rich_help_panel=_DATA)]
+Root = Annotated[Path | None, Option(help="The folder that the table's paths start from.", rich_help_panel=_DATA)]
+Empty = Annotated[str | None, Option(help="An empty multi-label cell means: none or unknown.", rich_help_panel=_DATA)]
+SkipMissing = Annotated[bool, Option("--skip-missing", help="Leave out rows without a file.", rich_help_panel=_DATA)]
+
+Backend = Annotated[str | None, Option(help="onnxruntime, tensorrt or torch.", rich_help_panel=_RUNNING)]
+Precision = Annotated[str | None, Option(help="fp32, fp16 or int8.", rich_help_panel=_RUNNING)]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", rich_help_panel=_RUNNING)]
+Threads = Annotated[int | None, Option(help="CPU threads. By default one per core.", rich_help_panel=_RUNNING)]
+
+
+def data_options(
+    labels: list[str] | None, group: str | None, root: Path | None, empty: str | None, skip_missing: bool
+) -> dict[str, Any]:
+    return {"labels": labels, "group": group, "root": root, "empty": empty, "skip_missing": skip_missing}
+
+
+def running_options(backend: Any, precision: Any, device: str | None, threads: int | None) -> dict[str, Any]:
+    return {"backend": backend, "precision": precision, "device": device, "threads": threads}
+
+
+def show(result: dict[str, Any], as_json: bool, tables: Callable[[dict[str, Any]], Iterable[Any]]) -> None:
+    if as_json:
+        print(json.dumps(result, indent=1))
+    else:
+        for table in tables(result):
+            table.show()

@@ -1,0 +1,86 @@
+"""Commands that use a model: predict and evaluate, and doctor, which says what can run one."""
+
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import potstill
+from potstill.cli import options as shared
+from potstill.errors import BadInput
+from potstill.progress import progress, say
+
+
+def predict(
+    model: shared.Model,
+    paths: Annotated[list[Path], Argument(help="Image files, or folders of them.", show_default=False)],
+    out: Annotated[Path | None, Option(help="FILE.csv or FILE.jsonl. By default CSV on standard output.")] = None,
+    scores: Annotated[bool, Option("--scores", help="Add a column per class.")] = False,
+    backend: shared.Backend = None,
+    precision: shared.Precision = None,
+    device: shared.Device = None,
+    threads: shared.Threads = None,
+) -> None:
+    """Label images: one row each, in input order."""
+    from potstill.runtime.predictor import expand
+    from potstill.runtime.writing import csv_writer, json_lines_writer
+
+    if out and out.suffix.lower() not in (".csv", ".jsonl"):
+        raise BadInput(f"--out {out} has no known format. End it with .csv or .jsonl.")
+    total = sum(1 for _ in expand(paths))
+    if not total or not any(path.exists() for path in paths):
+        raise BadInput(f"{paths[0]} {'holds no images' if paths[0].exists() else 'does not exist'}. Check the path.")
+    predictor = potstill.load(model, **shared.running_options(backend, precision, device, threads))
+    say(f"Using {predictor.runner.setup}")
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    started, failed = time.perf_counter(), 0
+    target = out.open("w", encoding="utf-8", errors="surrogateescape", newline="") if out else nullcontext(sys.stdout)
+    with target as file, progress("Labelling", total) as advance:
+        as_lines = out is not None and out.suffix.lower() == ".jsonl"
+        write = json_lines_writer(file) if as_lines else csv_writer(file, predictor.columns(scores))
+        for row in predictor.stream(paths):
+            write(row)
+            if row["error"]:
+                failed += 1
+                say(f"  {row['path']}: {row['error']}")
+            if out or not sys.stdout.isatty():
+                advance(1)
+    seconds = time.perf_counter() - started
+    say(
+        f"Labelled {total - failed:,} of {total:,} images in {seconds:.1f} s"
+        + (f"; {failed:,} failed." if failed else ".")
+    )
+
+
+def evaluate(
+    model: shared.Model,
+    data: Annotated[Path, Argument(help="Class folders or a label table.", show_default=False)],
+    as_json: shared.AsJson = False,
+    labels: shared.Labels = None,
+    group: shared.Group = None,
+    root: shared.Root = None,
+    empty: shared.Empty = None,
+    skip_missing: shared.SkipMissing = False,
+    backend: shared.Backend = None,
+    precision: shared.Precision = None,
+    device: shared.Device = None,
+    threads: shared.Threads = None,
+) -> None:
+    """Score a model on labelled images that it has not seen."""
+    from potstill.report.measurements import evaluation_tables
+
+    options = shared.data_options(labels, group, root, empty, skip_missing)
+    result = potstill.evaluate(model, data, **options, **shared.running_options(backend, precision, device, threads))
+    shared.show(result, as_json, evaluation_tables)
+
+
+def doctor(as_json: shared.AsJson = False) -> None:
+    """List the backends that work here, and why the others do not."""
+    from potstill.api.doctor import examine
+    from potstill.report.measurements import doctor_tables
+
+    shared.show(examine(), as_json, doctor_tables)

@@ -1,0 +1,1 @@
+"""Tables and folders, splits, and image decoding."""

@@ -1,0 +1,176 @@
+"""Images with their splits, groups and per-head targets."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from potstill.config import DataSettings
+from potstill.data.fingerprints import copies_any, copy_sets
+from potstill.data.images import find_images
+from potstill.data.labels import UNKNOWN, read_labels
+from potstill.data.photos import Photos, scan
+from potstill.data.splits import LEFT_OUT, SPLITS, TEST, TRAIN, assign_splits, given_splits, tie_together
+from potstill.data.tables import Table, read_table
+from potstill.errors import BadInput, CannotMeasure, some
+from potstill.spec import Head, name_key
+from potstill.store import Store, make_key
+
+_MOST_UNREADABLE_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Catalog:
+    photos: Photos
+    heads: tuple[Head, ...]
+    targets: dict[str, np.ndarray]
+    """Per head, an (images, classes) array of 0, 1 and `UNKNOWN`."""
+    groups: np.ndarray
+    """Images that share a number are not independent: one listing, or copies of one photo."""
+    splits: np.ndarray
+    notes: list[str] = field(default_factory=list)
+    """What was left out or looks odd, for the user to read."""
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    def take(self, rows: np.ndarray) -> "Catalog":
+        targets = {name: values[rows] for name, values in self.targets.items()}
+        return Catalog(self.photos.take(rows), self.heads, targets, self.groups[rows], self.splits[rows], self.notes)
+
+    def split(self, name: str) -> "Catalog":
+        return self.take(np.flatnonzero(self.splits == SPLITS[name]))
+
+    def with_heads(self, names: Sequence[str]) -> "Catalog":
+        heads = tuple(head for head in self.heads if head.name in names)
+        return replace(self, heads=heads, targets={head.name: self.targets[head.name] for head in heads})
+
+    def labelled(self) -> "Catalog":
+        known = [(targets != UNKNOWN).any(axis=1) for targets in self.targets.values()]
+        return self.take(np.flatnonzero(np.any(known, axis=0)))
+
+    def digest(self) -> str:
+        """Covers image content, labels, groups and splits, but no file name or date."""
+        groups = np.unique(self.groups, return_index=True, return_inverse=True)
+        arrays = [self.photos.fingerprints["id"], self.splits, groups[1][groups[2]], *self.targets.values()]
+        return make_key(self.heads, [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays])
+
+
+def training_catalog(settings: DataSettings, store: Store) -> Catalog:
+    catalog = split_catalog(settings, store, ())
+    _check_trainable(catalog, settings.source)
+    return catalog
+
+
+def split_catalog(settings: DataSettings, store: Store, model_heads: Sequence[Head]) -> Catalog:
+    catalog, group_names = _read(settings, store, model_heads)
+    splits = assign_splits(group_names, catalog.groups, catalog.splits, settings.val_share, settings.test_share)
+    if leaks := [str(catalog.photos.paths[row]) for row in np.flatnonzero(splits == LEFT_OUT)]:
+        catalog.notes.append(
+            f"The given splits leak: {len(leaks)} images copy, or share a group with, an image in a later split, "
+            f"and are left out: {some(leaks, 3)}"
+        )
+    # In content order, so that sorting the table or renaming files changes neither the result nor the store's keys.
+    order = np.argsort(catalog.photos.fingerprints["id"], kind="stable")
+    return replace(catalog, splits=splits).take(order[splits[order] != LEFT_OUT])
+
+
+def unlabelled_photos(folders: Sequence[Path], catalog: Catalog, store: Store) -> Photos:
+    """More images for the student, without copies of the catalog's own."""
+    paths: list[Path] = []
+    for folder in folders:
+        found = list(find_images(folder)) if folder.is_dir() else []
+        if not found:
+            raise BadInput(f"{folder} is not a folder with images. Give --unlabelled a folder of photos.")
+        paths += found
+    photos, problems = scan(paths, store)
+    _note_unreadable(paths, problems, catalog.notes)
+    held_out = copies_any(photos.fingerprints, catalog.photos.fingerprints[catalog.splits != TRAIN])
+    if held_out.any():
+        catalog.notes.append(f"{held_out.sum()} unlabelled images copy a held-out image, and are left out.")
+    ids, first = np.unique(photos.fingerprints["id"], return_index=True)
+    return photos.take(first[~held_out[first] & ~np.isin(ids, catalog.photos.fingerprints["id"])])
+
+
+def unseen_catalog(
+    settings: DataSettings, store: Store, heads: Sequence[Head], seen: np.ndarray
+) -> tuple[Catalog, int]:
+    """The images that can judge a finished model, and how many were left out because it has seen them."""
+    catalog, _ = _read(settings, store, heads)
+    tainted = np.isin(catalog.groups, catalog.groups[copies_any(catalog.photos.fingerprints, seen)])
+    wanted = catalog.splits == TEST if (catalog.splits == TEST).any() else np.ones(len(catalog), bool)
+    left_out = int((wanted & tainted).sum())
+    catalog = catalog.take(np.flatnonzero(wanted & ~tainted)).labelled()
+    if not len(catalog):
+        raise CannotMeasure(
+            f"{settings.source} has no labelled image that is new to the model ({left_out} were used in training or "
+            "tuning, or share a group with one that was). Give images that it has not seen."
+        )
+    return catalog, left_out
+
+
+def _read(settings: DataSettings, store: Store, model_heads: Sequence[Head]) -> tuple[Catalog, list[str]]:
+    table = read_table(settings.source, settings.root)
+    heads, targets = read_labels(table, settings, model_heads)
+    splits = given_splits(table)
+    if not settings.skip_missing:
+        _require_files(table)
+    photos, problems = scan(table.paths, store)
+    notes: list[str] = []
+    _note_unreadable(table.paths, problems, notes)
+    rows = np.array([row for row in range(len(table.paths)) if row not in problems])
+    cells = table.columns[table.require(settings.group)] if settings.group else [""] * len(splits)
+    group_names = [_group_name(cells[row]) or image for row, image in zip(rows, photos.ids, strict=True)]
+    groups = tie_together(group_names, copy_sets(photos.fingerprints))
+    targets = {name: values[rows] for name, values in targets.items()}
+    return Catalog(photos, heads, targets, groups, splits[rows], notes), group_names
+
+
+def _group_name(cell: str) -> str:
+    """pandas writes 17 as 17.0 once the column has a gap, which must not move the group to another split."""
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", name_key(cell))
+
+
+def _require_files(table: Table) -> None:
+    missing = [row for row, path in enumerate(table.paths) if not path.is_file()]
+    if missing:
+        raise BadInput(
+            f"{len(missing)} of {len(table.paths)} images do not exist:\n  "
+            + some([f"{table.paths[row]} ({table.where(row)})" for row in missing], 5, "\n  ")
+            + "\nPaths are relative to the table, or to --root. Correct or delete these rows, or add --skip-missing."
+        )
+
+
+def _note_unreadable(paths: Sequence[Path], problems: dict[int, str], notes: list[str]) -> None:
+    named = [f"{paths[row]} ({cause})" for row, cause in sorted(problems.items())]
+    if len(named) > _MOST_UNREADABLE_SHARE * len(paths):
+        raise BadInput(f"{len(named)} of {len(paths)} images cannot be read: {some(named, 3)}. Replace or remove them.")
+    if named:
+        notes.append(f"{len(named)} of {len(paths)} images cannot be read, and are left out: {some(named, 50)}")
+
+
+def _check_trainable(catalog: Catalog, source: Path) -> None:
+    train, val = catalog.split("train"), catalog.split("val")
+    for head in catalog.heads:
+        examples = (catalog.targets[head.name] == 1).sum(axis=0)
+        present = [name for name, count in zip(head.classes, examples, strict=True) if count]
+        if len(present) < (1 if head.multi else 2):
+            what = f"only one class, {present[0]!r}" if present else "no labelled image"
+            raise BadInput(f"{source}: {head.name!r} has {what}. A classifier needs images of two classes or more.")
+        if not head.multi and len(present) > max(10, examples.sum() / 2):
+            raise BadInput(
+                f"{source}: {head.name!r} has {len(present)} different values in {examples.sum()} rows, so it holds "
+                "ids or numbers rather than classes. Name a column of classes with --label."
+            )
+        for name, part in (("training", train), ("validation", val)):
+            if not (part.targets[head.name] != UNKNOWN).any():
+                raise BadInput(
+                    f"{source}: no {name} image has a label for {head.name!r}. Add images (in more groups, if you "
+                    "use --group; copies of one photo count as one), or give a split column with train and val rows."
+                )
+        trained = (train.targets[head.name] == 1).any(axis=0)
+        if untrained := [name for name, seen in zip(head.classes, trained, strict=True) if not seen]:
+            catalog.notes.append(f"{head.name!r} has no training image of: {some(untrained, 10)}")

@@ -1,0 +1,189 @@
+"""Which columns become heads, and what their cells mean."""
+
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from potstill.config import DataSettings
+from potstill.data.tables import FOLDER_COLUMN, SPLIT_COLUMN, Table
+from potstill.errors import BadInput, some, suggest
+from potstill.spec import INPUT_NAME, Head, name_key
+
+UNKNOWN = -1
+"""In a target array: nobody said whether this class applies. Known cells are 0 or 1."""
+
+NO_CLASS, NOT_LABELLED = "-", "?"
+MAX_CLASSES = 20_000
+
+_FLAGS = {
+    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), 1),
+    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", NO_CLASS), 0),
+    NOT_LABELLED: UNKNOWN,
+}
+_RESERVED_NAMES = ("path", "error", INPUT_NAME)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The column that holds a head's class names, or its 0/1 columns."""
+
+    name: str
+    columns: list[str]
+    flags: bool = False
+
+
+def read_labels(
+    table: Table, settings: DataSettings, model_heads: Sequence[Head] = ()
+) -> tuple[tuple[Head, ...], dict[str, np.ndarray]]:
+    """Heads and their (rows, classes) targets. A model's heads fix kinds and class order; other classes come last."""
+    taken = {table.find(SPLIT_COLUMN), table.require(settings.group) if settings.group else None}
+    candidates = [column for column in table.columns if column not in taken and any(table.columns[column])]
+    choices = [_parse_choice(table, label) for label in settings.labels]
+    if model_heads:
+        choices = _match_model(table, choices, candidates, model_heads)
+    choices = choices or [_only_choice(table, candidates, settings)]
+    names = [choice.name for choice in choices]
+    for name in names:
+        if name_key(name) in _RESERVED_NAMES or names.count(name) > 1:
+            raise BadInput(f"A head cannot be named {name!r}: the name is taken. Rename it with --label NEW={name}.")
+    known = {head.name: head for head in model_heads}
+    read = [(_read_flags if c.flags else _read_names)(table, c, settings.empty, known.get(c.name)) for c in choices]
+    return tuple(head for head, _ in read), {head.name: targets for head, targets in read}
+
+
+def _parse_choice(table: Table, label: str) -> _Choice:
+    if table.find(label) or "=" not in label:
+        return _Choice(label, [table.require(label)])
+    name, _, listed = label.partition("=")
+    columns = [table.require(column) for column in listed.split(",")]
+    return _Choice(name.strip(), columns, flags=len(columns) > 1 or _holds_flags(table, columns[0]))
+
+
+def _holds_flags(table: Table, column: str) -> bool:
+    return all(not cell or cell.lower() in _FLAGS for cell in set(table.columns[column]))
+
+
+def _only_choice(table: Table, candidates: list[str], settings: DataSettings) -> _Choice:
+    if not candidates:
+        raise BadInput(f"{table.source} has no label column. Add one beside the path column.")
+    if len(candidates) == 1:
+        return _Choice(candidates[0], candidates)
+    flags = [column for column in candidates if _holds_flags(table, column)]
+    if flags == candidates:
+        return _Choice(FOLDER_COLUMN, flags, flags=True)
+    options = [column for column in candidates if len(flags) < 2 or column not in flags]
+    options.sort(key=lambda column: len(set(table.columns[column])))
+    if len(flags) > 1:
+        options.insert(0, f"tags={','.join(flags)}")
+    group = ["--group", settings.group] if settings.group else []
+    commands = [f"  {shlex.join(['potstill', 'run', str(table.source), *group, '--label', o])}" for o in options[:8]]
+    raise BadInput(
+        f"{table.source} has several columns that could be labels: {some(candidates, 12)}. Name each head with "
+        "--label, and a column that ties photos together with --group. For example:\n" + "\n".join(commands)
+    )
+
+
+def _match_model(table: Table, asked: list[_Choice], candidates: list[str], heads: Sequence[Head]) -> list[_Choice]:
+    by_name = {name_key(head.name): head for head in heads}
+
+    def own_columns(head: Head) -> _Choice | None:
+        if column := table.find(head.name):
+            return _Choice(head.name, [column])
+        flags = [c for c in candidates if head.multi and name_key(c) in head.positions() and _holds_flags(table, c)]
+        return _Choice(head.name, flags, flags=True) if flags else None
+
+    def renamed(choice: _Choice) -> _Choice:
+        head = by_name.get(name_key(choice.name))
+        if head is None:
+            cells = choice.columns if choice.flags else set(table.columns[choice.columns[0]])
+            names = {name_key(name) for cell in cells for name in cell.split("|")}
+            fitting = [head for head in heads if len(heads) == 1 or names & head.positions().keys()]
+            if len(fitting) != 1:
+                raise BadInput(
+                    f"The model has no head {choice.name!r}. {suggest(choice.name, (head.name for head in heads))} "
+                    "Tie a column to a head with --label HEAD=COLUMN."
+                )
+            head = fitting[0]
+        return _Choice(head.name, choice.columns, choice.flags and (head.multi or len(choice.columns) > 1))
+
+    if asked:
+        return [renamed(choice) for choice in asked]
+    if found := [choice for head in heads if (choice := own_columns(head))]:
+        return found
+    if len(candidates) != 1:
+        raise BadInput(
+            f"{table.source} has no column for the model's heads ({some([head.name for head in heads])}). "
+            f"Name one of {some(candidates, 12)} with --label HEAD=COLUMN."
+        )
+    return [renamed(_Choice(candidates[0], candidates))]
+
+
+def _empty_value(table: Table, column: str, empty: str | None) -> int:
+    cells = table.columns[column]
+    if empty is None and "" in cells:
+        raise BadInput(
+            f"{table.where(cells.index(''))}: {column!r} is empty here ({cells.count('')} rows in all), which in a "
+            "multi-label head can mean two things. Add --empty none if no class applies to those images, "
+            "or --empty unknown if they were not labelled."
+        )
+    return 0 if empty == "none" else UNKNOWN
+
+
+def _make_head(table: Table, name: str, multi: bool, found: Iterable[str], model_head: Head | None) -> Head:
+    found = list(found)
+    if len(found) > MAX_CLASSES:
+        raise BadInput(f"{table.source}: {name!r} has {len(found):,} classes, over the limit of {MAX_CLASSES:,}.")
+    if model_head is None:
+        return Head(name=name, kind="multi" if multi else "single", classes=tuple(found))
+    own = model_head.positions()
+    others = [label for label in found if name_key(label) not in own]
+    if found and others == found:
+        raise BadInput(
+            f"{table.source}: no label for {name!r} ({some(found)}) is a class of the model "
+            f"({some(model_head.classes)}). Use the model's class names."
+        )
+    return model_head.model_copy(update={"classes": (*model_head.classes, *others)})
+
+
+def _read_flags(table: Table, choice: _Choice, empty: str | None, model_head: Head | None) -> tuple[Head, np.ndarray]:
+    if model_head and not model_head.multi:
+        raise BadInput(f"The model's head {choice.name!r} is single-label. Give it one column of class names.")
+    head = _make_head(table, choice.name, True, dict.fromkeys(choice.columns), model_head)
+    targets = np.full((len(table.paths), len(head.classes)), UNKNOWN, np.int8)
+    positions = head.positions()
+    for column in choice.columns:
+        values = _FLAGS | {"": _empty_value(table, column, empty)}
+        for row, cell in enumerate(table.columns[column]):
+            if cell.lower() not in values:
+                raise BadInput(f"{table.where(row)}: {column!r} is {cell!r}. Write 0, 1, or ? for not labelled.")
+            targets[row, positions[name_key(column)]] = values[cell.lower()]
+    return head, targets
+
+
+def _read_names(table: Table, choice: _Choice, empty: str | None, model_head: Head | None) -> tuple[Head, np.ndarray]:
+    column = choice.columns[0]
+    cells = table.columns[column]
+    parts = [[name.strip() for name in cell.split("|") if name.strip()] for cell in cells]
+    multi = model_head.multi if model_head else any("|" in cell for cell in cells)
+    # In a single-label head `-` is a class of its own, since softmax has no other way to answer "none of these".
+    marks = (NOT_LABELLED, NO_CLASS) if multi else (NOT_LABELLED,)
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for name, count in Counter(name for names in parts for name in names if name not in marks).items():
+        spellings[name_key(name)][name] = count
+    found = [max(sorted(spellings[key], reverse=True), key=spellings[key].__getitem__) for key in sorted(spellings)]
+    head = _make_head(table, choice.name, multi, found, model_head)
+    positions = head.positions()
+    targets = np.zeros((len(cells), len(head.classes)), np.int8)
+    when_empty = _empty_value(table, column, empty) if multi else UNKNOWN
+    for row, names in enumerate(parts):
+        if len(names) > 1 and not multi:
+            raise BadInput(f"{table.where(row)}: {cells[row]!r} is several labels, but {head.name!r} takes one.")
+        if len(names) > 1 and NO_CLASS in names:
+            raise BadInput(f"{table.where(row)}: {cells[row]!r} names a class and says that none applies. Keep one.")
+        if not names or NOT_LABELLED in names:
+            targets[row] = UNKNOWN if names else when_empty
+        targets[row, [positions[name_key(name)] for name in names if name not in marks]] = 1
+    return head, targets

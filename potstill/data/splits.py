@@ -1,0 +1,65 @@
+"""Training, validation and test splits that stay put as the data grows."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from potstill.data.fingerprints import connect
+from potstill.data.tables import SPLIT_COLUMN, SPLIT_NAMES, Table
+from potstill.errors import BadInput
+from potstill.spec import name_key
+
+TRAIN, VAL, TEST = range(3)
+NOT_GIVEN = LEFT_OUT = -1
+SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
+
+
+def given_splits(table: Table) -> np.ndarray:
+    splits = np.full(len(table.paths), NOT_GIVEN)
+    if column := table.find(SPLIT_COLUMN):
+        for row, cell in enumerate(table.columns[column]):
+            if name_key(cell) in SPLIT_NAMES:
+                splits[row] = SPLITS[SPLIT_NAMES[name_key(cell)]]
+            elif cell:
+                raise BadInput(f"{table.where(row)}: the split is {cell!r}. Write train, val or test.")
+    return splits
+
+
+def tie_together(group_names: Sequence[str], copies: np.ndarray) -> np.ndarray:
+    """A number per image, shared by images that are linked through a group or through copies."""
+    _, groups = np.unique(group_names, return_inverse=True)
+    count = groups.max() + 1
+    return connect(count + copies.max() + 1, np.stack([groups, count + copies], axis=1))[groups]
+
+
+def assign_splits(
+    group_names: Sequence[str], ties: np.ndarray, given: np.ndarray, val_share: float, test_share: float
+) -> np.ndarray:
+    """A split per image, or `LEFT_OUT` for one that leaks into a later split that the user gave."""
+    draws = np.array([_stable_draw(name) for name in group_names])
+    # Tied images follow their highest draw. A new link can then move photos into training, but never out of it,
+    # so next month's test split holds nothing that this month's model learned from.
+    draws = _most_per_tie(draws, ties)
+    hashed = np.select([draws < test_share, draws < test_share + val_share], [TEST, VAL], TRAIN)
+    latest_given = _most_per_tie(given, ties)
+    splits = np.where(latest_given == NOT_GIVEN, hashed, latest_given)
+    splits[(given != NOT_GIVEN) & (given < latest_given)] = LEFT_OUT
+    if not (given == VAL).any():
+        splits[(splits == TRAIN) & (latest_given == TRAIN) & (draws < val_share)] = VAL
+    # Few groups can all miss a split by chance. It then takes the training group that came nearest.
+    for split in (VAL, TEST) if test_share and (given == NOT_GIVEN).all() else (VAL,):
+        training = splits == TRAIN
+        if not (splits == split).any() and len(set(ties[training])) > 1:
+            splits[training & (draws == draws[training].min())] = split
+    return splits
+
+
+def _stable_draw(name: str) -> float:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:6]) / 2**48
+
+
+def _most_per_tie(values: np.ndarray, ties: np.ndarray) -> np.ndarray:
+    most = np.full(ties.max() + 1, values.min())
+    np.maximum.at(most, ties, values)
+    return most[ties]

@@ -1,0 +1,86 @@
+"""From logits to probabilities that mean what they say, and to a threshold for each multi-label head."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import expit, log_softmax, softmax
+
+from potstill.predictions import Predictions
+from potstill.spec import Head
+
+_THRESHOLDS = np.arange(2, 99) / 100
+_LOG_TEMPERATURES = (np.log(1 / 20), np.log(20))
+
+
+def probabilities(head: Head, logits: np.ndarray) -> np.ndarray:
+    scaled = logits.astype(np.float32) / np.float32(head.temperature)
+    return expit(scaled) if head.multi else softmax(scaled, axis=1)
+
+
+def predictions_from(ids: Sequence[str], heads: Sequence[Head], logits: Mapping[str, np.ndarray]) -> Predictions:
+    return Predictions(ids, tuple(heads), {head.name: probabilities(head, logits[head.name]) for head in heads})
+
+
+def log_loss(head: Head, logits: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
+    """The mean loss per labelled image, and its gradient in the logits.
+
+    Targets are softened by one image's worth of doubt, as in Platt's method: a validation set without any
+    mistake would otherwise drive every probability to 0 or 1.
+    """
+    known = targets >= 0
+    images = max(1, int(known.any(axis=1).sum()))
+    logits, targets = logits.astype(np.float64), targets.astype(np.float64)
+    if head.multi:
+        doubt = 1 / (known.sum() + 1)
+        soft = targets * (1 - doubt) + doubt / 2
+        losses, gradient = np.logaddexp(0, logits) - soft * logits, expit(logits) - soft
+    else:
+        soft = (targets * images + 1 / targets.shape[1]) / (images + 1)
+        logs = log_softmax(logits, axis=1)
+        losses, gradient = -soft * logs, np.exp(logs) - soft
+    scale = head.loss_scale / images
+    return float(losses[known].sum() * scale), gradient * known * scale
+
+
+def fit_temperature(head: Head, logits: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
+    """The best temperature, and the loss with it."""
+    best = minimize_scalar(
+        lambda log: log_loss(head, logits / np.exp(log), targets)[0], bounds=_LOG_TEMPERATURES, options={"xatol": 1e-3}
+    )
+    return float(np.exp(best.x)), float(best.fun)
+
+
+def calibrated_loss(
+    heads: Sequence[Head], logits: Mapping[str, np.ndarray], targets: Mapping[str, np.ndarray]
+) -> float:
+    """What epochs are chosen by: steadier than accuracy on few images, and blind to curable overconfidence."""
+    if not all(np.isfinite(logits[head.name]).all() for head in heads):
+        return float("nan")
+    return sum(fit_temperature(head, logits[head.name], targets[head.name])[1] for head in heads)
+
+
+def calibrate(
+    heads: Sequence[Head], logits: Mapping[str, np.ndarray], targets: Mapping[str, np.ndarray]
+) -> tuple[Head, ...]:
+    """The heads with their temperature and threshold fitted to these validation logits."""
+    fitted = []
+    for head in heads:
+        head = head.model_copy(update={"temperature": fit_temperature(head, logits[head.name], targets[head.name])[0]})
+        if head.multi:
+            threshold = _best_threshold(probabilities(head, logits[head.name]), targets[head.name])
+            head = head.model_copy(update={"threshold": threshold})
+        fitted.append(head)
+    return tuple(fitted)
+
+
+def _best_threshold(scores: np.ndarray, targets: np.ndarray) -> float:
+    """The threshold of highest micro-F1; of several that tie, the middle one."""
+
+    def count_from(values: np.ndarray) -> np.ndarray:
+        return len(values) - np.searchsorted(np.sort(values), _THRESHOLDS)
+
+    positives = scores[targets == 1]
+    f1 = 2 * count_from(positives) / np.maximum(1, count_from(scores[targets >= 0]) + len(positives))
+    best = _THRESHOLDS[f1 == f1.max()]
+    return float(best[len(best) // 2])

@@ -1,0 +1,99 @@
+"""FP16 files that are safe on a GPU, and a way to see on a CPU what a GPU would compute from them."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from potstill.export.graphs import copy_of, growing_exceptions, peaks, replace_nodes, tensor_types
+from potstill.spec import layer_of
+
+FP16_MAX = float(np.finfo(np.float16).max)
+# Photos that the check has not seen may drive a layer harder than those that it has.
+_HEADROOM = 4
+
+
+def fp16_attempts(model: onnx.ModelProto, pixels: np.ndarray) -> Iterator[tuple[onnx.ModelProto, set[str]]]:
+    """FP16 versions, each with the nodes that it keeps in FP32: first those near overflow, then ever more."""
+    near_overflow = nodes_near_overflow(model, pixels)
+    types = tensor_types(model)
+    layers = defaultdict(list)
+    for node in model.graph.node:
+        if node.name not in near_overflow:
+            layers[layer_of(node.name)].append(node.name)
+
+    def rounding(node: NodeProto, at: int, result: str) -> list[NodeProto]:
+        return _round_trip(node.input[at], result) if types.get(node.input[at]) == TensorProto.FLOAT else []
+
+    for sensitive in growing_exceptions(model, layers, rounding, pixels):
+        yield to_fp16(model, near_overflow | sensitive), near_overflow | sensitive
+
+
+def nodes_near_overflow(model: onnx.ModelProto, pixels: np.ndarray) -> set[str]:
+    large = {name for name, peak in peaks(model, pixels).items() if FP16_MAX / _HEADROOM < peak < np.inf}
+    return {node.name for node in model.graph.node if large.intersection((*node.input, *node.output))}
+
+
+def to_fp16(model: onnx.ModelProto, keep: set[str]) -> onnx.ModelProto:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    logging.getLogger("onnxruntime.transformers.float16").setLevel(logging.ERROR)
+    outputs = {output.name for output in model.graph.output}
+    # The last softmax or sigmoid stays FP32 too: in FP16, probabilities near 1 move in steps of 0.0005.
+    last = {node.name for node in model.graph.node if outputs.intersection(node.output)}
+    converted = ir.from_proto(convert_float_to_float16(copy_of(model), keep_io_types=True, node_block_list=keep | last))
+    converted.graph.sort()
+    # The converter casts down and up again between two FP32 nodes, which would overflow all the same.
+    for node in converted.graph:
+        down = node.inputs[0].producer() if _is_cast(node, ir.DataType.FLOAT) and node.inputs[0] else None
+        if (
+            down
+            and _is_cast(down, ir.DataType.FLOAT16)
+            and down.inputs[0]
+            and down.inputs[0].dtype == ir.DataType.FLOAT
+        ):
+            node.replace_input_with(0, down.inputs[0])
+            node.op_type = "Identity"
+            node.attributes.clear()
+    return ir.to_proto(RemoveUnusedNodesPass()(converted).model)
+
+
+def rounded_like_a_gpu(model: onnx.ModelProto) -> onnx.ModelProto:
+    """An FP32 graph that rounds wherever `model` holds FP16.
+
+    ONNX Runtime computes most FP16 operators in FP32 on a CPU, which hides overflow. This shows it, though not the
+    effect of summing in FP16 or of a runtime's fusions.
+    """
+    half = {name for name, kind in tensor_types(model).items() if kind == TensorProto.FLOAT16}
+    twin, nodes = copy_of(model), []
+    twin.graph.ClearField("value_info")
+    for tensor in (*twin.graph.initializer, *(attribute.t for node in twin.graph.node for attribute in node.attribute)):
+        if tensor.data_type == TensorProto.FLOAT16:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+    for node in twin.graph.node:
+        for attribute in node.attribute:
+            if node.op_type == "Cast" and attribute.name == "to" and attribute.i == TensorProto.FLOAT16:
+                attribute.i = TensorProto.FLOAT
+        nodes.append(node)
+        for at, name in enumerate(node.output):
+            if name in half:
+                node.output[at] = f"{name}/exact"
+                nodes += _round_trip(node.output[at], name)
+    replace_nodes(twin, nodes)
+    return twin
+
+
+def _round_trip(source: str, result: str) -> list[NodeProto]:
+    return [
+        helper.make_node("Cast", [source], [f"{result}/half"], to=TensorProto.FLOAT16),
+        helper.make_node("Cast", [f"{result}/half"], [result], to=TensorProto.FLOAT),
+    ]
+
+
+def _is_cast(node: ir.Node, to: ir.DataType) -> bool:
+    return node.op_type == "Cast" and node.attributes["to"].value == to

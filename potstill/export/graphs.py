@@ -1,0 +1,92 @@
+"""Looking inside an ONNX graph on real images: how large its values get, and which layers suffer from rounding."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from potstill.progress import progress
+from potstill.runtime.onnx_cpu import cpu_session
+from potstill.spec import INPUT_NAME
+
+Rounding = Callable[[NodeProto, int, str], Sequence[NodeProto]]
+"""Given a node, the position of one of its inputs and a new tensor's name: the nodes that round that input into it."""
+
+_BATCH = 8
+_IMAGES_FOR_RANKING = 8
+_KEPT_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4)
+
+
+def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
+    return onnx.ModelProto.FromString(model.SerializeToString())
+
+
+def tensor_types(model: onnx.ModelProto) -> dict[str, int]:
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
+    return types | {weight.name: weight.data_type for weight in graph.initializer}
+
+
+def constant(name: str, value: np.ndarray) -> NodeProto:
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
+
+
+def replace_nodes(model: onnx.ModelProto, nodes: Sequence[NodeProto]) -> None:
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+
+
+def peaks(model: onnx.ModelProto, pixels: np.ndarray) -> dict[str, float]:
+    """The largest magnitude in each float tensor, weights included."""
+    probe, types = copy_of(model), tensor_types(model)
+    tensors = [name for node in model.graph.node for name in node.output if types.get(name) == TensorProto.FLOAT]
+    for name in tensors:
+        probe.graph.node.append(helper.make_node("Abs", [name], [f"{name}/abs"]))
+        probe.graph.node.append(helper.make_node("ReduceMax", [f"{name}/abs"], [f"{name}/peak"], keepdims=0))
+        probe.graph.output.append(helper.make_tensor_value_info(f"{name}/peak", TensorProto.FLOAT, []))
+    session, wanted = cpu_session(probe.SerializeToString()), [f"{name}/peak" for name in tensors]
+    runs = [session.run(wanted, {INPUT_NAME: pixels[at : at + _BATCH]}) for at in range(0, len(pixels), _BATCH)]
+    weights = (weight for weight in model.graph.initializer if weight.data_type == TensorProto.FLOAT)
+    found = {weight.name: float(np.abs(numpy_helper.to_array(weight)).max(initial=0)) for weight in weights}
+    return found | dict(zip(tensors, np.max(runs, axis=0).tolist(), strict=True))
+
+
+def growing_exceptions(
+    model: onnx.ModelProto, parts: Mapping[str, Sequence[str]], rounding: Rounding, pixels: np.ndarray
+) -> Iterator[set[str]]:
+    """Sets of nodes to keep in float: none at first, then ever more of the parts that rounding harms most."""
+    yield set()
+    ranked = _rank_by_harm(model, parts, rounding, pixels[:_IMAGES_FOR_RANKING])
+    for count in sorted({max(1, round(share * len(ranked))) for share in _KEPT_SHARES} - {len(ranked)}):
+        yield {node for part in ranked[:count] for node in parts[part]}
+
+
+def _rank_by_harm(
+    model: onnx.ModelProto, parts: Mapping[str, Sequence[str]], rounding: Rounding, pixels: np.ndarray
+) -> list[str]:
+    """One graph gets a switch per part that rounds the part's inputs, so that each trial costs only a forward pass."""
+    probe, nodes = copy_of(model), []
+    switch_of = {node: f"switch/{part}" for part, names in parts.items() for node in names}
+    for node in probe.graph.node:
+        for at, name in enumerate(node.input if node.name in switch_of else ()):
+            rounded = f"{node.name}/rounded_{at}"
+            if steps := rounding(node, at, rounded):
+                nodes += [*steps, helper.make_node("Where", [switch_of[node.name], rounded, name], [f"{rounded}/used"])]
+                node.input[at] = f"{rounded}/used"
+        nodes.append(node)
+    replace_nodes(probe, nodes)
+    probe.graph.input.extend(helper.make_tensor_value_info(f"switch/{part}", TensorProto.BOOL, []) for part in parts)
+    session = cpu_session(probe.SerializeToString())
+
+    def log_odds(rounded_part: str | None) -> np.ndarray:
+        switches = {f"switch/{part}": np.array(part == rounded_part) for part in parts}
+        scores = np.hstack(session.run(None, {INPUT_NAME: pixels, **switches})).clip(1e-6, 1 - 1e-6)
+        return np.log(scores / (1 - scores))
+
+    exact, harm = log_odds(None), {}
+    with progress("Finding sensitive layers", len(parts)) as advance:
+        for part in parts:
+            harm[part] = np.nan_to_num(np.square(log_odds(part) - exact).mean(), nan=np.inf)
+            advance(1)
+    return sorted(parts, key=lambda part: -harm[part])

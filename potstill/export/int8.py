@@ -1,0 +1,107 @@
+"""INT8 files from real calibration images. CPUs and TensorRT each need their own.
+
+Both are static: with scales computed per batch, an image's answer would depend on the images beside it.
+"""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, helper, numpy_helper
+
+from potstill.export.fp16 import nodes_near_overflow, to_fp16
+from potstill.export.graphs import constant, copy_of, growing_exceptions, peaks
+from potstill.spec import INPUT_NAME
+
+_PRODUCTS = ("Conv", "MatMul", "Gemm")
+_BATCH = 8
+
+
+def int8_attempts(
+    model: onnx.ModelProto, pixels: np.ndarray, for_tensorrt: bool
+) -> Iterator[tuple[onnx.ModelProto, set[str]]]:
+    """INT8 versions, each with the nodes that it keeps in float: none at first, then ever more of the sensitive ones."""
+    weights = {weight.name: weight for weight in model.graph.initializer}
+    # Attention's own products have no weights and are left out: quantising them stops TensorRT from fusing attention.
+    products = [node for node in model.graph.node if node.op_type in _PRODUCTS and node.input[1] in weights]
+    near_overflow = nodes_near_overflow(model, pixels) if for_tensorrt else set()
+    # The heads and the first layer are a sliver of the work, and the most sensitive.
+    names = [
+        node.name for node in products[1:] if not node.name.startswith("heads.") and node.name not in near_overflow
+    ]
+    largest = peaks(model, pixels[:_BATCH])
+
+    def rounding(node: NodeProto, at: int, result: str) -> list[NodeProto]:
+        if at == 1:
+            values = numpy_helper.to_array(weights[node.input[1]])
+            within_channel = (0,) if node.op_type == "MatMul" else tuple(range(1, values.ndim))
+            step = np.abs(values).max(axis=within_channel, keepdims=True).clip(1e-12) / (127 if for_tensorrt else 64)
+            return [constant(result, (values / step).round() * step)]
+        if at > 1:
+            return []
+        return [
+            constant(f"{result}/step", np.array(max(largest[node.input[0]], 1e-12) / 127, np.float32)),
+            helper.make_node("Div", [node.input[0], f"{result}/step"], [f"{result}/steps"]),
+            helper.make_node("Round", [f"{result}/steps"], [f"{result}/whole"]),
+            helper.make_node("Mul", [f"{result}/whole", f"{result}/step"], [result]),
+        ]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for keep in growing_exceptions(model, {name: [name] for name in names}, rounding, pixels):
+            quantised = _quantise(model, set(names) - keep, pixels, for_tensorrt, Path(scratch))
+            yield to_fp16(quantised, near_overflow) if for_tensorrt else quantised, keep | near_overflow
+
+
+class _Feed:
+    def __init__(self, pixels: np.ndarray) -> None:
+        self.batches = ({INPUT_NAME: pixels[at : at + _BATCH]} for at in range(0, len(pixels), _BATCH))
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self.batches, None)
+
+
+def _quantise(
+    model: onnx.ModelProto, chosen: set[str], pixels: np.ndarray, for_tensorrt: bool, scratch: Path
+) -> onnx.ModelProto:
+    from onnxruntime.quantization import QuantType, quantize_static
+
+    # Each batch's extremes are averaged, so that one odd photo does not coarsen every scale.
+    extra: dict[str, Any] = {"CalibMovingAverage": True, "CalibMovingAverageConstant": 0.1}
+    if for_tensorrt:
+        extra |= {"ActivationSymmetric": True, "QuantizeBias": False, "OpTypesToExcludeOutputQuantization": _PRODUCTS}
+    else:
+        extra |= {"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]}
+        chosen = chosen | _glue_between(model, chosen)
+    logging.disable(logging.WARNING)  # The quantiser gives advice through the root logger.
+    try:
+        quantize_static(
+            copy_of(model),
+            scratch / "int8.onnx",
+            _Feed(pixels),
+            nodes_to_quantize=sorted(chosen),
+            op_types_to_quantize=sorted({node.op_type for node in model.graph.node if node.name in chosen}),
+            per_channel=True,
+            # Full-range weights saturate on CPUs without VNNI, where the file would then score differently.
+            reduce_range=not for_tensorrt,
+            activation_type=QuantType.QInt8 if for_tensorrt else QuantType.QUInt8,
+            extra_options=extra,
+        )
+    finally:
+        logging.disable(logging.NOTSET)
+    return onnx.load(scratch / "int8.onnx")
+
+
+def _glue_between(model: onnx.ModelProto, chosen: set[str]) -> set[str]:
+    """Activations and sums fed only by quantised convolutions. Left in float, they cost two conversions each."""
+    quantised, glue = set(), set()
+    for node in model.graph.node:
+        inputs = node.input if node.op_type == "Add" else node.input[:1]
+        if node.op_type in ("Relu", "Clip", "Add", "MaxPool") and quantised.issuperset(inputs):
+            glue.add(node.name)
+        if node.name in glue or (node.op_type == "Conv" and node.name in chosen):
+            quantised.update(node.output)
+    return glue

@@ -1,0 +1,72 @@
+"""From the PyTorch student to the FP32 ONNX file that every other file is made from."""
+
+import ast
+import logging
+import warnings
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+
+from potstill.errors import CannotMeasure
+from potstill.modeling.classifier import Served
+from potstill.spec import INPUT_NAME, METADATA_KEY, ModelSpec, layer_name
+
+OPSET = 20
+TRACING_VERSION = 1
+"""Part of the store key. Raise it when the same student would be exported differently."""
+
+
+def export_fp32(served: Served, spec: ModelSpec, path: Path) -> None:
+    # An example batch of one would be taken for a constant.
+    example = torch.zeros(2, spec.input.size, spec.input.size, 3, dtype=torch.uint8)
+    for library in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                served,
+                (example,),
+                input_names=[INPUT_NAME],
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise CannotMeasure(
+            f"PyTorch cannot export this student to ONNX ({cause}). Choose another backbone."
+        ) from error
+    assert program is not None
+    model = program.model
+    assert model.graph.inputs[0].shape is not None
+    if isinstance(model.graph.inputs[0].shape[0], int):
+        raise CannotMeasure("This student's code fixes the batch size when it is exported. Choose another backbone.")
+    _name_after_layers(model.graph)
+    for output, head in zip(model.graph.outputs, spec.heads, strict=True):
+        output.name = head.name
+    model.metadata_props[METADATA_KEY] = spec.model_dump_json()
+    ir.save(model, path)
+
+
+def _name_after_layers(graph: ir.Graph) -> None:
+    """Name nodes and tensors `layer/Operator_N`.
+
+    Runtimes build their fused kernels' names from these, which lets a profile lead back to the model's layers. It
+    also frees names such as `view` for heads, and drops the exporter's stack traces, which hold local paths.
+    """
+    for number, node in enumerate(graph):
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
+        # The optimiser leaves fused nodes without a scope, but their weights keep the layer's name.
+        weights = (value.name or "" for value in node.inputs if value is not None and value.is_initializer())
+        owner = next((name.rpartition(".")[0] for name in weights if name.endswith(".weight")), "")
+        node.name = f"{layer_name(scopes[-1] if scopes else owner)}/{node.op_type}_{number}"
+        node.metadata_props.clear()
+        for at, value in enumerate(node.outputs):
+            value.name = f"{node.name}:{at}"
+            value.metadata_props.clear()
+    for value in list(graph.initializers.values()):
+        value.name = f"constant/{value.name}"
+        value.metadata_props.clear()
+    graph.metadata_props.clear()

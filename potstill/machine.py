@@ -1,0 +1,64 @@
+"""What this machine is, as far as timings depend on it."""
+
+import math
+import os
+import platform
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+_LIBRARIES = ("numpy", "pillow", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt", "cuda-bindings", "torch")
+
+
+def usable_cores() -> int:
+    """Cores that this process may use: a container's quota counts, not the host's size."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+@cache
+def cpu_name() -> str:
+    with suppress(OSError, KeyError), Path("/proc/cpuinfo").open() as file:
+        facts = dict(re.findall(r"^(.+?)\s*: (.*)$", file.read(4096).split("\n\n")[0], re.MULTILINE))
+        # Cloud hosts give whole generations one name, so the numbers are what tells them apart.
+        return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
+    return platform.processor() or platform.machine()
+
+
+@cache
+def gpus() -> list[dict[str, str]]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    lines = answer.stdout.splitlines() if answer.returncode == 0 else []
+    return [dict(zip(("name", "driver", "memory"), line.split(", "), strict=False)) for line in lines]
+
+
+def library_versions() -> dict[str, str]:
+    from importlib import metadata
+
+    versions = {"python": platform.python_version()}
+    for name in ("potstill", *_LIBRARIES):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions | {"nvidia-driver": gpu["driver"] for gpu in gpus()}
+
+
+def hardware() -> dict[str, Any]:
+    return {"cpu": cpu_name(), "cores": usable_cores(), "gpus": [gpu["name"] for gpu in gpus()]}
+
+
+def describe() -> dict[str, Any]:
+    return {
+        "hardware": hardware(),
+        "system": f"{platform.system()} {platform.release()}",
+        "versions": library_versions(),
+    }

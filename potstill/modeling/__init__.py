@@ -1,0 +1,1 @@
+"""The classifier, its losses, and the one training loop."""

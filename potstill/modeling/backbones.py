@@ -1,0 +1,151 @@
+"""timm and transformers vision models behind one interface: pixels from 0 to 255 in, one vector per image out."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from potstill.errors import BadInput
+from potstill.spec import InputSpec
+
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Backbone(nn.Module):
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, net: nn.Module, contract: InputSpec, class_names: list[str]) -> None:
+        super().__init__()
+        self.net = net
+        self.input = contract
+        self.class_names = class_names
+        """What the outputs stand for, if the model's own classifier was kept."""
+        self.register_buffer("mean", 255 * torch.tensor(contract.mean).view(1, 3, 1, 1), persistent=False)
+        self.register_buffer("scale", 1 / (255 * torch.tensor(contract.std).view(1, 3, 1, 1)), persistent=False)
+        self.eval()
+        with torch.no_grad():
+            self.width = self(torch.zeros(1, 3, contract.size, contract.size)).shape[1]
+
+    @property
+    def is_transformer(self) -> bool:
+        return any("Attention" in type(module).__name__ for module in self.net.modules())
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.embed((pixels - self.mean) * self.scale)
+
+    def embed(self, normalised: Tensor) -> Tensor:
+        return self.net(normalised)
+
+
+class _TransformersBackbone(Backbone):
+    net: Any
+
+    def embed(self, normalised: Tensor) -> Tensor:
+        resizable = "interpolate_pos_encoding" in inspect.signature(self.net.forward).parameters
+        resized = resizable and self.input.size != getattr(self.net.config, "image_size", None)
+        output = self.net(pixel_values=normalised, **({"interpolate_pos_encoding": True} if resized else {}))
+        if self.class_names:
+            return output.logits
+        if self.net.config.model_type.startswith("dinov2"):
+            tokens = output.last_hidden_state
+            first_patch = 1 + getattr(self.net.config, "num_register_tokens", 0)
+            return torch.cat([tokens[:, 0], tokens[:, first_patch:].mean(dim=1)], dim=1)
+        for name in ("pooler_output", "summary"):
+            if getattr(output, name, None) is not None:
+                return getattr(output, name).flatten(1)
+        states = output.last_hidden_state
+        if states.ndim == 4:
+            return states.mean(dim=(2, 3))
+        has_class_token = getattr(getattr(self.net, "embeddings", None), "cls_token", None) is not None
+        return states[:, 0] if has_class_token else states.mean(dim=1)
+
+
+def build_backbone(
+    folder: Path, size: int | None, blocks: int | None, *, pretrained: bool = True, keep_classifier: bool = False
+) -> Backbone:
+    """The model in `folder`. Without `pretrained`, only its JSON files are needed."""
+    config = json.loads((folder / "config.json").read_text())
+    build = _build_timm if "architecture" in config else _build_transformers
+    try:
+        return build(folder, config, size, blocks, pretrained, keep_classifier)
+    except BadInput:
+        raise
+    except Exception as error:  # Each architecture has its own way to refuse a size or a file.
+        cause = str(error).strip().partition("\n")[0]
+        raise BadInput(
+            f"{folder} does not work as a vision backbone at {f'{size} px' if size else 'its own size'} "
+            f"({type(error).__name__}: {cause}). Try another `size`, or another model."
+        ) from error
+
+
+def _check_blocks(folder: Path, blocks: int, available: int) -> None:
+    if blocks > available:
+        raise BadInput(f"{folder} has {available} transformer blocks, so `blocks: {blocks}` cannot be met. Lower it.")
+
+
+def _build_timm(
+    folder: Path, config: dict[str, Any], size: int | None, blocks: int | None, pretrained: bool, keep_classifier: bool
+) -> Backbone:
+    preprocessing = config.get("pretrained_cfg", config)
+    size = size or preprocessing["input_size"][-1]
+    options = {"img_size": size} if preprocessing.get("fixed_input_size") else {}
+    options |= {} if keep_classifier else {"num_classes": 0}
+    net = timm.create_model(f"local-dir:{folder}", pretrained=pretrained, **options)
+    if blocks:
+        _check_blocks(folder, blocks, len(net.blocks) if hasattr(net, "patch_embed") else 0)
+        net.blocks = net.blocks[:blocks]
+    names = config.get("label_names", []) if keep_classifier else []
+    names = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
+    return Backbone(net, InputSpec(size=size, mean=preprocessing["mean"], std=preprocessing["std"]), names)
+
+
+def _build_transformers(
+    folder: Path, _: dict[str, Any], size: int | None, blocks: int | None, pretrained: bool, keep_classifier: bool
+) -> Backbone:
+    import transformers
+
+    # Its load report would list a dual encoder's whole text tower as unused.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    vision = getattr(config, "vision_config", config)
+    if blocks:
+        _check_blocks(folder, blocks, getattr(vision, "num_hidden_layers", 0))
+        vision.num_hidden_layers = blocks
+    auto = transformers.AutoModelForImageClassification if keep_classifier else transformers.AutoModel
+    options = {"config": config if keep_classifier else vision, "dtype": torch.float32, "trust_remote_code": False}
+    if pretrained:
+        net, loaded = auto.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
+        if missing := sorted(key for key in loaded["missing_keys"] if not key.startswith("pooler.")):
+            raise BadInput(
+                f"{folder} has no weights for {missing[0]} and {len(missing) - 1} more. Save the model whole."
+            )
+    else:
+        net = auto.from_config(**options)
+    if hasattr(getattr(net, "pooler", None), "dense"):
+        net.pooler = None  # ViT's dense pooler is absent from classifier checkpoints, so it would be random.
+    size = size or getattr(vision, "image_size", 224)
+    if vision.model_type == "dinov2" and not keep_classifier:
+        _resize_positions_once(net.embeddings, size, vision.patch_size)
+    names = [config.id2label[index] for index in range(config.num_labels)] if keep_classifier else []
+    return _TransformersBackbone(net, _transformers_input(folder, vision.model_type, size), names)
+
+
+def _resize_positions_once(embeddings: Any, size: int, patch: int) -> None:
+    """DINOv2 would otherwise interpolate its position table in every step, and inside the exported graph."""
+    tokens = torch.zeros(1, 1 + (size // patch) ** 2, embeddings.position_embeddings.shape[-1])
+    embeddings.position_embeddings = nn.Parameter(embeddings.interpolate_pos_encoding(tokens, size, size).detach())
+
+
+def _transformers_input(folder: Path, model_type: str, size: int) -> InputSpec:
+    file = folder / "preprocessor_config.json"
+    stated = json.loads(file.read_text()) if file.exists() else {}
+    if not stated.get("do_normalize", model_type != "radio"):
+        return InputSpec(size=size, mean=(0, 0, 0), std=(1, 1, 1))
+    usual = ((0.5,) * 3,) * 2 if model_type.startswith(("siglip", "vit", "ijepa")) else (_IMAGENET_MEAN, _IMAGENET_STD)
+    return InputSpec(size=size, mean=stated.get("image_mean", usual[0]), std=stated.get("image_std", usual[1]))

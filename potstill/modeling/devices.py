@@ -1,0 +1,57 @@
+"""Where, and in which precision, PyTorch computes."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from torch import nn
+
+from potstill.errors import CannotMeasure
+from potstill.machine import gpus, usable_cores
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_GLIBC_DEFAULTS = {_M_TRIM_THRESHOLD: 128 * 1024, _M_MMAP_MAX: 65536}
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available() and not (torch.version.cuda and gpus())):
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+        return torch.device("cpu")
+    device = torch.device("cuda", int(wanted.partition(":")[2] or 0))
+    if device.index >= torch.cuda.device_count():
+        raise CannotMeasure(
+            f"PyTorch {torch.__version__} cannot use {device}: it finds {torch.cuda.device_count()} usable GPUs. "
+            "Run `potstill doctor` for the cause, or add --device cpu."
+        )
+    return device
+
+
+def fast_dtype(model: nn.Module, device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    # On a CPU, bfloat16 pays only with hardware support, and not for depthwise convolutions.
+    depthwise = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in model.modules())
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() and not depthwise else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, dtype if dtype != torch.float32 else None, enabled=dtype != torch.float32)
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Have glibc keep freed blocks. It otherwise maps each large tensor anew, and page faults can take half a step."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        for option, default in _GLIBC_DEFAULTS.items():
+            libc.mallopt(option, default)
+        libc.malloc_trim(0)

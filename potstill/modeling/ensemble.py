@@ -1,0 +1,60 @@
+"""Finished teachers, and the weighted mix of their logits that the student learns from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from potstill.data.photos import Photos
+from potstill.modeling.classifier import Heads
+from potstill.modeling.features import Embedder, Workbench, run_batches
+from potstill.predictions import Scores
+from potstill.store import make_key
+
+_FEATURE_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class Teacher:
+    key: str
+    embedder: Embedder
+    heads: Heads
+    out_of_fold: Scores
+    """Of the heads on the untuned backbone. Empty for a teacher that was used as it came."""
+    tuned: bool
+
+    @property
+    def name(self) -> str:
+        return self.embedder.name
+
+    def logits(self, photos: Photos, bench: Workbench) -> Scores:
+        return run_batches(self.heads.cpu(), self.embedder.features(photos, bench).batches(_FEATURE_BATCH))
+
+
+class Ensemble(nn.Module):
+    def __init__(self, teachers: Sequence[Teacher], factors: dict[str, dict[str, float]]) -> None:
+        """`factors` holds, per head and member, the member's weight divided by its temperature."""
+        super().__init__()
+        self.teachers = tuple(teachers)
+        self.factors = factors
+        self.heads = nn.ModuleList(teacher.heads for teacher in teachers).requires_grad_(False)
+
+    @property
+    def key(self) -> str:
+        rounded = [[round(by_name.get(t.name, 0), 4) for t in self.teachers] for by_name in self.factors.values()]
+        return make_key([teacher.key for teacher in self.teachers], rounded)
+
+    def mix(self, logits: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """From logits by teacher and head, the ensemble's by head."""
+        return {
+            head: torch.stack([factor * logits[name][head] for name, factor in members.items()]).sum(0)
+            for head, members in self.factors.items()
+        }
+
+    def forward(self, features: Sequence[Tensor]) -> dict[str, Tensor]:
+        return self.mix({t.name: t.heads(values) for t, values in zip(self.teachers, features, strict=True)})
+
+    def logits(self, photos: Photos, bench: Workbench) -> Scores:
+        each = {t.name: {h: torch.from_numpy(v) for h, v in t.logits(photos, bench).items()} for t in self.teachers}
+        return {head: values.numpy() for head, values in self.mix(each).items()}

@@ -1,0 +1,91 @@
+"""From a trained student to the model folder, with every exported file checked and timed."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from potstill import machine
+from potstill.artifact import (
+    BACKBONE_FOLDER,
+    RECORD_FILE,
+    SAMPLE_FILE,
+    SEEN_FILE,
+    WEIGHTS_FILE,
+    Artifact,
+    Manifest,
+    onnx_file,
+)
+from potstill.export.tracing import TRACING_VERSION, export_fp32
+from potstill.modeling.classifier import save_weights
+from potstill.modeling.sources import CONFIG_FILES
+from potstill.pipeline.plan import Plan
+from potstill.pipeline.results import result
+from potstill.pipeline.variants import HeldOut, add_variant, calibration_pixels, time_on_cpu, variant_names
+from potstill.report.tables import verdict
+from potstill.spec import Precision
+from potstill.store import make_key
+from potstill.student.training import Student
+
+
+def assemble(plan: Plan, student: Student, folder: Path) -> Artifact:
+    """The manifest's results hold the exported files' rows. It is not saved yet, so the folder cannot be loaded."""
+    data, store, settings = plan.data, plan.bench.store, plan.recipe.export
+    artifact = _start(plan, student, folder)
+    size = student.spec.input.size
+    splits = {
+        name: HeldOut(part.photos.pixels(size, store), student.predict(part.photos, plan.bench), part)
+        for name, part in (("val", data.val), ("test", data.test))
+        if len(part)
+    }
+    sample = np.arange(min(settings.sample_images, len(data.val)))
+    if len(sample):
+        artifact.write_arrays(
+            SAMPLE_FILE, splits["val"].reference.take(sample).scores, pixels=splits["val"].pixels[sample]
+        )
+    calibration = calibration_pixels(data.train.photos, size, store)
+    precisions: list[Precision] = list(dict.fromkeys(("fp32", *settings.precisions)))
+    predictions = {}
+    for precision in precisions:
+        for name in variant_names(precision):
+            if name == "fp32" or artifact.manifest.variants["fp32"].passed:
+                by_split = add_variant(artifact, name, precision, calibration, splits, settings.parity[precision])
+                predictions[name] = by_split[data.reported[0]]
+    artifact.write_arrays(RECORD_FILE, predictions["fp32"].scores, ids=np.array(predictions["fp32"].ids))
+    time_on_cpu(artifact, calibration)
+    for name, variant in artifact.manifest.variants.items():
+        speed = next(iter(variant.images_per_second.values()), None)
+        note = verdict(variant) + ", ONNX Runtime on cpu" * bool(speed)
+        artifact.manifest.results.append(
+            result(plan, "export", f"ONNX {name}", predictions[name], variant.bytes, speed, note)
+        )
+    return artifact
+
+
+def _start(plan: Plan, student: Student, folder: Path) -> Artifact:
+    data = plan.data
+    sources = {f"teacher {t.settings.name}": t.source for t in plan.teachers} | {"student": student.plan.source}
+    manifest = Manifest(
+        spec=student.spec,
+        student_blocks=student.plan.settings.blocks,
+        recipe=plan.recipe.model_dump(mode="json"),
+        data_digest=data.catalog.digest(),
+        backbones=[
+            {"role": role, "name": s.name, "licence": s.licence, "sha256": s.weights_sha256}
+            for role, s in sources.items()
+        ],
+        machine=machine.describe(),
+    )
+    fp32, key = onnx_file("fp32"), make_key(student.key, student.spec, TRACING_VERSION)
+    traced = plan.bench.store.entry("onnx", key, lambda entry: export_fp32(student.served, student.spec, entry / fp32))
+    shutil.copyfile(traced / fp32, folder / fp32)
+    save_weights(student.served.classifier, folder / WEIGHTS_FILE)
+    (folder / BACKBONE_FOLDER).mkdir()
+    for name in CONFIG_FILES:
+        if (student.plan.source.folder / name).exists():
+            shutil.copyfile(student.plan.source.folder / name, folder / BACKBONE_FOLDER / name)
+    np.save(folder / SEEN_FILE, (data.train.photos + data.val.photos + data.extra).fingerprints)
+    artifact = Artifact(folder, manifest)
+    for path in sorted(folder.rglob("*.*")):
+        artifact.register(path.relative_to(folder).as_posix())
+    return artifact

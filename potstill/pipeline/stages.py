@@ -1,0 +1,119 @@
+"""A run, stage by stage: data, teachers, ensemble, student, export."""
+
+import json
+import time
+from collections.abc import Iterator
+from itertools import cycle, islice
+from typing import Any
+
+from potstill import machine
+from potstill.artifact import Artifact, onnx_file
+from potstill.config import Recipe
+from potstill.config.resolve import recipe_yaml
+from potstill.evaluation.metrics import Outcomes
+from potstill.pipeline.assembly import assemble
+from potstill.pipeline.folder import MODEL, RECIPE, REPORT, SUMMARY, RunFolder
+from potstill.pipeline.plan import Data, Plan, make_plan, read_data
+from potstill.pipeline.results import ensemble_result, student_gaps, student_results, teacher_result
+from potstill.progress import duration, say
+from potstill.report.pages import write_card, write_report
+from potstill.runtime.onnx_cpu import OnnxCpuRunner
+from potstill.runtime.predictor import Predictor
+from potstill.store import Store
+from potstill.student.training import Student, train_control, train_student
+from potstill.teachers.selection import choose_ensemble
+from potstill.teachers.tuning import train_teacher
+
+_FILES_TIMED = 512
+
+Summary = dict[str, Any]
+
+
+def run_stages(recipe: Recipe, out: RunFolder, store: Store, until: str | None) -> Summary:
+    summary: Summary = {"out": str(out.path), "model": None, "passed": True, "results": [], "seconds": {}}
+    started = time.monotonic()
+    data = read_data(recipe, store)
+    plan = None if until == "data" else make_plan(recipe, data, store)
+    summary |= {"data": data.summary(), "notes": list(data.catalog.notes), "machine": machine.describe()}
+    with out.claimed():
+        for stage in _stages(plan, out, summary) if plan else ["data"]:
+            summary["seconds"][stage] = round(time.monotonic() - started - sum(summary["seconds"].values()), 1)
+            if stage == until:
+                break
+        # A run that stops early leaves an existing model together with its own recipe and summary.
+        if "export" in summary["seconds"] or not (out.path / MODEL).exists():
+            out.write(RECIPE, recipe_yaml(plan.recipe if plan else recipe))
+            out.write(SUMMARY, json.dumps(summary, indent=1))
+    say(f"Finished in {duration(time.monotonic() - started)}.")
+    return summary
+
+
+def _stages(plan: Plan, out: RunFolder, summary: Summary) -> Iterator[str]:
+    """Does each stage, adds to `summary`, and yields the stage's name."""
+    data, bench, results = plan.data, plan.bench, summary["results"]
+    yield "data"
+
+    teachers, rows = [], {}
+    for planned in plan.teachers:
+        say(f"Teacher {planned.settings.name}: {planned.settings.backbone}, {planned.settings.mode}, on {bench.device}")
+        teachers.append(train_teacher(planned, data.train, data.val, bench))
+        rows[planned.settings.name] = teacher_result(plan, teachers[-1], planned.settings.mode)
+    results += rows.values()
+    yield "teachers"
+
+    ensemble, summary["ensemble"] = choose_ensemble(teachers, data.train, data.val, bench)
+    for head, members in summary["ensemble"].items():
+        say(f"Ensemble for {head}: {', '.join(f'{name} {share:.0%}' for name, share in members.items())}")
+    results.append(ensemble_result(plan, ensemble, rows))
+    yield "ensemble"
+
+    say(f"Student: {plan.student.settings.backbone} at {plan.student.settings.size} px")
+    train, val = (part.with_heads(plan.student.settings.heads) for part in (data.train, data.val))
+    students = {"student": train_student(plan.student, ensemble, train, data.extra, val, plan.recipe.seed, bench)}
+    if control := train_control(plan.student, train.labelled(), val, plan.recipe.seed, bench):
+        students["control"] = control
+    summary["shipped"] = max(students, key=lambda role: _validation_score(plan, students[role]))
+    shipped = students[summary["shipped"]]
+    if shipped is control:
+        summary["notes"].append(
+            "The control, trained on labels alone, beat the student on validation data, so it ships."
+        )
+        say(f"  {summary['notes'][-1]}")
+    results += student_results(plan, students, shipped)
+    summary["lost_to_ensemble"] = student_gaps(plan, ensemble, shipped)
+    yield "student"
+
+    say("Exporting, and checking parity")
+    artifact = assemble(plan, shipped, out.staging())
+    _publish(artifact, data, out, summary)
+    yield "export"
+
+
+def _validation_score(plan: Plan, student: Student) -> float:
+    outcomes = Outcomes.by_head(student.predict(plan.data.val.photos, plan.bench), plan.data.val)
+    return sum(head.counted(head.head.main_metric) for head in outcomes.values())
+
+
+def _publish(artifact: Artifact, data: Data, out: RunFolder, summary: Summary) -> None:
+    manifest = artifact.manifest
+    manifest.results = summary["results"] = [*summary["results"], *manifest.results]
+    summary["variants"] = {name: v.model_dump() | {"passed": v.passed} for name, v in manifest.variants.items()}
+    summary["passed"] = all(variant.passed for variant in manifest.variants.values() if variant.precision != "int8")
+    summary["serving"] = None
+    if manifest.variants["fp32"].passed:
+        summary["serving"] = _time_serving(artifact, data)
+        write_card(artifact)
+        artifact.save()
+        out.publish(artifact)
+        summary["model"] = str(out.path / MODEL)
+    write_report(out.path / REPORT, manifest, summary)
+
+
+def _time_serving(artifact: Artifact, data: Data) -> dict[str, Any]:
+    precision = artifact.fastest("onnxruntime", machine.cpu_name(), "fp32")
+    predictor = Predictor(artifact.manifest.spec, OnnxCpuRunner(artifact.file(onnx_file(precision)), precision))
+    paths = list(islice(cycle(data.catalog.photos.paths), min(_FILES_TIMED, 4 * len(data.catalog))))
+    predictor.predict(paths[:16])
+    started = time.perf_counter()
+    predictor.predict(paths)
+    return {"setup": str(predictor.runner.setup), "files_per_second": len(paths) / (time.perf_counter() - started)}

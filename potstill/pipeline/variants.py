@@ -1,0 +1,104 @@
+"""Adding an exported file to a model: convert, check parity, and keep more in float until it holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from potstill.artifact import TENSORRT_INT8, Artifact, Parity, Variant, onnx_file, speed_key
+from potstill.benchmarks.parity import compare
+from potstill.benchmarks.timing import median_throughputs
+from potstill.config import ParityLimits
+from potstill.data.catalog import Catalog
+from potstill.data.photos import Photos
+from potstill.export.fp16 import fp16_attempts, rounded_like_a_gpu
+from potstill.export.int8 import int8_attempts
+from potstill.machine import cpu_name
+from potstill.predictions import Predictions
+from potstill.progress import say
+from potstill.runtime.onnx_cpu import OnnxCpuRunner
+from potstill.runtime.runner import Runner
+from potstill.spec import Precision, layer_of
+from potstill.store import Rows, Store, replacing
+
+_CALIBRATION_IMAGES = 256
+_IMAGES_FOR_OVERFLOW = 128
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Real images with the scores that an exported file has to reproduce."""
+
+    pixels: Rows | np.ndarray
+    reference: Predictions
+    catalog: Catalog | None
+
+    def check(self, runner: Runner, limits: ParityLimits) -> tuple[Parity, Predictions]:
+        predictions = Predictions(self.reference.ids, self.reference.heads, runner.run_all(self.pixels))
+        return compare(self.reference, predictions, self.catalog, limits, runner.setup.precision), predictions
+
+
+def calibration_pixels(photos: Photos, size: int, store: Store) -> np.ndarray:
+    """A catalog is in the order of its images' hashes, so its first ones are a fair draw."""
+    return photos.take(np.arange(min(len(photos), _CALIBRATION_IMAGES))).pixels(size, store)[:]
+
+
+def variant_names(precision: Precision) -> tuple[str, ...]:
+    return ("int8", TENSORRT_INT8) if precision == "int8" else (precision,)
+
+
+def add_variant(
+    artifact: Artifact,
+    name: str,
+    precision: Precision,
+    calibration: np.ndarray,
+    splits: dict[str, HeldOut],
+    limits: ParityLimits,
+) -> dict[str, Predictions]:
+    """Record the variant in the manifest, and keep its file if it passes on `val`. Returns its predictions by split."""
+    for model, kept in _attempts(onnx.load(artifact.file(onnx_file("fp32"))), name, calibration):
+        onnx.checker.check_model(model)
+        content = model.SerializeToString()
+        forms = [] if name == TENSORRT_INT8 else [content]
+        forms += [rounded_like_a_gpu(model).SerializeToString()] if name in ("fp16", TENSORRT_INT8) else []
+        runners = [OnnxCpuRunner(form, precision) for form in forms]
+        checks = {"val": _worst(splits["val"], runners, limits)}
+        layers = sorted({layer_of(node) for node in kept})
+        if not checks["val"][0].failures:
+            break
+        say(f"  {name} with {len(layers)} layers kept in float: {'; '.join(checks['val'][0].failures)}")
+    checks |= {split: _worst(held_out, runners, limits) for split, held_out in splits.items() if split != "val"}
+    parity = {split: check[0] for split, check in checks.items()}
+    variant = Variant(precision=precision, bytes=len(content), kept_in_float=layers, parity=parity)
+    artifact.manifest.variants[name] = variant
+    path = artifact.folder / onnx_file(name)
+    if variant.passed:
+        with replacing(path) as partial:
+            partial.write_bytes(content)
+        artifact.register(path.name)
+    else:
+        artifact.manifest.files.pop(path.name, None)
+        path.unlink(missing_ok=True)
+    return {split: check[1] for split, check in checks.items()}
+
+
+def time_on_cpu(artifact: Artifact, pixels: np.ndarray) -> None:
+    """All files side by side, since their ratio decides which is the default."""
+    variants = {name: v for name, v in artifact.manifest.variants.items() if v.passed and name != TENSORRT_INT8}
+    runners = {name: OnnxCpuRunner(artifact.file(onnx_file(name)), v.precision) for name, v in variants.items()}
+    for name, speed in median_throughputs(runners, pixels).items():
+        variants[name].images_per_second[speed_key("onnxruntime", cpu_name())] = speed
+
+
+def _attempts(model: onnx.ModelProto, name: str, pixels: np.ndarray) -> Iterator[tuple[onnx.ModelProto, set[str]]]:
+    if name == "fp32":
+        return iter([(model, set())])
+    if name == "fp16":
+        return fp16_attempts(model, pixels[:_IMAGES_FOR_OVERFLOW])
+    return int8_attempts(model, pixels, for_tensorrt=name == TENSORRT_INT8)
+
+
+def _worst(held_out: HeldOut, runners: list[OnnxCpuRunner], limits: ParityLimits) -> tuple[Parity, Predictions]:
+    checks = [held_out.check(runner, limits) for runner in runners]
+    return max(checks, key=lambda check: (len(check[0].failures), check[0].changed, check[0].max_score_difference))

@@ -1,0 +1,56 @@
+"""Per-head scores for a list of images: what every teacher, student and exported file yields."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from potstill.spec import Head, name_key
+
+Scores = dict[str, np.ndarray]
+"""Head name to an (images, classes) array."""
+
+
+def decide(head: Head, scores: np.ndarray) -> np.ndarray:
+    """Which classes the model answers with, as booleans shaped like `scores`."""
+    if head.multi:
+        return scores >= head.threshold
+    chosen = np.zeros(scores.shape, bool)
+    chosen[np.arange(len(scores)), scores.argmax(axis=1)] = True
+    # argmax takes NaN for the largest value, which would turn a broken model's output into an answer.
+    return chosen & np.isfinite(scores)
+
+
+def join_scores(batches: Iterable[Mapping[str, np.ndarray]]) -> Scores:
+    batches = list(batches)
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+@dataclass(frozen=True)
+class Predictions:
+    ids: Sequence[str]
+    heads: tuple[Head, ...]
+    scores: Scores
+
+    def head(self, name: str) -> Head:
+        return next(head for head in self.heads if head.name == name)
+
+    def decisions(self, name: str) -> np.ndarray:
+        return decide(self.head(name), self.scores[name])
+
+    def labels(self, name: str, row: int) -> list[str]:
+        head = self.head(name)
+        return [head.classes[index] for index in np.flatnonzero(decide(head, self.scores[name][row : row + 1]))]
+
+    def take(self, rows: np.ndarray) -> "Predictions":
+        return Predictions([self.ids[row] for row in rows], self.heads, {n: s[rows] for n, s in self.scores.items()})
+
+    def matched(self, wanted: Head) -> tuple[np.ndarray, np.ndarray]:
+        """Scores and decisions in the class order of `wanted`, by name. A class that the model lacks gets zero."""
+        own = self.head(wanted.name).positions()
+        columns = [own.get(name_key(name), -1) for name in wanted.classes]
+        scores, decisions = (
+            np.pad(values, ((0, 0), (0, 1)))[:, columns]
+            for values in (self.scores[wanted.name], self.decisions(wanted.name))
+        )
+        return scores, decisions

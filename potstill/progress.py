@@ -1,0 +1,46 @@
+"""Progress and notes, on standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_QUIET_START_SECONDS = 1.0
+_LOG_LINE_SECONDS = 20.0
+_REDRAW_SECONDS = 0.2
+
+
+def say(message: str) -> None:
+    print(f"\r\x1b[K{message}" if sys.stderr.isatty() else message, file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+@contextmanager
+def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Yield a function that counts finished items. A terminal gets one live line, a log a line now and then."""
+    live = sys.stderr.isatty()
+    started = time.monotonic()
+    due = started + (_QUIET_START_SECONDS if live else _LOG_LINE_SECONDS)
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done, due
+        done += count
+        now = time.monotonic()
+        if now < due or not done:
+            return
+        due = now + (_REDRAW_SECONDS if live else _LOG_LINE_SECONDS)
+        left = f" of {total:,}, {duration((now - started) * (total - done) / done)} left" if total else ""
+        line = f"  {label}: {done:,}{left}"
+        print(f"\r\x1b[K{line}" if live else line, end="" if live else "\n", file=sys.stderr, flush=True)
+
+    try:
+        yield advance
+    finally:
+        if live:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

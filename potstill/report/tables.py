@@ -1,0 +1,120 @@
+"""One plain table type, which the terminal, Markdown and HTML all show. Cells are text, never markup."""
+
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from potstill.artifact import Variant
+
+METRIC_NAMES = {"micro_f1": "micro-F1", "macro_f1": "macro-F1", "map": "mAP", "auroc": "AUROC"}
+
+_NUMBER = re.compile(r"[-+]?[\d,.]+\W*( \(.*\))?|")
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [at > 0 and all(_NUMBER.fullmatch(row[at]) for row in self.rows) for at in range(len(self.header))]
+
+    def show(self) -> None:
+        from rich import box, console, table, text
+
+        def plain(cell: str) -> text.Text:
+            return text.Text(printable(cell))
+
+        shown = table.Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        for name, numeric in zip(self.header, self.numeric, strict=True):
+            shown.add_column(plain(name), justify="right" if numeric else "left", overflow="fold")
+        for row in self.rows:
+            shown.add_row(*map(plain, row))
+        output = console.Console(width=None if sys.stdout.isatty() else 240)
+        output.print(plain(self.title), style="bold")
+        output.print(shown)
+
+    def markdown(self) -> str:
+        rule = ["--:" if numeric else "---" for numeric in self.numeric]
+        lines = [map(markdown_text, self.header), rule, *(map(markdown_text, row) for row in self.rows)]
+        return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def printable(text: str) -> str:
+    """Without control characters, which could steer a terminal and are not allowed in XML."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
+
+
+def markdown_text(text: object) -> str:
+    return re.sub(r"([\\`*\[\]<>|&#~$@]|\b_|_\b)", r"\\\1", printable(str(text)))
+
+
+def percent(value: float | None) -> str:
+    return "" if value is None else f"{100 * value:.1f}"
+
+
+def with_interval(estimate: Mapping[str, Any]) -> str:
+    return f"{percent(estimate['value'])} ({percent(estimate['low'])}–{percent(estimate['high'])})"
+
+
+def rate(per_second: float | None) -> str:
+    return "" if per_second is None else f"{per_second:,.{int(per_second < 100)}f}"
+
+
+def metric_name(metric: str) -> str:
+    return METRIC_NAMES.get(metric, metric.replace("_", " "))
+
+
+def results_table(results: Sequence[Mapping[str, Any]]) -> Table:
+    heads = {name: score for result in results for name, score in result["heads"].items()}
+    header = [
+        "model",
+        *(f"{name}: {metric_name(score['metric'])} %" for name, score in heads.items()),
+        "MB",
+        "images/s",
+        "",
+    ]
+    rows = [
+        [
+            result["name"],
+            *(with_interval(result["heads"][name]) if name in result["heads"] else "" for name in heads),
+            f"{result['bytes'] / 1e6:,.1f}",
+            rate(result["images_per_second"]),
+            result["note"],
+        ]
+        for result in results
+    ]
+    images = (
+        f"{results[0]['images']:,} "
+        + {"test": "test images", "val": "validation images, which also guided training"}[results[0]["split"]]
+    )
+    return Table(f"Results on {images}, with 95% intervals. Speeds are of the model alone.", header, rows)
+
+
+def parity_table(variants: Mapping[str, Variant]) -> Table:
+    rows = [
+        [
+            name,
+            split,
+            f"{parity.images:,}",
+            f"{parity.max_score_difference:.6f}",
+            f"{parity.changed:.2%}",
+            f"{parity.changed_beyond_ties:.2%}",
+            ", ".join(f"{head} {100 * change.metric_change:+.2f}" for head, change in parity.heads.items()),
+            verdict(variant) if split == "val" else "",
+        ]
+        for name, variant in variants.items()
+        for split, parity in variant.parity.items()
+    ]
+    header = ["file", "split", "images", "largest score change", "decisions changed", "near-ties aside", "points", ""]
+    return Table("Parity with the student. Validation data decides.", header, rows)
+
+
+def verdict(variant: Variant) -> str:
+    if not variant.passed:
+        return f"REJECTED: {'; '.join(variant.parity['val'].failures)}"
+    return "parity passed" + (f", {len(variant.kept_in_float)} layers kept in float" if variant.kept_in_float else "")

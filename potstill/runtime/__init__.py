@@ -1,0 +1,1 @@
+"""Runners, one per backend, and the pipeline from files to labels."""

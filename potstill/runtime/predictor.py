@@ -1,0 +1,104 @@
+"""From image files to labels: each thread decodes a few images and runs the model on them."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from potstill.data.images import ImageSource, decode, find_images
+from potstill.data.parallel import chunks, parallel_map
+from potstill.data.photos import Photos
+from potstill.errors import UnreadableImage
+from potstill.predictions import Predictions, Scores, decide, join_scores
+from potstill.progress import progress
+from potstill.runtime.ranges import marked
+from potstill.runtime.runner import Runner
+from potstill.spec import Head, ModelSpec
+
+Row = dict[str, Any]
+Inputs = ImageSource | Iterable[ImageSource]
+
+
+def expand(inputs: Inputs) -> Iterator[ImageSource]:
+    """The images in `inputs`, lazily: one image, a batch array, a folder, or any iterable of images and folders."""
+    is_one = isinstance(inputs, str | os.PathLike | bytes | Image.Image) or getattr(inputs, "ndim", 4) < 4
+    is_one = is_one and getattr(inputs, "ndim", 2) > 1  # A one-dimensional array or series is a list of paths.
+    items: Any = [inputs] if is_one else inputs
+    for item in items:
+        if isinstance(item, str | os.PathLike) and str(item) and os.path.isdir(item):  # noqa: PTH112
+            yield from find_images(Path(item))
+        else:
+            yield item
+
+
+class Predictor:
+    """A loaded model. It may be shared between threads."""
+
+    def __init__(self, spec: ModelSpec, runner: Runner) -> None:
+        self.spec, self.runner = spec, runner
+        self._score_columns = {head.name: [f"{head.name}.{name}" for name in head.classes] for head in spec.heads}
+
+    def columns(self, scores: bool = True) -> list[str]:
+        answers = [f"{head.name}{suffix}" for head in self.spec.heads for suffix in ("", "_confidence")]
+        return ["path", *answers, "error", *(chain(*self._score_columns.values()) if scores else ())]
+
+    def predict(self, inputs: Inputs) -> list[Row]:
+        """One row per image, in input order. An unreadable image gets an `error`, and None for everything else."""
+        return list(self.stream(inputs))
+
+    def stream(self, inputs: Inputs) -> Iterator[Row]:
+        """The rows of `predict` as they become ready, in constant memory."""
+        sources, runner = expand(inputs), self.runner
+        first = list(islice(sources, runner.batch_size * runner.callers))
+        if len(first) <= 1:
+            yield from self._label(first, alone=True)
+            return
+        # Even a handful of images is spread over all threads.
+        size = -(-len(first) // runner.callers)
+        for rows in parallel_map(self._label, chunks(chain(first, sources), size), runner.callers):
+            yield from rows
+
+    def score(self, photos: Photos) -> Predictions:
+        def score_chunk(paths: list[Path]) -> Scores:
+            scores = self.runner.run(np.stack([decode(path, self.spec.input.size) for path in paths]))
+            advance(len(paths))
+            return scores
+
+        batches = chunks(photos.paths, self.runner.batch_size)
+        with progress("Scoring images", len(photos)) as advance:
+            scores = join_scores(parallel_map(score_chunk, batches, self.runner.callers))
+        return Predictions(photos.ids, self.spec.heads, scores)
+
+    def _label(self, sources: list[ImageSource], alone: bool = False) -> list[Row]:
+        size, empty = self.spec.input.size, dict.fromkeys(self.columns())
+        rows = [empty | {"path": os.fspath(s) if isinstance(s, str | os.PathLike) else None} for s in sources]
+        pixels = np.empty((len(sources), size, size, 3), np.uint8)
+        readable: list[Row] = []
+        with marked("decode"):
+            for row, source in zip(rows, sources, strict=True):
+                try:
+                    pixels[len(readable)] = decode(source, size)
+                    readable.append(row)
+                except UnreadableImage as error:
+                    row["error"] = str(error)
+        if readable:
+            with marked("model"):
+                scores = self.runner.run(pixels[: len(readable)], alone)
+            finite = np.all([np.isfinite(values).all(axis=1) for values in scores.values()], axis=0)
+            for head in self.spec.heads:
+                self._fill([readable[at] for at in np.flatnonzero(finite)], head, scores[head.name][finite])
+            for at in np.flatnonzero(~finite):
+                readable[at]["error"] = f"the model gave NaN in {self.runner.setup.precision}; use --precision fp32"
+        return rows
+
+    def _fill(self, rows: list[Row], head: Head, scores: np.ndarray) -> None:
+        for row, values, chosen in zip(rows, scores.tolist(), decide(head, scores), strict=True):
+            picks = sorted(np.flatnonzero(chosen).tolist(), key=lambda at: -values[at])
+            labels, confidences = [head.classes[at] for at in picks], [values[at] for at in picks]
+            row[head.name] = labels if head.multi else labels[0]
+            row[f"{head.name}_confidence"] = confidences if head.multi else confidences[0]
+            row.update(zip(self._score_columns[head.name], values, strict=True))

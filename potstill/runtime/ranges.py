@@ -1,0 +1,12 @@
+"""NVTX ranges, which label potstill's steps in Nsight. The GPU extras bring the library; without it they do nothing."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+try:
+    import nvtx
+except ImportError:
+    nvtx = None
+
+
+def marked(step: str) -> AbstractContextManager[object]:
+    return nvtx.annotate(step, domain="potstill") if nvtx else nullcontext()

@@ -1,0 +1,73 @@
+"""What a model takes and gives. A `ModelSpec` travels with all weights and inside each ONNX file."""
+
+import re
+import unicodedata
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+INPUT_NAME = "pixels"
+METADATA_KEY = "potstill.spec"
+
+Precision = Literal["fp32", "fp16", "int8"]
+
+
+def name_key(name: str) -> str:
+    """The form in which class and column names are compared: `Kitchen` and `kitchen ` are one name."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def layer_name(module_path: str) -> str:
+    """A PyTorch module's path without potstill's wrappers. Exported nodes are named `LAYER/Operator_N` after it."""
+    return re.sub(r"^(classifier\.?(backbone\.?(net\.?)?)?)", "", module_path) or "model"
+
+
+def layer_of(node_name: str) -> str:
+    return node_name.rpartition("/")[0] or node_name
+
+
+class Head(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    kind: Literal["single", "multi"]
+    classes: tuple[str, ...]
+    temperature: float = 1.0
+    """Logits are divided by this. Exported graphs already do so."""
+    threshold: float = 0.5
+    """A class of a multi-label head applies from this probability up."""
+
+    @property
+    def multi(self) -> bool:
+        return self.kind == "multi"
+
+    @property
+    def loss_scale(self) -> float:
+        """A multi-label loss is a sum over classes. Unscaled it would drown other heads; averaged, it would vanish."""
+        return float(len(self.classes) ** -0.5) if self.multi else 1.0
+
+    @property
+    def main_metric(self) -> str:
+        return "micro_f1" if self.multi else "accuracy"
+
+    def positions(self) -> dict[str, int]:
+        return {name_key(name): index for index, name in enumerate(self.classes)}
+
+
+class InputSpec(BaseModel):
+    """Upright RGB pixels as uint8, shaped (batch, size, size, 3): the whole photo, resized without cropping."""
+
+    model_config = ConfigDict(frozen=True)
+
+    size: int
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    """Mean and standard deviation are applied inside the model. Callers never apply them."""
+    resize: Literal["stretch-bilinear"] = "stretch-bilinear"
+
+
+class ModelSpec(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    input: InputSpec
+    heads: tuple[Head, ...]

@@ -1,0 +1,189 @@
+"""Finished work, kept under keys made from settings and content digests, and shared by all of a user's runs."""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+from pydantic_core import to_jsonable_python
+
+from potstill.progress import progress, say
+
+# A shard is closed at either limit, which bounds both the memory held and the work that a crash can lose.
+_SHARD_BYTES = 64 * 2**20
+_SHARD_SECONDS = 30.0
+
+
+def make_key(*parts: Any) -> str:
+    text = json.dumps(to_jsonable_python(parts), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold the lock that belongs to `path`. The system frees it when its holder dies."""
+    from filelock import FileLock, Timeout
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_name(f"{path.name}.lock"))
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        say(f"Waiting for another potstill process that is writing {path}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch file that takes the place of `path` once it is whole."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One stored array per image, in the order asked for. Indexing reads only the rows that it names."""
+
+    shards: Sequence[Path]
+    shard_of_row: np.ndarray
+    offset_of_row: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.shard_of_row)
+
+    def take(self, rows: np.ndarray | slice) -> "Rows":
+        return Rows(self.shards, self.shard_of_row[rows], self.offset_of_row[rows])
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        shards, offsets = self.shard_of_row[rows], self.offset_of_row[rows]
+        # Mapped only for this read, so that neither open files nor resident pages pile up with the data set.
+        parts = [np.load(self.shards[shard], mmap_mode="r")[offsets[shards == shard]] for shard in np.unique(shards)]
+        if len(parts) == 1:
+            return np.asarray(parts[0])
+        return np.concatenate(parts)[np.argsort(np.argsort(shards, kind="stable"))]
+
+    def batches(self, size: int) -> Iterator[np.ndarray]:
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+
+class Store:
+    def __init__(self, root: Path | None = None) -> None:
+        self.root = root or Path(os.environ.get("POTSTILL_STORE") or platformdirs.user_cache_dir("potstill"))
+
+    def entry(self, kind: str, key: str, build: Callable[[Path], None]) -> Path:
+        """The folder for `key`, made by `build` if it is missing or damaged.
+
+        `build` may find what an interrupted build left in its folder, and go on from there.
+        """
+        folder = self.root / kind / key
+        with locked(folder):
+            if folder.exists() and not _is_intact(folder):
+                say(f"Redoing a damaged store entry: {folder}")
+                shutil.rmtree(folder)
+            if not folder.exists():
+                partial = folder.with_name(f"{key}.partial")
+                partial.mkdir(exist_ok=True)
+                build(partial)
+                (partial / ".hashes").write_text(json.dumps(_hashes(partial)))
+                partial.rename(folder)
+        return folder
+
+    def digest(self, entry: Path) -> str:
+        """Of an entry's content. Its key only says how it was made, and a GPU does not repeat itself bit for bit."""
+        return make_key((entry / ".hashes").read_text())
+
+    def rows(
+        self, kind: str, key: str, ids: Sequence[str], compute: Callable[[np.ndarray], Iterable[np.ndarray]], label: str
+    ) -> Rows:
+        """One array per id. `compute` gets the positions of the ids not yet stored, and yields their rows in batches."""
+        folder = self.root / kind / key
+        with locked(folder):
+            folder.mkdir(exist_ok=True)
+            shards, places = _index(folder)
+            missing = {image: position for position, image in enumerate(ids) if image not in places}
+            if missing:
+                with progress(label, len(missing)) as advance:
+                    _write_shards(folder, list(missing), compute(np.array(list(missing.values()))), advance)
+                shards, places = _index(folder)
+        found = np.array([places[image] for image in ids], np.int64).reshape(-1, 2)
+        return Rows(shards, found[:, 0], found[:, 1])
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    files = (path for path in sorted(folder.rglob("[!.]*")) if path.is_file())
+    return {path.relative_to(folder).as_posix(): file_sha256(path) for path in files}
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / ".hashes").read_text()) == _hashes(folder))
+    except (OSError, ValueError):
+        return False
+
+
+def _index(folder: Path) -> tuple[list[Path], dict[str, tuple[int, int]]]:
+    shards: list[Path] = []
+    places: dict[str, tuple[int, int]] = {}
+    for listing in sorted(folder.glob("*.ids")):
+        shard = listing.with_suffix(".npy")
+        try:
+            ids = listing.read_text().split()
+            whole = len(np.load(shard, mmap_mode="r")) == len(ids)
+        except (OSError, ValueError, EOFError):
+            whole = False
+        if whole:
+            places |= {image: (len(shards), offset) for offset, image in enumerate(ids)}
+            shards.append(shard)
+        else:
+            say(f"Redoing a damaged store entry: {shard}")
+            listing.unlink()
+            shard.unlink(missing_ok=True)
+    return shards, places
+
+
+def _write_shards(folder: Path, ids: list[str], batches: Iterable[np.ndarray], advance: Callable[[int], None]) -> None:
+    pending: list[np.ndarray] = []
+    written, opened = 0, time.monotonic()
+
+    def close_shard() -> None:
+        nonlocal written, opened
+        rows = np.concatenate(pending)
+        pending.clear()
+        shard = folder / f"{uuid.uuid4().hex}.npy"
+        np.save(shard, rows)
+        # A shard counts only once its list of ids is there.
+        with replacing(shard.with_suffix(".ids")) as listing:
+            listing.write_text("\n".join(ids[written : written + len(rows)]))
+        written, opened = written + len(rows), time.monotonic()
+
+    try:
+        for batch in batches:
+            pending.append(batch)
+            advance(len(batch))
+            if len(pending) * batch.nbytes >= _SHARD_BYTES or time.monotonic() - opened >= _SHARD_SECONDS:
+                close_shard()
+    finally:
+        if pending:
+            close_shard()

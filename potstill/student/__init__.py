@@ -1,0 +1,1 @@
+"""Distilling the ensemble into one small model."""

@@ -1,0 +1,1 @@
+"""Tuning teachers, and choosing the ensemble."""
