@@ -26,8 +26,6 @@ SEEN_FILE = "seen.npy"
 """Fingerprints of the images that the model was trained or tuned on."""
 SAMPLE_FILE = "sample.npz"
 """A few validation images (`pixels`) with the PyTorch student's scores (`scores_0`, ... by head)."""
-RECORD_FILE = "record.npz"
-"""The ids of the test images (`ids`) with the FP32 file's scores at export (`scores_0`, ...)."""
 
 TENSORRT_INT8 = "int8-tensorrt"
 
@@ -36,6 +34,11 @@ _CLEARLY_FASTER = 1.1
 
 def onnx_file(variant: str) -> str:
     return f"model.{variant}.onnx"
+
+
+def record_file(variant: str) -> str:
+    """The ids of the test images (`ids`), with this file's scores for them at export (`scores_0`, ...)."""
+    return f"record.{variant}.npz"
 
 
 def speed_key(backend: str, processor: str) -> str:
@@ -69,6 +72,8 @@ class Variant(BaseModel):
     """By split. `val` decides, and `test` is reported."""
     images_per_second: dict[str, float] = {}
     """Of the model alone, by `speed_key`."""
+    machine: dict[str, Any]
+    """Where it was last checked or timed."""
 
     @property
     def passed(self) -> bool:
@@ -116,7 +121,7 @@ class Artifact:
             raise BadInput(f"{path} is damaged ({cause}). Copy the model again, or repeat the run.") from error
 
     def fastest(self, backend: str, processor: str, usual: Precision) -> Precision:
-        """`usual`, unless INT8 passed parity and measured clearly faster with this backend on this kind of processor."""
+        """`usual`, unless INT8 passed parity and measured clearly faster with this backend and processor."""
         variants, key = self.manifest.variants, speed_key(backend, processor)
         speeds = {
             v.precision: v.images_per_second[key] for v in variants.values() if v.passed and key in v.images_per_second
@@ -148,7 +153,7 @@ class Artifact:
                 head.name: stored[f"scores_{at}"] for at, head in enumerate(self.manifest.spec.heads)
             }
 
-    def write_arrays(self, name: str, scores: dict[str, np.ndarray], **others: np.ndarray) -> None:
+    def write_arrays(self, name: str, scores: dict[str, np.ndarray], **others: Any) -> None:
         numbered: dict[str, Any] = {
             f"scores_{at}": scores[head.name] for at, head in enumerate(self.manifest.spec.heads)
         }

@@ -49,7 +49,7 @@ def library_versions() -> dict[str, str]:
     for name in ("potstill", *_LIBRARIES):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    return versions | {"nvidia-driver": gpu["driver"] for gpu in gpus()}
+    return versions | ({"nvidia-driver": gpus()[0]["driver"]} if gpus() else {})
 
 
 def hardware() -> dict[str, Any]:

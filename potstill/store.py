@@ -117,15 +117,17 @@ class Store:
     def rows(
         self, kind: str, key: str, ids: Sequence[str], compute: Callable[[np.ndarray], Iterable[np.ndarray]], label: str
     ) -> Rows:
-        """One array per id. `compute` gets the positions of the ids not yet stored, and yields their rows in batches."""
+        """One array per id. `compute` gets the positions of the ids not yet stored, and yields batches of rows."""
         folder = self.root / kind / key
-        with locked(folder):
-            folder.mkdir(exist_ok=True)
-            shards, places = _index(folder)
-            missing = {image: position for position, image in enumerate(ids) if image not in places}
-            if missing:
-                with progress(label, len(missing)) as advance:
-                    _write_shards(folder, list(missing), compute(np.array(list(missing.values()))), advance)
+        # Shards never change, so a run that finds all its rows need not wait for one that is adding others.
+        shards, places = _index(folder)
+        if not all(image in places for image in ids):
+            with locked(folder):
+                folder.mkdir(exist_ok=True)
+                places = _index(folder)[1]
+                if missing := {image: position for position, image in enumerate(ids) if image not in places}:
+                    with progress(label, len(missing)) as advance:
+                        _write_shards(folder, list(missing), compute(np.array(list(missing.values()))), advance)
                 shards, places = _index(folder)
         found = np.array([places[image] for image in ids], np.int64).reshape(-1, 2)
         return Rows(shards, found[:, 0], found[:, 1])
@@ -158,7 +160,7 @@ def _index(folder: Path) -> tuple[list[Path], dict[str, tuple[int, int]]]:
             shards.append(shard)
         else:
             say(f"Redoing a damaged store entry: {shard}")
-            listing.unlink()
+            listing.unlink(missing_ok=True)
             shard.unlink(missing_ok=True)
     return shards, places
 

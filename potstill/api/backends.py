@@ -6,10 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from potstill.artifact import SAMPLE_FILE, TENSORRT_INT8, Artifact, onnx_file
+from potstill.artifact import SAMPLE_FILE, Artifact, onnx_file
 from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra, suggest
 from potstill.machine import cpu_name, usable_cores
-from potstill.predictions import Predictions
 from potstill.progress import say
 from potstill.runtime.onnx_cpu import OnnxCpuRunner
 from potstill.runtime.runner import Runner, Setup
@@ -114,15 +113,15 @@ def model_file(artifact: Artifact, setup: Setup) -> Path:
     """The ONNX file for this setup, if it passed parity."""
     if setup.precision == "int8" and setup.device != "cpu" and setup.backend != "tensorrt":
         raise BadInput("On a GPU, INT8 runs with TensorRT only. Add --backend tensorrt, or use --precision fp16.")
-    name = TENSORRT_INT8 if (setup.backend, setup.precision) == ("tensorrt", "int8") else setup.precision
+    name = setup.variant
     variant = artifact.manifest.variants.get(name)
     if variant is None:
         raise BadInput(
-            f"{artifact.folder} has no {name} file. Run: potstill export {artifact.folder} --precision {setup.precision}"
+            f"The model has no {name} file. Run: potstill export {artifact.folder} --precision {setup.precision}"
         )
     if not variant.passed:
         raise CheckFailed(
-            f"The {name} file failed parity ({'; '.join(variant.parity['val'].failures)}). Use another --precision."
+            f"The {name} file failed parity: {'; '.join(variant.parity['val'].failures)}. Use another precision."
         )
     return artifact.file(onnx_file(name))
 
@@ -167,7 +166,7 @@ def open_unchecked(artifact: Artifact, setup: Setup, max_batch: int = MAX_BATCH)
 
 
 def open_runner(artifact: Artifact, setup: Setup, max_batch: int = MAX_BATCH) -> Runner:
-    """ONNX Runtime on a CPU was checked at export. Anything else is checked now, on the images that the model carries."""
+    """ONNX Runtime on a CPU was checked at export. Anything else is checked now, on the model's sample images."""
     runner = open_unchecked(artifact, setup, max_batch)
     if (setup.backend, setup.device) == ("onnxruntime", "cpu"):
         return runner
@@ -196,18 +195,11 @@ def verdict_file(runner: Runner) -> Path:
 
 
 def check_on_sample(artifact: Artifact, runner: Runner) -> None:
-    from potstill.benchmarks.parity import compare
+    from potstill.benchmarks.parity import compare_on_sample
 
-    pixels, scores = artifact.arrays(SAMPLE_FILE, "pixels")
-    ids, heads, precision = [""] * len(pixels), artifact.manifest.spec.heads, runner.setup.precision
-    limits = artifact.parity_limits(precision)
-    # On so few images one changed decision is several per cent, which INT8's budget allows for.
-    limits = limits.model_copy(update={"max_changed": max(limits.max_changed, (precision == "int8") * 2 / len(ids))})
-    parity = compare(
-        Predictions(ids, heads, scores), Predictions(ids, heads, runner.run_all(pixels)), None, limits, precision
-    )
+    parity = compare_on_sample(artifact, runner)
     if parity.failures:
         raise CheckFailed(
-            f"With {runner.setup}, the model fails parity on its {len(ids)} sample images: {'; '.join(parity.failures)}. "
-            "It is not served this way. Use another --backend or --precision."
+            f"With {runner.setup}, the model fails parity on its {parity.images} sample images: "
+            f"{'; '.join(parity.failures)}. It is not served this way. Use another --backend or --precision."
         )

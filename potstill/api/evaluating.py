@@ -1,12 +1,12 @@
 """`potstill.evaluate`."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from potstill.api import PathLike
 from potstill.api.backends import Request, open_runner
 from potstill.artifact import SEEN_FILE, Artifact
 from potstill.config import DataSettings
@@ -18,8 +18,6 @@ from potstill.progress import say
 from potstill.runtime.predictor import Predictor
 from potstill.spec import Head, name_key
 from potstill.store import Store
-
-PathLike = str | os.PathLike[str]
 
 
 def evaluate(

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from potstill.api.backends import Request, verdict_file, open_unchecked, processor
-from potstill.api.evaluating import PathLike, data_settings
+from potstill.api import PathLike
+from potstill.api.backends import Request, open_unchecked, processor, verdict_file
+from potstill.api.evaluating import data_settings
 from potstill.artifact import SAMPLE_FILE, SEEN_FILE, TENSORRT_INT8, Artifact, onnx_file, speed_key
 from potstill.benchmarks.timing import median_throughputs
 from potstill.config import DataSettings, ExportSettings
 from potstill.config.files import validate
 from potstill.data.catalog import split_catalog
 from potstill.errors import BadInput, CheckFailed, require_extra
+from potstill.machine import describe
 from potstill.pipeline.variants import HeldOut, add_variant, calibration_pixels, time_on_cpu, variant_names
 from potstill.predictions import Predictions
 from potstill.progress import say
@@ -117,7 +119,8 @@ def _build_engines(
     artifact: Artifact, precisions: Sequence[str], device: str | None, val: HeldOut, pixels: np.ndarray
 ) -> dict[str, Any]:
     """FP16 is always among them, since INT8 becomes the default only by beating it."""
-    engines, passed, variants = {}, {}, artifact.manifest.variants
+    engines: dict[str, dict[str, Any]] = {}
+    passed, variants = {}, artifact.manifest.variants
     for precision in dict.fromkeys(["fp16", *precisions]):
         name = TENSORRT_INT8 if precision == "int8" else precision
         if name in variants and variants[name].passed:
@@ -131,4 +134,5 @@ def _build_engines(
     for name, speed in median_throughputs(passed, pixels).items():
         engines[name]["images_per_second"] = speed
         variants[name].images_per_second[speed_key("tensorrt", engines[name]["gpu"])] = speed
+        variants[name].machine = describe()
     return engines

@@ -1,9 +1,9 @@
 """`potstill.load`."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
+from potstill.api import PathLike
 from potstill.api.backends import Request, open_file, open_runner
 from potstill.artifact import Artifact
 from potstill.errors import BadInput
@@ -13,14 +13,14 @@ from potstill.runtime.signature import inspect_file
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: PathLike,
     *,
     backend: str | None = None,
     precision: str | None = None,
     device: str | None = None,
     threads: int | None = None,
 ) -> Predictor:
-    """Open a model folder, or one of its ONNX files alone. By default it runs the fastest variant that passed parity."""
+    """Open a model folder, or one of its ONNX files. By default it runs the fastest variant that passed parity."""
     path, request = Path(model), Request(backend, precision, device, threads)
     if not is_lone_file(path):
         artifact = Artifact.open(path)

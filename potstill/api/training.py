@@ -1,17 +1,16 @@
 """`potstill.run` and `potstill.demo`."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from potstill.api import PathLike
 from potstill.config.resolve import Overrides, is_recipe, packaged_settings, resolve_recipe
 from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra, suggest
 from potstill.machine import gpus
-from potstill.pipeline.folder import RunFolder
+from potstill.pipeline.folder import RECIPE, RunFolder
 from potstill.store import Store, make_key
 
-PathLike = str | os.PathLike[str]
 STAGES = ("data", "teachers", "ensemble", "student", "export")
 
 
@@ -37,23 +36,20 @@ def run(
         raise BadInput(f"There is no stage {until!r}. {suggest(str(until), STAGES)}")
 
     options = {f"data.{key}": value for key, value in data.items()} | {"data.unlabelled": unlabelled, "device": device}
-    recipe = resolve_recipe(source, preset, "fast", options, overrides)
-    if recipe.device != "cpu" and gpus():
-        recipe = resolve_recipe(source, preset, "balanced", options, overrides)
-    name = (
-        source.stem
-        if is_recipe(source) and source.stem != "recipe"
-        else (source if source.is_dir() else source.parent).resolve().name
-    )
-    folder = RunFolder(Path(out) if out else Path("runs") / name)
+    # Before the slow imports, so that a mistake in the recipe is reported at once.
+    recipe = resolve_recipe(source, preset, "balanced" if device != "cpu" and gpus() else "fast", options, overrides)
+    folder = RunFolder(Path(out) if out else Path("runs") / _run_name(source))
     folder.check()
     require_extra("train", "torch", "timm", "transformers", "peft", "pytorch_lightning", "onnxscript")
     require_extra("cpu", "onnxruntime")
     import torch
 
+    from potstill.modeling.devices import choose_device
     from potstill.pipeline.plan import estimate, make_plan, read_data
     from potstill.pipeline.stages import run_stages
 
+    if choose_device(recipe.device).type == "cpu":
+        recipe = resolve_recipe(source, preset, "fast", options, overrides)
     store = Store()
     try:
         if dry_run:
@@ -63,13 +59,19 @@ def run(
         summary = run_stages(recipe, folder, store, until)
     except torch.OutOfMemoryError as error:
         raise CannotMeasure(
-            "The GPU ran out of memory. Lower `batch_size` for the model named last, as in --set student.batch_size=16, "
-            "and run again: finished work is kept."
+            "The GPU ran out of memory. Lower `batch_size` for the model named last, "
+            "as in --set student.batch_size=16, and run again: finished work is kept."
         ) from error
     if not summary["passed"]:
         failed = [name for name, variant in summary["variants"].items() if not variant["passed"]]
         raise CheckFailed(f"Parity failed for {', '.join(failed)}. See {folder.path / 'report.html'}.", summary)
     return summary
+
+
+def _run_name(source: Path) -> str:
+    if is_recipe(source) and source.name != RECIPE:
+        return source.stem
+    return (source if source.is_dir() else source.parent).resolve().name
 
 
 def demo(out: PathLike = "runs/demo") -> dict[str, Any]:

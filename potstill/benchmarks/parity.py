@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from potstill.artifact import HeadParity, Parity
+from potstill.artifact import SAMPLE_FILE, Artifact, HeadParity, Parity
 from potstill.config import ParityLimits
 from potstill.data.catalog import Catalog
 from potstill.predictions import Predictions
+from potstill.runtime.runner import Runner
 
 _ROUNDING = 1e-9
 
@@ -48,6 +49,18 @@ def compare(
         heads=heads,
         failures=failures,
     )
+
+
+def compare_on_sample(artifact: Artifact, runner: Runner) -> Parity:
+    """On the images that the model carries, against the PyTorch student's scores."""
+    pixels, scores = artifact.arrays(SAMPLE_FILE, "pixels")
+    ids, heads, precision = [""] * len(pixels), artifact.manifest.spec.heads, runner.setup.precision
+    limits = artifact.parity_limits(precision)
+    if precision == "int8":
+        # The few changes that INT8's budget allows on all validation images may fall into so small a sample.
+        limits = limits.model_copy(update={"max_changed": limits.max_changed + 2 / len(ids)})
+    fresh = Predictions(ids, heads, runner.run_all(pixels))
+    return compare(Predictions(ids, heads, scores), fresh, None, limits, precision)
 
 
 def changed_decisions(

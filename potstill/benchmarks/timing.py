@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import numpy as np
+from scipy.special import bdtr
 
 from potstill.data.parallel import parallel_map
 from potstill.runtime.runner import Runner
@@ -13,7 +14,7 @@ from potstill.runtime.runner import Runner
 Trial = Callable[[], float]
 """Takes one measurement."""
 
-TURN_SECONDS = 0.1
+TURN_SECONDS = 0.05
 
 
 def call_times(call: Callable[[], object], seconds: float, least: int = 1) -> np.ndarray:
@@ -24,9 +25,10 @@ def call_times(call: Callable[[], object], seconds: float, least: int = 1) -> np
     return np.diff(times)
 
 
-def latency_trial(runner: Runner, pixels: np.ndarray) -> float:
-    """The median seconds for one call with the machine to itself."""
-    return float(np.median(call_times(partial(runner.run, pixels, alone=True), TURN_SECONDS, least=3)))
+def latency_trial(runner: Runner, pixels: np.ndarray, percentile: float = 50) -> float:
+    """The seconds for one call with the machine to itself."""
+    times = call_times(partial(runner.run, pixels, alone=True), TURN_SECONDS, math.ceil(150 / (100 - percentile)))
+    return float(np.percentile(times, percentile))
 
 
 def throughput_trial(runner: Runner, pixels: np.ndarray) -> float:
@@ -49,16 +51,23 @@ def take_turns(trials: Mapping[str, Trial]) -> Iterator[dict[str, float]]:
         names.reverse()
 
 
-def median_interval(values: np.ndarray, confidence: float = 0.95) -> tuple[float, float, float]:
-    """The median with its bounds, from order statistics: timings have outliers, and this assumes nothing about them."""
-    ordered, count = np.sort(values), len(values)
-    tails = np.cumsum([math.comb(count, below) / 2**count for below in range(count // 2)])
-    rank = max(0, int(np.searchsorted(tails, (1 - confidence) / 2, side="right")) - 1)
-    return float(np.median(ordered)), float(ordered[rank]), float(ordered[-1 - rank])
+def quantile_interval(values: np.ndarray, quantile: float, confidence: float = 0.95) -> tuple[float, float, float]:
+    """The quantile and its bounds, from order statistics, which assume nothing about outliers.
+
+    With too few values for the confidence, a bound is the most extreme one seen.
+    """
+    ordered, tail = np.sort(values), (1 - confidence) / 2
+    at_most = bdtr(np.arange(len(values)), len(values), quantile)
+    ranks = np.array([np.searchsorted(at_most, tail, side="right") - 1, np.searchsorted(at_most, 1 - tail)])
+    low, high = ordered[ranks.clip(0, len(values) - 1)]
+    return float(np.quantile(ordered, quantile)), float(low), float(high)
 
 
-def median_throughputs(runners: Mapping[str, Runner], pixels: np.ndarray, rounds: int = 5) -> dict[str, float]:
-    turns = take_turns({n: partial(throughput_trial, r, filled(pixels, r.batch_size)) for n, r in runners.items()})
+def median_throughputs(
+    runners: Mapping[str, Runner], pixels: np.ndarray, rounds: int = 5, batch_size: int | None = None
+) -> dict[str, float]:
+    batches = {name: filled(pixels, batch_size or runner.batch_size) for name, runner in runners.items()}
+    turns = take_turns({name: partial(throughput_trial, runner, batches[name]) for name, runner in runners.items()})
     measured = [next(turns) for _ in range(rounds)]
     return {name: float(np.median([turn[name] for turn in measured])) for name in runners}
 

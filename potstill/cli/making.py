@@ -82,9 +82,8 @@ def _show_summary(summary: dict[str, Any]) -> None:
 
     if summary["model"]:
         serving = summary["serving"]
-        say(
-            f"The model is {summary['model']}. It labels {rate(serving['files_per_second'])} files a second ({serving['setup']})."
-        )
+        speed = f"{rate(serving['files_per_second'])} files a second ({serving['setup']})"
+        say(f"The model is {summary['model']}. It labels {speed}.")
     if summary["results"]:
         results_table(summary["results"]).show()
 
@@ -92,7 +91,7 @@ def _show_summary(summary: dict[str, Any]) -> None:
 def _show_plan(plan: dict[str, Any]) -> None:
     from potstill.report.tables import Table
 
-    total = {"step": "total", "what": ""} | {
+    total: dict[str, Any] = {"step": "total", "what": ""} | {
         key: sum(step[key] for step in plan["steps"]) for key in ("seconds", "bytes")
     }
     rows = [[s["step"], s["what"], duration(s["seconds"]), f"{s['bytes'] / 1e6:,.0f}"] for s in (*plan["steps"], total)]

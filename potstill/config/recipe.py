@@ -59,6 +59,8 @@ class TrainingSettings(Settings):
     """The peak of AdamW's schedule. By default chosen for the kind of backbone and tuning."""
     weight_decay: float = Field(0.05, ge=0, le=1)
     """AdamW's decay, for weight matrices only."""
+    update_batch_norm: bool = False
+    """Normalise with each batch's statistics instead of the pretrained ones. For images unlike photos."""
 
 
 class AugmentSettings(Settings):

@@ -68,7 +68,7 @@ def training_catalog(settings: DataSettings, store: Store) -> Catalog:
 def split_catalog(settings: DataSettings, store: Store, model_heads: Sequence[Head]) -> Catalog:
     catalog, group_names = _read(settings, store, model_heads)
     splits = assign_splits(group_names, catalog.groups, catalog.splits, settings.val_share, settings.test_share)
-    if leaks := [str(catalog.photos.paths[row]) for row in np.flatnonzero(splits == LEFT_OUT)]:
+    if leaks := [str(catalog.photos.paths[row]) for row in np.flatnonzero(splits == LEFT_OUT).tolist()]:
         catalog.notes.append(
             f"The given splits leak: {len(leaks)} images copy, or share a group with, an image in a later split, "
             f"and are left out: {some(leaks, 3)}"
@@ -160,7 +160,7 @@ def _check_trainable(catalog: Catalog, source: Path) -> None:
         if len(present) < (1 if head.multi else 2):
             what = f"only one class, {present[0]!r}" if present else "no labelled image"
             raise BadInput(f"{source}: {head.name!r} has {what}. A classifier needs images of two classes or more.")
-        if not head.multi and len(present) > max(10, examples.sum() / 2):
+        if not head.multi and len(present) >= max(10, examples.sum() / 2):
             raise BadInput(
                 f"{source}: {head.name!r} has {len(present)} different values in {examples.sum()} rows, so it holds "
                 "ids or numbers rather than classes. Name a column of classes with --label."

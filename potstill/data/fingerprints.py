@@ -47,7 +47,7 @@ def connect(count: int, pairs: np.ndarray) -> np.ndarray:
 
 
 def _near_pairs(fingerprints: np.ndarray) -> np.ndarray:
-    """Near hashes almost surely agree in one of their 16 words, so only neighbours in each word's order are compared."""
+    """Near hashes almost surely agree in one of their 16 words, so only neighbours in a word's order are compared."""
     structure, colour = fingerprints["structure"], fingerprints["colour"].astype(np.int16)
     found = [np.empty((0, 2), np.int64)]
     for word in structure.T:

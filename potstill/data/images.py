@@ -17,9 +17,8 @@ ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 DECODER_VERSION = 1
 """Part of every store key that depends on pixels. Raise it when `decode` gives other values."""
 
-SUFFIXES = frozenset(
-    f".{suffix}" for suffix in "jpg jpeg jpe jfif mpo png webp avif heic heif tif tiff gif bmp ppm pgm".split(" ")
-)
+SUFFIXES = frozenset((".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif"))
+SUFFIXES |= {".tif", ".tiff", ".gif", ".bmp", ".ppm", ".pgm"}
 MAX_FILE_BYTES = 512 * 2**20
 MAX_PIXELS = 256_000_000
 MAX_DECODED_PIXELS = 128_000_000
@@ -71,8 +70,8 @@ def unpack(source: bytes | Image.Image | np.ndarray, size: int) -> Image.Image:
         image = _to_rgb(image)
     except UnidentifiedImageError as error:
         raise UnreadableImage("not an image, or its header is damaged" if source else "the file is empty") from error
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError) as error:
-        raise UnreadableImage(str(error)) from error
+    except Exception as error:  # Each of Pillow's codecs reports damage with errors of its own choosing.
+        raise UnreadableImage(str(error) or type(error).__name__) from error
     # The same steps that JPEG's reduced decoding takes, so that a photo gives like pixels in every format.
     factor = next((factor for factor in (8, 4, 2) if min(image.size) // least >= factor), 1)
     if factor > 1:

@@ -85,7 +85,7 @@ class Outcomes:
     def of_classes(self, columns: Sequence[int]) -> "Outcomes":
         head = self.head.model_copy(update={"classes": tuple(self.head.classes[column] for column in columns)})
         return Outcomes(
-            head, *(array[:, columns] for array in (self.scores, self.decisions, self.targets)), self.groups
+            head, self.scores[:, columns], self.decisions[:, columns], self.targets[:, columns], self.groups
         )
 
     def cells(self) -> list[np.ndarray]:
@@ -156,7 +156,7 @@ def _resampled(metric: str, models: Sequence[Outcomes]) -> list[np.ndarray]:
     random = np.random.default_rng(0)
     groups = np.unique(models[0].groups, return_inverse=True)[1]
     members = csr_array((np.ones(len(groups), np.float32), (groups, np.arange(len(groups)))))
-    supported = (models[0].support > 0) / max(1, np.count_nonzero(models[0].support))
+    supported = (models[0].support > 0) / max(1, int((models[0].support > 0).sum()))
     cells = [cells for model in models for cells in model.cells()]
     if metric != "macro_f1":
         cells, supported = [values.sum(axis=1, keepdims=True) for values in cells], np.ones(1)

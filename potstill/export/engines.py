@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import tensorrt as trt
 
@@ -48,8 +49,8 @@ def build_engine(
     config.clear_flag(trt.BuilderFlag.TF32)
     if signature.fixed_batch is None:
         profile, port = builder.create_optimization_profile(), signature.input
-        typical = min(_TYPICAL_BATCH, max_batch)
-        profile.set_shape(port.name, (1, *port.shape), (typical, *port.shape), (max_batch, *port.shape))
+        least, typical, most = (trt.Dims([n, *port.shape]) for n in (1, min(_TYPICAL_BATCH, max_batch), max_batch))
+        profile.set_shape(port.name, least, typical, most)
         config.add_optimization_profile(profile)
     timings = config.create_timing_cache(timing_cache.read_bytes() if timing_cache.exists() else b"")
     config.set_timing_cache(timings, ignore_mismatch=False)
@@ -58,5 +59,9 @@ def build_engine(
     if plan is None:
         raise LOG.failure(f"cannot build an engine of {model}")
     with replacing(timing_cache) as partial:
-        partial.write_bytes(memoryview(timings.serialize()))
-    return bytes(memoryview(plan))
+        partial.write_bytes(_as_bytes(timings.serialize()))
+    return _as_bytes(plan)
+
+
+def _as_bytes(host_memory: Any) -> bytes:
+    return bytes(memoryview(host_memory))

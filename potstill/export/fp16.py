@@ -51,16 +51,11 @@ def to_fp16(model: onnx.ModelProto, keep: set[str]) -> onnx.ModelProto:
     # The converter casts down and up again between two FP32 nodes, which would overflow all the same.
     for node in converted.graph:
         down = node.inputs[0].producer() if _is_cast(node, ir.DataType.FLOAT) and node.inputs[0] else None
-        if (
-            down
-            and _is_cast(down, ir.DataType.FLOAT16)
-            and down.inputs[0]
-            and down.inputs[0].dtype == ir.DataType.FLOAT
-        ):
+        if down and _is_cast(down, ir.DataType.FLOAT16):
             node.replace_input_with(0, down.inputs[0])
-            node.op_type = "Identity"
-            node.attributes.clear()
-    return ir.to_proto(RemoveUnusedNodesPass()(converted).model)
+    result = ir.to_proto(RemoveUnusedNodesPass()(converted).model)
+    result.graph.ClearField("value_info")  # The converter marks tensors of the nodes that it skipped as FP16 too.
+    return result
 
 
 def rounded_like_a_gpu(model: onnx.ModelProto) -> onnx.ModelProto:

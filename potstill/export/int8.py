@@ -24,7 +24,7 @@ _BATCH = 8
 def int8_attempts(
     model: onnx.ModelProto, pixels: np.ndarray, for_tensorrt: bool
 ) -> Iterator[tuple[onnx.ModelProto, set[str]]]:
-    """INT8 versions, each with the nodes that it keeps in float: none at first, then ever more of the sensitive ones."""
+    """INT8 versions, each with the nodes that it keeps in float: none at first, then ever more sensitive ones."""
     weights = {weight.name: weight for weight in model.graph.initializer}
     # Attention's own products have no weights and are left out: quantising them stops TensorRT from fusing attention.
     products = [node for node in model.graph.node if node.op_type in _PRODUCTS and node.input[1] in weights]
@@ -97,7 +97,8 @@ def _quantise(
 
 def _glue_between(model: onnx.ModelProto, chosen: set[str]) -> set[str]:
     """Activations and sums fed only by quantised convolutions. Left in float, they cost two conversions each."""
-    quantised, glue = set(), set()
+    quantised: set[str] = set()
+    glue = set()
     for node in model.graph.node:
         inputs = node.input if node.op_type == "Add" else node.input[:1]
         if node.op_type in ("Relu", "Clip", "Add", "MaxPool") and quantised.issuperset(inputs):

@@ -58,10 +58,11 @@ def _name_after_layers(graph: ir.Graph) -> None:
     """
     for number, node in enumerate(graph):
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
-        # The optimiser leaves fused nodes without a scope, but their weights keep the layer's name.
+        scope = next((scope for scope in reversed(scopes) if not scope.startswith("_")), "")
+        # A convolution that has absorbed its batch norm gets the latter's scope, but its weight keeps its own name.
         weights = (value.name or "" for value in node.inputs if value is not None and value.is_initializer())
         owner = next((name.rpartition(".")[0] for name in weights if name.endswith(".weight")), "")
-        node.name = f"{layer_name(scopes[-1] if scopes else owner)}/{node.op_type}_{number}"
+        node.name = f"{layer_name(owner or scope)}/{node.op_type}_{number}"
         node.metadata_props.clear()
         for at, value in enumerate(node.outputs):
             value.name = f"{node.name}:{at}"

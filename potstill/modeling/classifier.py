@@ -47,7 +47,9 @@ class Served(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        logits = self.classifier(render(pixels))
+        images = render(pixels)
+        # ONNX has no strides, so a channels-last tensor would be exported as index arithmetic.
+        logits = self.classifier(images.contiguous() if torch.compiler.is_exporting() else images)
         scaled = [(head, logits[head.name] / head.temperature) for head in self.heads]
         return tuple(values.sigmoid() if head.multi else values.softmax(dim=1) for head, values in scaled)
 
@@ -58,7 +60,8 @@ def save_weights(module: nn.Module, path: Path) -> None:
 
 def load_served(artifact: Artifact) -> Served:
     spec = artifact.manifest.spec
-    folder = artifact.file(f"{BACKBONE_FOLDER}/config.json").parent
+    configs = [artifact.file(name) for name in artifact.manifest.files if name.startswith(f"{BACKBONE_FOLDER}/")]
+    folder = configs[0].parent
     backbone = build_backbone(folder, spec.input.size, artifact.manifest.student_blocks, pretrained=False)
     classifier = Classifier(backbone, Heads(spec.heads, backbone.width))
     classifier.load_state_dict(load_file(artifact.file(WEIGHTS_FILE)))

@@ -26,7 +26,7 @@ class Objective(nn.Module):
         self.photos = train.photos + extra if extra else train.photos
         self.pixels = self.photos.pixels(crop_source_size(size), bench.store)
         self.seed = seed
-        self.augment = bench.augment
+        self.bench = bench
 
     def view_numbers(self, rows: np.ndarray, epoch: int) -> np.ndarray:
         """A view that no earlier epoch, and no other seed, has shown."""
@@ -34,7 +34,9 @@ class Objective(nn.Module):
 
     def batch(self, rows: np.ndarray, epoch: int) -> Batch:
         """Depends on nothing but its arguments, so a resumed run sees what an unbroken one would."""
-        views = view_parameters([self.photos.ids[row] for row in rows], self.view_numbers(rows, epoch), self.augment)
+        views = view_parameters(
+            [self.photos.ids[row] for row in rows], self.view_numbers(rows, epoch), self.bench.augment
+        )
         labelled = (rows < len(self.catalog))[:, None]
         targets = {
             name: torch.from_numpy(np.where(labelled, values.take(rows, axis=0, mode="clip"), UNKNOWN))

@@ -76,7 +76,7 @@ class _Training(pl.LightningModule):
         rate = self.settings.learning_rate
         assert rate is not None
         tuned = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in tuned if p.ndim > 1], "weight_decay": self.settings.weight_decay},
             {"params": [p for p in tuned if p.ndim <= 1]},
             {
@@ -97,6 +97,10 @@ class _Training(pl.LightningModule):
         # Checkpoints hold no random state, so dropout is seeded anew for each epoch.
         torch.manual_seed(self.objective.seed * 10_007 + len(self.val_losses))
         self.model.train()
+        for layer in self.model.modules():
+            # With the statistics of a few new classes, a pretrained network's features are no longer what it learned.
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.train(self.settings.update_batch_norm)
 
     def training_step(self, batch: Batch) -> Tensor:
         features = self.model.backbone(render(batch["pixels"], batch["views"], self.model.backbone.input.size))
@@ -168,9 +172,8 @@ def fit(
     history = {"val_loss": module.val_losses, "best_epoch": int(np.argmin(module.val_losses))}
     (folder / HISTORY_FILE).write_text(json.dumps(history))
     checkpoint.unlink(missing_ok=True)
-    say(
-        f"  {name}: kept epoch {history['best_epoch']} of {settings.epochs}, validation loss {min(module.val_losses):.3f}"
-    )
+    kept = f"kept epoch {history['best_epoch']} of {settings.epochs}"
+    say(f"  {name}: {kept}, validation loss {min(module.val_losses):.3f}")
 
 
 def _run_trainer(module: _Training, device: torch.device, dtype: torch.dtype, checkpoint: Path) -> None:

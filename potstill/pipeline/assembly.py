@@ -8,7 +8,6 @@ import numpy as np
 from potstill import machine
 from potstill.artifact import (
     BACKBONE_FOLDER,
-    RECORD_FILE,
     SAMPLE_FILE,
     SEEN_FILE,
     WEIGHTS_FILE,
@@ -51,7 +50,6 @@ def assemble(plan: Plan, student: Student, folder: Path) -> Artifact:
             if name == "fp32" or artifact.manifest.variants["fp32"].passed:
                 by_split = add_variant(artifact, name, precision, calibration, splits, settings.parity[precision])
                 predictions[name] = by_split[data.reported[0]]
-    artifact.write_arrays(RECORD_FILE, predictions["fp32"].scores, ids=np.array(predictions["fp32"].ids))
     time_on_cpu(artifact, calibration)
     for name, variant in artifact.manifest.variants.items():
         speed = next(iter(variant.images_per_second.values()), None)

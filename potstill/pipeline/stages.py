@@ -3,11 +3,11 @@
 import json
 import time
 from collections.abc import Iterator
-from itertools import cycle, islice
 from typing import Any
 
 from potstill import machine
 from potstill.artifact import Artifact, onnx_file
+from potstill.benchmarks.bench import files_per_second
 from potstill.config import Recipe
 from potstill.config.resolve import recipe_yaml
 from potstill.evaluation.metrics import Outcomes
@@ -112,8 +112,7 @@ def _publish(artifact: Artifact, data: Data, out: RunFolder, summary: Summary) -
 def _time_serving(artifact: Artifact, data: Data) -> dict[str, Any]:
     precision = artifact.fastest("onnxruntime", machine.cpu_name(), "fp32")
     predictor = Predictor(artifact.manifest.spec, OnnxCpuRunner(artifact.file(onnx_file(precision)), precision))
-    paths = list(islice(cycle(data.catalog.photos.paths), min(_FILES_TIMED, 4 * len(data.catalog))))
-    predictor.predict(paths[:16])
-    started = time.perf_counter()
-    predictor.predict(paths)
-    return {"setup": str(predictor.runner.setup), "files_per_second": len(paths) / (time.perf_counter() - started)}
+    paths = data.catalog.photos.paths
+    files_per_second(predictor, paths, 16)
+    speed = files_per_second(predictor, paths, min(_FILES_TIMED, 4 * len(paths)))
+    return {"setup": str(predictor.runner.setup), "files_per_second": speed}

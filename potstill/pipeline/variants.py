@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from potstill.artifact import TENSORRT_INT8, Artifact, Parity, Variant, onnx_file, speed_key
+from potstill.artifact import TENSORRT_INT8, Artifact, Parity, Variant, onnx_file, record_file, speed_key
 from potstill.benchmarks.parity import compare
 from potstill.benchmarks.timing import median_throughputs
 from potstill.config import ParityLimits
@@ -14,7 +14,7 @@ from potstill.data.catalog import Catalog
 from potstill.data.photos import Photos
 from potstill.export.fp16 import fp16_attempts, rounded_like_a_gpu
 from potstill.export.int8 import int8_attempts
-from potstill.machine import cpu_name
+from potstill.machine import cpu_name, describe
 from potstill.predictions import Predictions
 from potstill.progress import say
 from potstill.runtime.onnx_cpu import OnnxCpuRunner
@@ -70,13 +70,15 @@ def add_variant(
         say(f"  {name} with {len(layers)} layers kept in float: {'; '.join(checks['val'][0].failures)}")
     checks |= {split: _worst(held_out, runners, limits) for split, held_out in splits.items() if split != "val"}
     parity = {split: check[0] for split, check in checks.items()}
-    variant = Variant(precision=precision, bytes=len(content), kept_in_float=layers, parity=parity)
+    variant = Variant(precision=precision, bytes=len(content), kept_in_float=layers, parity=parity, machine=describe())
     artifact.manifest.variants[name] = variant
     path = artifact.folder / onnx_file(name)
     if variant.passed:
         with replacing(path) as partial:
             partial.write_bytes(content)
         artifact.register(path.name)
+        recorded = checks.get("test", checks["val"])[1]
+        artifact.write_arrays(record_file(name), recorded.scores, ids=np.array(recorded.ids))
     else:
         artifact.manifest.files.pop(path.name, None)
         path.unlink(missing_ok=True)
@@ -89,6 +91,7 @@ def time_on_cpu(artifact: Artifact, pixels: np.ndarray) -> None:
     runners = {name: OnnxCpuRunner(artifact.file(onnx_file(name)), v.precision) for name, v in variants.items()}
     for name, speed in median_throughputs(runners, pixels).items():
         variants[name].images_per_second[speed_key("onnxruntime", cpu_name())] = speed
+        variants[name].machine = describe()
 
 
 def _attempts(model: onnx.ModelProto, name: str, pixels: np.ndarray) -> Iterator[tuple[onnx.ModelProto, set[str]]]:

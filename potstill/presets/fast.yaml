@@ -3,6 +3,6 @@ teachers:
   - {name: siglip, backbone: google/siglip-base-patch16-224, size: 224, mode: frozen}
   - {name: dinov2, backbone: facebook/dinov2-small, size: 168, mode: lora, lora_blocks: 4, epochs: 2, batch_size: 16}
 student:
-  backbone: mobilenetv4_conv_small.e2400_r224_in1k
+  backbone: mobilenetv3_large_100.ra_in1k
   size: 160
   epochs: 10

@@ -55,6 +55,14 @@ class Buffer:
     host: np.ndarray
     address: int
 
+    def upload(self, count: int, stream: Any) -> None:
+        kind = cudart.cudaMemcpyKind.cudaMemcpyHostToDevice
+        check(cudart.cudaMemcpyAsync(self.address, self.host.ctypes.data, self.host[:count].nbytes, kind, stream))
+
+    def download(self, count: int, stream: Any) -> None:
+        kind = cudart.cudaMemcpyKind.cudaMemcpyDeviceToHost
+        check(cudart.cudaMemcpyAsync(self.host.ctypes.data, self.address, self.host[:count].nbytes, kind, stream))
+
 
 @dataclass(frozen=True)
 class Lane:
@@ -96,31 +104,24 @@ class CudaRunner(Runner):
         """Queue the model on `self.stream`, for the first `count` rows of the lane's device buffers."""
 
     def run(self, pixels: np.ndarray, alone: bool = False) -> Scores:
-        if len(pixels) > self.max_batch:
-            return join_scores(
-                self.run(pixels[at : at + self.max_batch], alone) for at in range(0, len(pixels), self.max_batch)
-            )
+        starts = range(0, len(pixels), self.max_batch)
+        return join_scores(self._send(pixels[at : at + self.max_batch], self.launch, alone) for at in starts)
+
+    def transfer(self, pixels: np.ndarray) -> None:
+        self._send(pixels, lambda *_: None, alone=True)
+
+    def _send(self, pixels: np.ndarray, launch: Callable[[Lane, int], None], alone: bool) -> Scores:
         select_device(self.setup.device)
-        lane, count, kinds = self._free.get(), len(pixels), cudart.cudaMemcpyKind
+        lane, count = self._free.get(), len(pixels)
         try:
-            staged = lane.input.host[:count]
-            staged[:] = pixels
-            check(
-                cudart.cudaMemcpyAsync(
-                    lane.input.address, staged.ctypes.data, staged.nbytes, kinds.cudaMemcpyHostToDevice, lane.stream
-                )
-            )
+            lane.input.host[:count] = pixels
+            lane.input.upload(count, lane.stream)
             with self._launching:
                 _hand_over(lane.stream, self.stream, lane.handed_over)
-                self.launch(lane, count)
+                launch(lane, count)
                 _hand_over(self.stream, lane.stream, lane.handed_over)
             for output in lane.outputs:
-                size = output.host[:count].nbytes
-                check(
-                    cudart.cudaMemcpyAsync(
-                        output.host.ctypes.data, output.address, size, kinds.cudaMemcpyDeviceToHost, lane.stream
-                    )
-                )
+                output.download(count, lane.stream)
             if alone:
                 check(cudart.cudaStreamSynchronize(lane.stream))
             else:
@@ -139,7 +140,7 @@ class CudaRunner(Runner):
         shape = (self.max_batch, *port.shape)
         size = math.prod(shape) * port.dtype.itemsize
         pinned = self._owned(cudart.cudaHostAlloc(size, cudart.cudaHostAllocDefault), cudart.cudaFreeHost)
-        host = np.frombuffer((ctypes.c_byte * size).from_address(int(pinned)), port.dtype).reshape(shape)
+        host = np.ctypeslib.as_array((ctypes.c_byte * size).from_address(int(pinned))).view(port.dtype).reshape(shape)
         return Buffer(port, host, int(self._owned(cudart.cudaMalloc(size), cudart.cudaFree)))
 
     def _new_lane(self) -> Lane:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from potstill.artifact import TENSORRT_INT8
 from potstill.data.parallel import parallel_map
 from potstill.predictions import Scores, join_scores
 from potstill.store import Rows
@@ -16,6 +17,11 @@ class Setup:
     precision: str
     device: str
     threads: int
+
+    @property
+    def variant(self) -> str:
+        """The name of the exported file that this setup runs."""
+        return TENSORRT_INT8 if (self.backend, self.precision) == ("tensorrt", "int8") else self.precision
 
     def __str__(self) -> str:
         return f"{self.backend}, {self.precision}, {self.device}, {self.threads} thread{'s' * (self.threads != 1)}"
@@ -51,6 +57,9 @@ class Runner(ABC):
     @abstractmethod
     def trace(self, pixels: np.ndarray, calls: int) -> tuple[list[Kernel], float]:
         """The kernels of `calls` calls by the runtime's own profiler, and the seconds that all took under it."""
+
+    def transfer(self, pixels: np.ndarray) -> None:  # noqa: B027
+        """Only the copies of `run`, to and from the device. On a CPU there are none."""
 
     def run_all(self, pixels: Rows | np.ndarray) -> Scores:
         starts = range(0, len(pixels), self.batch_size)

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from pathlib import Path
+from typing import SupportsFloat
 
 import numpy as np
 import tensorrt as trt
@@ -42,9 +43,9 @@ class LayerTimes(trt.IProfiler):
         trt.IProfiler.__init__(self)
         self.kernels: list[Kernel] = []
 
-    def report_layer_time(self, layer_name: str, ms: float) -> None:
+    def report_layer_time(self, layer_name: str, ms: SupportsFloat) -> None:
         start = self.kernels[-1].start + self.kernels[-1].seconds if self.kernels else 0.0
-        self.kernels.append(Kernel(layer_name, "TensorRT layer", start, ms / 1e3))
+        self.kernels.append(Kernel(layer_name, "TensorRT layer", start, float(ms) / 1e3))
 
 
 class TensorRtRunner(CudaRunner):

@@ -31,7 +31,7 @@ class TorchCpuRunner(Runner):
     @torch.no_grad()
     def run(self, pixels: np.ndarray, alone: bool = False) -> Scores:
         torch.set_num_threads(self.setup.threads)
-        outputs = self.model(torch.tensor(pixels))
+        outputs = self.model(torch.from_numpy(pixels.copy()))
         return {port.name: scores.numpy() for port, scores in zip(self.signature.outputs, outputs, strict=True)}
 
     def trace(self, pixels: np.ndarray, calls: int) -> tuple[list[Kernel], float]:
@@ -71,3 +71,17 @@ def _layers_marked(model: nn.Module) -> ExitStack:
         hooks.enter_context(module.register_forward_pre_hook(enter(path)))
         hooks.enter_context(module.register_forward_hook(lambda *_: marks.pop().__exit__(None, None, None)))
     return hooks
+
+
+class MatrixProducts(nn.Module):
+    """Nothing but arithmetic, for finding the machine's peak."""
+
+    def __init__(self, width: int, products: int) -> None:
+        super().__init__()
+        self.layer, self.products = nn.Linear(width, width, bias=False), products
+
+    def forward(self, rows: torch.Tensor) -> tuple[torch.Tensor]:
+        values = rows + self.layer.weight
+        for _ in range(self.products):
+            values = self.layer(values).relu()
+        return (values.amax(dim=1, keepdim=True).float(),)

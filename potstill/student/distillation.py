@@ -1,5 +1,8 @@
 """The student's objective: labels, the ensemble's answers, and the teachers' embeddings."""
 
+from collections.abc import Callable
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -13,6 +16,7 @@ from potstill.modeling.features import Embedder, Workbench
 from potstill.modeling.losses import soft_loss
 from potstill.modeling.objective import Batch, Objective
 from potstill.modeling.views import WHOLE_PHOTO
+from potstill.store import Rows
 
 
 class Distillation(Objective):
@@ -71,7 +75,9 @@ class Distillation(Objective):
         for head in self.catalog.heads:
             loss = loss + settings.alpha * soft_loss(head, logits[head.name], answers[head.name], settings.temperature)
         for projection, embedding in zip(self.projections, taught, strict=True):
-            similarity = functional.cosine_similarity(projection(features).float(), embedding - projection.centre)
+            similarity = functional.cosine_similarity(
+                projection(features).float(), embedding - projection.get_buffer("centre")
+            )
             loss = loss + settings.embedding_weight / len(taught) * (1 - similarity.mean())
         return loss
 
@@ -79,9 +85,13 @@ class Distillation(Objective):
 class OnlineDistillation(Distillation):
     """Runs every teacher on every batch: no view is ever repeated, at many times the cost."""
 
-    def start_teachers(self, bench: Workbench) -> None:
-        self.teacher_pixels = [embedder.pixels(self.photos, bench.store, whole=False) for embedder in self.embedders]
-        self.running = [embedder.start(bench.device) for embedder in self.embedders]
+    @cached_property
+    def teacher_pixels(self) -> list[Rows]:
+        return [embedder.pixels(self.photos, self.bench.store, whole=False) for embedder in self.embedders]
+
+    @cached_property
+    def running(self) -> list[Callable[[Tensor, Tensor | None], Tensor]]:
+        return [embedder.start(self.bench.device) for embedder in self.embedders]
 
     def teacher_inputs(self, rows: np.ndarray, epoch: int) -> list[Tensor]:
         return [torch.from_numpy(pixels[rows]) for pixels in self.teacher_pixels]

@@ -27,7 +27,7 @@ from potstill.store import make_key
 from potstill.student.distillation import Distillation, OnlineDistillation
 
 # A pretrained transformer forgets what it knows at the rate that suits a small convolutional network.
-_TRANSFORMER_RATE, _CONVOLUTIONAL_RATE = 1e-4, 1e-3
+_TRANSFORMER_RATE, _CONVOLUTIONAL_RATE = 5e-5, 3e-4
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,6 @@ def train_student(
         else:
             kind = OnlineDistillation if settings.online else Distillation
             name, objective = "student", kind(train, extra, embedder, ensemble, settings, seed, bench)
-        if isinstance(objective, OnlineDistillation):
-            objective.start_teachers(bench)
         fit(name, model, objective, val, settings, bench, folder)
         save_weights(model, folder / WEIGHTS_FILE)
 

@@ -30,6 +30,7 @@ class _JoinedLogits(nn.Module):
 def ready_teacher(settings: TeacherSettings, heads: Sequence[Head]) -> tuple[Source, Teacher]:
     folder = Path(settings.backbone)
     load: Callable[[], nn.Module]
+    built: nn.Module
     if (folder / MANIFEST_FILE).exists() or (folder / "model" / MANIFEST_FILE).exists():
         artifact = Artifact.open(folder)
         spec = artifact.manifest.spec

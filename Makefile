@@ -1,0 +1,25 @@
+PYTHON ?= python3
+# `make demo RUNTIME=gpu` installs ONNX Runtime for CUDA instead.
+RUNTIME ?= cpu
+BIN := .venv/bin
+
+.PHONY: demo test lint install
+
+demo: install
+	$(BIN)/potstill demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[train,$(RUNTIME),dev]"
+	touch $@

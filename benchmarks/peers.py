@@ -1,0 +1,81 @@
+"""The usual ways to serve an image classifier, for other scripts to time beside potstill."""
+
+import itertools
+
+import onnx
+import onnxruntime
+import timm
+import torch
+from common import per_second
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from potstill.artifact import onnx_file
+from potstill.machine import usable_cores
+
+SIGLIP = "google/siglip-base-patch16-224"
+
+
+class Files(torch.utils.data.Dataset):
+    def __init__(self, paths, transform):
+        self.paths, self.transform = paths, transform
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.transform(Image.open(self.paths[index]).convert("RGB"))
+
+
+def fastest(servers, paths):
+    """The best of several ways to serve, by name, each tried twice on these files."""
+    speeds = {}
+    for name, make in servers.items():
+        serve = make(paths)
+        speeds[name] = max(per_second(serve, len(paths)) for _ in range(2))
+    return max(speeds, key=speeds.get)
+
+
+def timm_servers(artifact, scratch, batch_size):
+    """timm's transform, a DataLoader and ONNX Runtime, on the same graph cut after its normalisation."""
+    spec, source = artifact.manifest.spec, artifact.file(onnx_file("fp32"))
+    first = next(node for node in onnx.load(source).graph.node if node.op_type == "Conv")
+    onnx.utils.extract_model(source, scratch / "float.onnx", [first.input[0]], [head.name for head in spec.heads])
+    transform = timm.data.create_transform(
+        spec.input.size, interpolation="bicubic", mean=spec.input.mean, std=spec.input.std
+    )
+
+    def server(workers, threads):
+        def make(paths):
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = threads
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+            session = onnxruntime.InferenceSession(scratch / "float.onnx", options, providers=["CPUExecutionProvider"])
+            loader = DataLoader(
+                Files(paths, transform), batch_size, num_workers=workers, persistent_workers=workers > 0
+            )
+            return lambda: [session.run(None, {first.input[0]: batch.numpy()})[0].argmax(1) for batch in loader]
+
+        return make
+
+    cores = usable_cores()
+    choices = itertools.product(sorted({0, 1, cores, cores + 1}), sorted({1, cores}))
+    return {f"{workers} workers, {threads} model threads": server(workers, threads) for workers, threads in choices}
+
+
+def siglip_server(device, dtype, workers, batch_size):
+    """transformers' processor and SigLIP-B's vision tower."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    processor = transformers.AutoImageProcessor.from_pretrained(SIGLIP)
+    model = transformers.SiglipVisionModel.from_pretrained(SIGLIP, dtype=dtype).to(device).eval()
+
+    def make(paths):
+        files = Files(paths, lambda image: processor(image, return_tensors="pt").pixel_values[0])
+        loader = DataLoader(
+            files, batch_size, num_workers=workers, persistent_workers=workers > 0, pin_memory=device != "cpu"
+        )
+        return torch.inference_mode()(lambda: [model(batch.to(device, dtype)).pooler_output.cpu() for batch in loader])
+
+    return make

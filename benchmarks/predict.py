@@ -1,0 +1,78 @@
+"""Image files to labels: potstill beside the usual ways to serve, taking turns in one run.
+
+python benchmarks/predict.py runs/houses/model
+"""
+
+import argparse
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import DATA, per_second, publish
+from peers import fastest, siglip_server, timm_servers
+from PIL import Image
+
+import potstill
+from potstill.artifact import Artifact
+from potstill.benchmarks.timing import take_turns
+from potstill.data.images import find_images
+
+ROUNDS = 5
+
+
+def write_large_photos(paths, folder, count=32):
+    """Mosaics of real photos at their own resolution. Enlarging one instead would leave too little detail to decode."""
+    random = np.random.default_rng(0)
+    for number in range(count):
+        mosaic = Image.new("RGB", (4000, 3000))
+        for tile, row in enumerate(random.choice(len(paths), 25)):
+            mosaic.paste(
+                Image.open(paths[row]).resize((800, 600), Image.Resampling.BICUBIC), (tile % 5 * 800, tile // 5 * 600)
+            )
+        mosaic.save(folder / f"{number}.jpg", quality=90)
+    return list(find_images(folder))
+
+
+def compare(title, predictor, paths, peers):
+    """`peers` maps a name to its serving function and how many files that labels."""
+    sides = {f"potstill ({predictor.runner.setup})": (partial(predictor.predict, paths), len(paths))} | peers
+    turns = take_turns({name: partial(per_second, *side) for name, side in sides.items()})
+    speeds = np.array([[turn[name] for name in sides] for turn in (next(turns) for _ in range(ROUNDS))])
+    rows = [
+        [name, f"{np.median(own):,.1f}", f"{np.median(ratio):.2f} ({ratio.min():.2f}–{ratio.max():.2f})"]
+        for name, own, ratio in zip(sides, speeds.T, (speeds[:, :1] / speeds).T, strict=True)
+    ]
+    size = np.mean([path.stat().st_size for path in paths]) / 1e3
+    publish(
+        f"{title}: {len(paths)} files of {size:,.0f} KB", ["served by", "files/s", "potstill's ratio (range)"], rows
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--images", type=Path, default=DATA / "houses/images")
+    arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    artifact, paths = Artifact.open(arguments.model), list(find_images(arguments.images))
+    predictor = potstill.load(arguments.model, backend="onnxruntime", precision="fp32", device="cpu")
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+
+        def timm_peer(files, trial_files, batch_size):
+            servers = timm_servers(artifact, scratch, batch_size)
+            best = fastest(servers, trial_files)
+            return {f"timm transform, DataLoader, ONNX Runtime ({best})": (servers[best](files), len(files))}
+
+        few = paths[:: len(paths) // 16][:16]
+        siglip = {"SigLIP-B in transformers, FP32": (siglip_server("cpu", torch.float32, 0, 8)(few), len(few))}
+        compare("Listing photos", predictor, paths, timm_peer(paths, paths[::4], 8) | siglip)
+        large = write_large_photos(paths, scratch)
+        compare("12-megapixel photos", predictor, large, timm_peer(large, large[:12], 2))
+
+
+if __name__ == "__main__":
+    main()

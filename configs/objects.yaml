@@ -1,0 +1,9 @@
+# A single-label and a multi-label head together, with one small teacher.
+preset: fast
+data:
+  source: ../../shared/data/objects/labels.csv
+  labels: [scene, objects]
+  empty: unknown
+teachers:
+  - {name: dinov2, backbone: facebook/dinov2-small, size: 168}
+student: {epochs: 4, control_rates: [1]}

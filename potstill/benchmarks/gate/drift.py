@@ -1,0 +1,49 @@
+"""Does a model still do what it did when it was exported? A runtime upgrade can change that for both sides alike."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from potstill import machine
+from potstill.artifact import SAMPLE_FILE, Artifact, record_file, speed_key
+from potstill.benchmarks.gate.checks import Check, held
+from potstill.benchmarks.gate.speed import Contender, recorded_speed_check
+from potstill.benchmarks.parity import compare, compare_on_sample
+from potstill.predictions import Predictions
+
+# What can change a model's speed. A new Pillow, say, cannot: the model is timed without decoding.
+_RUNTIMES = ("onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt", "nvidia-driver")
+
+
+def drift_checks(
+    role: str, artifact: Artifact, fresh: Predictions, contender: Contender, processor: str, max_slowdown: float | None
+) -> Iterator[Check]:
+    setup = contender.runner.setup
+    name = setup.variant
+    if name not in artifact.manifest.variants:
+        return
+    variant = artifact.manifest.variants[name]
+    then, now = variant.machine["versions"], machine.library_versions()
+    changed = {key: f"{key} {then[key]} to {now[key]}" for key in then if now.get(key, then[key]) != then[key]}
+    changes = f"changed since export: {', '.join(changed.values())}" if changed else "no library version has changed"
+
+    ids, scores = artifact.arrays(record_file(name), "ids")
+    _, recorded_rows, fresh_rows = np.intersect1d(ids, fresh.ids, return_indices=True)
+    parity = None
+    if len(fresh_rows):
+        recorded = Predictions(ids.tolist(), fresh.heads, scores).take(recorded_rows)
+        parity = compare(
+            recorded, fresh.take(fresh_rows), None, artifact.parity_limits(setup.precision), setup.precision
+        )
+    elif artifact.has(SAMPLE_FILE):
+        parity = compare_on_sample(artifact, contender.runner)
+    if parity:
+        found = "; ".join(parity.failures) or f"scores within {parity.max_score_difference:.1g}"
+        yield Check(
+            f"{role}: recorded scores", held(not parity.failures), f"{found} on {parity.images} images; {changes}"
+        )
+
+    speed = variant.images_per_second.get(speed_key(setup.backend, processor))
+    same_hardware = variant.machine["hardware"] == machine.hardware() and setup.threads == machine.usable_cores()
+    if speed and max_slowdown is not None and same_hardware and changed.keys() & _RUNTIMES:
+        yield recorded_speed_check(f"{role}: recorded speed", contender, speed, max_slowdown, changes)

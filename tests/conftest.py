@@ -1,0 +1,108 @@
+import shutil
+import sys
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from hypothesis import settings
+
+import potstill
+from potstill.cli.main import main
+from tests import support
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def store(tmp_path_factory):
+    from potstill.store import Store
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POTSTILL_STORE", str(tmp_path_factory.mktemp("store")))
+        yield Store()
+
+
+@pytest.fixture(scope="session")
+def backbones(tmp_path_factory):
+    return support.write_backbones(tmp_path_factory.mktemp("backbones"))
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    return support.write_photos(tmp_path_factory.mktemp("photos"), 240)
+
+
+@pytest.fixture(scope="session")
+def recipe(table, backbones):
+    values = {
+        "preset": "fast",
+        "device": "cpu",
+        "data": {"source": table.name, "labels": ["colour", "tags"], "group": "listing"},
+        "augment": {"min_crop": 0.9},
+        "teachers": [
+            {"name": "siglip", "backbone": str(backbones / "siglip")},
+            {"name": "vit", "backbone": str(backbones / "vit"), "size": 32, "mode": "lora", "epochs": 2},
+        ],
+        "student": {"backbone": str(backbones / "cnn"), "size": 32, "epochs": 3, "control_rates": [1]},
+    }
+    path = table.with_name("recipe.yaml")
+    path.write_text(yaml.safe_dump(values))
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(recipe, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    return SimpleNamespace(out=out, model=out / "model", summary=potstill.run(recipe, out))
+
+
+@pytest.fixture
+def model_copy(trained, tmp_path):
+    return shutil.copytree(trained.model, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def plan(recipe, store):
+    from potstill.config.resolve import resolve_recipe
+    from potstill.pipeline.plan import make_plan, read_data
+
+    resolved = resolve_recipe(recipe, None, "fast", {}, {})
+    return make_plan(resolved, read_data(resolved, store), store)
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert "Traceback" not in err, err
+        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+
+    return call
+
+
+@pytest.fixture
+def simulated_cuda(monkeypatch):
+    from tests.runtime.simulated_cuda import SimulatedCuda
+
+    simulation = SimulatedCuda()
+    monkeypatch.setattr("potstill.runtime.cuda.cudart", simulation)
+    return simulation
+
+
+@pytest.fixture(scope="session")
+def trt():
+    """TensorRT for RTX has nearly TensorRT's interface, and compiles without a GPU."""
+    library = pytest.importorskip("tensorrt_rtx")
+    if find_spec("tensorrt"):
+        pytest.skip("TensorRT itself is installed, and the runner contract test builds real engines")
+    # Only while these two are imported, or every later test would take TensorRT for installed.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "tensorrt", library)
+        import potstill.export.engines
+        import potstill.runtime.tensorrt_engine  # noqa: F401
+    return library

@@ -1,0 +1,107 @@
+"""Faults that lower precision brings out, planted in a network small enough to know every layer of."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from potstill.artifact import Artifact, Manifest, onnx_file
+from potstill.config import ExportSettings
+from potstill.export.fp16 import rounded_like_a_gpu, to_fp16
+from potstill.export.tracing import export_fp32
+from potstill.pipeline.variants import HeldOut, add_variant
+from potstill.predictions import Predictions
+from potstill.runtime.onnx_cpu import OnnxCpuRunner
+from potstill.spec import Head, InputSpec, ModelSpec
+
+HEAD = Head(name="room", kind="single", classes=tuple("abcd"))
+SPEC = ModelSpec(input=InputSpec(size=4, mean=(0, 0, 0), std=(1, 1, 1)), heads=(HEAD,))
+PIXELS = np.random.default_rng(0).integers(0, 256, (400, 4, 4, 3), np.uint8)
+LIMITS = ExportSettings().parity
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(48, 48) for _ in range(5))
+        for layer in self.layers:
+            torch.nn.init.orthogonal_(layer.weight)
+        self.heads = torch.nn.ModuleList([torch.nn.Linear(48, 4)])
+        self.eval()
+
+    def forward(self, pixels):
+        values = pixels.float().flatten(1) / 64 - 2
+        for layer in self.layers:
+            values = layer(values)
+        return (self.heads[0](values).softmax(dim=1),)
+
+    @torch.no_grad()
+    def with_hidden_outlier(self, scale, offset):
+        """The same function, with one huge channel between layers 2 and 3, as large ViTs have."""
+        self.layers[2].weight[0] *= scale
+        self.layers[2].bias[0] = self.layers[2].bias[0] * scale + offset
+        self.layers[3].weight[:, 0] /= scale
+        self.layers[3].bias -= self.layers[3].weight[:, 0] * offset
+        return self
+
+
+def exported(network, folder):
+    manifest = Manifest(spec=SPEC, student_blocks=None, recipe={}, data_digest="", backbones=[], machine={})
+    artifact = Artifact(folder, manifest)
+    export_fp32(network, SPEC, folder / onnx_file("fp32"))
+    artifact.register(onnx_file("fp32"))
+    reference = Predictions(
+        [""] * len(PIXELS), (HEAD,), {"room": network(torch.from_numpy(PIXELS))[0].detach().numpy()}
+    )
+
+    def add(precision, **limits):
+        add_variant(
+            artifact,
+            precision,
+            precision,
+            PIXELS[:128],
+            {"val": HeldOut(PIXELS, reference, None)},
+            LIMITS[precision].model_copy(update=limits),
+        )
+        return manifest.variants[precision]
+
+    return add
+
+
+def test_layers_that_overflow_fp16_are_found_and_stay_fp32(tmp_path):
+    add = exported(Network().with_hidden_outlier(scale=1e5, offset=0), tmp_path)
+    naive = rounded_like_a_gpu(to_fp16(onnx.load(tmp_path / onnx_file("fp32")), set()))
+    assert not np.isfinite(OnnxCpuRunner(naive.SerializeToString(), "fp16").run(PIXELS)["room"]).all()
+    variant = add("fp16")
+    assert variant.passed
+    assert variant.kept_in_float == ["layers.2", "layers.3"]
+
+
+def test_layers_that_lose_their_digits_in_fp16_stay_fp32_too(tmp_path):
+    variant = exported(Network().with_hidden_outlier(scale=1, offset=9000), tmp_path)("fp16")
+    assert variant.passed
+    assert {"layers.2", "layers.3"} <= set(variant.kept_in_float)
+
+
+def test_a_layer_that_int8_ruins_stays_in_float(tmp_path):
+    variant = exported(Network().with_hidden_outlier(scale=300, offset=0), tmp_path)("int8")
+    assert variant.passed
+    assert variant.kept_in_float == ["layers.3"]
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load(tmp_path / onnx_file("int8")).graph.node}
+
+
+def test_a_variant_that_cannot_meet_its_budget_is_rejected_with_the_reason(tmp_path):
+    variant = exported(Network(), tmp_path)("int8", max_score_difference=1e-6)
+    assert "a score moved by" in variant.parity["val"].failures[0]
+    assert not (tmp_path / onnx_file("int8")).exists()
+
+
+@pytest.mark.parametrize(("after", "failed"), [([0.499, 0.501], False), ([np.nan, np.nan], True)])
+def test_a_near_tie_may_turn_but_nan_never_passes(after, failed):
+    from potstill.benchmarks.parity import compare
+
+    head = Head(name="h", kind="single", classes=("a", "b"))
+    reference, candidate = (Predictions([""], (head,), {"h": np.array([row])}) for row in ([0.501, 0.499], after))
+    parity = compare(reference, candidate, None, LIMITS["fp16"], "fp16")
+    assert (parity.changed, bool(parity.failures)) == (1, failed)

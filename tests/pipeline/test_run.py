@@ -1,0 +1,206 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import potstill
+from potstill.artifact import Artifact, record_file
+from potstill.data.images import decode
+from potstill.errors import BadInput, CheckFailed
+from potstill.export.fp16 import fp16_attempts
+from potstill.store import file_sha256
+from tests.support import photo, scramble_heads, write_table
+
+
+def forbid(monkeypatch, *targets):
+    for target in targets:
+        monkeypatch.setattr(f"potstill.{target}", lambda *_, target=target, **__: pytest.fail(f"{target} ran again"))
+
+
+def test_a_run_reports_every_model_on_both_heads_and_learns(trained):
+    rows = {row["name"]: row for row in trained.summary["results"]}
+    assert list(rows) == ["teacher siglip", "teacher vit", "ensemble", "student", "control", "ONNX fp32", "ONNX fp16"]
+    assert all(list(row["heads"]) == ["colour", "tags"] and row["images_per_second"] > 0 for row in rows.values())
+    assert rows["ONNX fp32"]["heads"]["colour"]["value"] > 0.9
+    assert rows["ONNX fp32"]["heads"] == rows[trained.summary["shipped"]]["heads"]
+    assert json.loads((trained.out / "summary.json").read_text()) == trained.summary
+
+
+def test_the_resolved_recipe_repeats_the_run_without_training(trained, tmp_path, monkeypatch):
+    forbid(
+        monkeypatch,
+        "teachers.tuning.fit",
+        "teachers.tuning.fit_probe",
+        "student.training.fit",
+        "pipeline.assembly.export_fp32",
+    )
+    potstill.run(trained.out / "recipe.yaml", tmp_path)
+    assert Artifact.open(tmp_path).manifest.files == Artifact.open(trained.model).manifest.files
+
+
+def test_a_changed_student_reuses_all_teacher_work_and_keeps_the_previous_model(
+    trained, recipe, store, tmp_path, monkeypatch
+):
+    out = shutil.copytree(trained.out, tmp_path / "run")
+    forbid(monkeypatch, "teachers.tuning.fit", "teachers.tuning.fit_probe")
+    features = set(store.root.glob("features/*/*.npy"))
+    for _ in ("changed", "repeated"):
+        potstill.run(recipe, out, overrides={"student.heads": "colour", "export.sample_images": 0})
+    assert set(store.root.glob("features/*/*.npy")) == features
+    assert [head.name for head in potstill.load(out / "model").spec.heads] == ["colour"]
+    assert not (out / "model/sample.npz").exists()
+    assert Artifact.open(out / "previous").manifest == Artifact.open(trained.model).manifest
+
+
+def test_a_control_that_wins_on_validation_data_ships(trained, recipe, tmp_path, monkeypatch):
+    from potstill.student.training import train_student
+
+    def spoiled(*arguments):
+        student = train_student(*arguments)
+        student.served.classifier.heads.layers[0].weight.data.zero_()
+        return student
+
+    monkeypatch.setattr("potstill.pipeline.stages.train_student", spoiled)
+    summary = potstill.run(recipe, tmp_path, until="student")
+    assert summary["shipped"] == "control"
+    assert "labels alone" in summary["notes"][-1]
+    assert not (tmp_path / "model").exists()
+
+
+def test_an_earlier_model_teaches_as_it_is(trained, recipe, tmp_path):
+    teachers = [{"name": "earlier", "backbone": str(trained.model), "mode": "ready"}]
+    summary = potstill.run(recipe, tmp_path, overrides={"teachers": teachers}, until="ensemble")
+    assert summary["results"][0]["heads"]["colour"] == trained.summary["results"][-2]["heads"]["colour"]
+
+
+def test_an_fp16_file_with_finite_but_wrong_scores_fails_the_run_and_is_not_offered(
+    trained, recipe, tmp_path, cli, monkeypatch
+):
+    def faulty(model, pixels):
+        scramble_heads(model)
+        yield next(fp16_attempts(model, pixels))
+
+    monkeypatch.setattr("potstill.pipeline.variants.fp16_attempts", faulty)
+    result = cli("run", recipe, "--out", tmp_path)
+    assert result.code == 1
+    assert re.search(r"ONNX fp16.*REJECTED.*decisions changed.*colour lost", result.out)
+    assert not (tmp_path / "model/model.fp16.onnx").exists()
+    assert potstill.load(tmp_path / "model", device="cpu").runner.setup.precision == "fp32"
+    with pytest.raises(CheckFailed, match="failed parity"):
+        potstill.load(tmp_path / "model", precision="fp16", device="cpu")
+
+
+def test_predict_on_a_file_equals_the_runs_own_test_prediction(trained, plan):
+    ids, scores = Artifact.open(trained.model).arrays(record_file("fp32"), "ids")
+    assert ids.tolist() == plan.data.test.photos.ids
+    rows = potstill.load(trained.model, device="cpu").predict(plan.data.test.photos.paths)
+    assert np.array([row["colour.green"] for row in rows]) == pytest.approx(scores["colour"][:, 1], abs=1e-6)
+
+
+def test_normalisation_and_calibration_are_inside_the_graph(trained, table, backbones):
+    import timm
+    import torch
+    from safetensors.torch import load_file
+
+    weights, path = load_file(trained.model / "student.safetensors"), table.parent / "images/0001.jpg"
+    net = timm.create_model(f"local-dir:{backbones / 'cnn'}", num_classes=0).eval()
+    net.load_state_dict(
+        {key.removeprefix("backbone.net."): value for key, value in weights.items() if "backbone" in key}
+    )
+    pixels = (decode(path, 32) / 255 - net.pretrained_cfg["mean"]) / net.pretrained_cfg["std"]
+    features = net(torch.tensor(pixels, dtype=torch.float32).permute(2, 0, 1)[None])[0]
+    predictor = potstill.load(trained.model / "model.fp32.onnx", device="cpu")
+    logits = weights["heads.layers.1.weight"] @ features + weights["heads.layers.1.bias"]
+    (row,) = predictor.predict(path)
+    expected = torch.sigmoid(logits / predictor.spec.heads[1].temperature).tolist()
+    assert [row["tags.floor"], row["tags.sky"]] == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_cards_code_gives_potstills_answer_from_the_file_alone(trained, tmp_path):
+    card = (trained.model / "README.md").read_text()
+    shutil.copy(trained.model / "model.fp32.onnx", tmp_path)
+    photo(7, "green", size=(640, 480)).save(tmp_path / "photo.jpg")
+    code = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
+    printed = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True
+    ).stdout
+    (row,) = potstill.load(trained.model, device="cpu").predict(tmp_path / "photo.jpg")
+    assert float(re.match(r"colour \{'green': ([\d.]+)", printed)[1]) == pytest.approx(
+        row["colour_confidence"], abs=1e-6
+    )
+    for fact in (
+        file_sha256(trained.model / "student.safetensors"),
+        trained.summary["data"]["digest"],
+        "32 validation images",
+        "lora_rank",
+    ):
+        assert fact in card
+
+
+def test_exported_files_hold_no_local_paths(trained):
+    for precision in ("fp32", "fp16"):
+        onnx.checker.check_model(trained.model / f"model.{precision}.onnx", full_check=True)
+        assert b"site-packages" not in (trained.model / f"model.{precision}.onnx").read_bytes()
+
+
+def test_awkward_names_survive_and_stay_text(recipe, table, tmp_path, cli):
+    names = {"red": "<script>", "green": "=1+1", "blue": "[bold]01"}
+    rows = [line.split(",") for line in table.read_text().splitlines()[1:]]
+    awkward = write_table(
+        tmp_path / "awkward.csv", [["path", "view"], *([row[0], names.get(row[2], "")] for row in rows)]
+    )
+    data = {"source": awkward, "root": table.parent, "labels": [], "group": None}
+    potstill.run(
+        recipe, tmp_path / "run", overrides={"data": data, "teachers.vit.mode": "frozen", "student.control_rates": []}
+    )
+    assert "<script>" not in (tmp_path / "run/model/README.md").read_text()
+    assert (
+        cli("predict", tmp_path / "run/model", table.parent / "images/0001.jpg").out.splitlines()[1].split(",")[1]
+        == "'=1+1"
+    )
+    assert "[bold]01" in cli("evaluate", tmp_path / "run/model", awkward, "--root", table.parent).out
+
+
+def test_a_folder_that_no_run_made_is_never_overwritten(recipe, tmp_path):
+    (tmp_path / "model").mkdir()
+    with pytest.raises(BadInput, match="no potstill run made"):
+        potstill.run(recipe, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("student.backbone=no_such_model", "neither a folder nor a pretrained timm model"),
+        ("teachers.vit.backbone=no/such/folder", "cannot be fetched"),
+        ("student.heads=color", "Did you mean 'colour'"),
+        ("student.blocks=3", "0 transformer blocks"),
+        ("data.labels=listing", "ids or numbers"),
+        ("data.unlabelled=nowhere", "not a folder with images"),
+    ],
+)
+def test_bad_input_is_reported_before_training(recipe, tmp_path, cli, monkeypatch, override, message):
+    forbid(monkeypatch, "pipeline.stages.train_teacher")
+    result = cli("run", recipe, "--out", tmp_path / "run", "--set", override)
+    assert (result.code, result.out) == (2, "")
+    assert message in result.err
+    assert not (tmp_path / "run").exists()
+
+
+def test_one_class_is_too_few(table, tmp_path, cli):
+    rows = [["path", "room"], *([f"images/{number:04}.jpg", "kitchen"] for number in range(20))]
+    result = cli("run", write_table(tmp_path / "one.csv", rows), "--root", table.parent, "--out", tmp_path / "run")
+    assert result.code == 2
+    assert "only one class, 'kitchen'" in result.err
+
+
+def test_a_dry_run_prints_the_plan_and_trains_nothing(recipe, tmp_path, cli, monkeypatch):
+    forbid(monkeypatch, "pipeline.stages.train_teacher")
+    result = cli("run", recipe, "--out", tmp_path / "run", "--dry-run")
+    assert result.code == 0
+    assert re.search(r"teacher vit.*lora.*student.*total\s+\d+ (s|min)\s+\d+", result.out, re.DOTALL)
+    assert not (tmp_path / "run").exists()

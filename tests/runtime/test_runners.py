@@ -1,0 +1,134 @@
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import potstill
+from potstill.api import backends
+from potstill.api.backends import BACKENDS, Request, open_runner
+from potstill.artifact import SAMPLE_FILE, Artifact, speed_key
+from potstill.benchmarks.timing import filled
+from potstill.errors import CannotMeasure, CheckFailed
+from potstill.machine import cpu_name, gpus
+from potstill.runtime.runner import Setup
+from potstill.runtime.signature import Signature
+from tests.runtime.simulated_cuda import SimulatedRunner
+from tests.support import rewrite_onnx, scramble_heads
+
+SETUPS = [(backend, device, "fp32") for backend, devices in BACKENDS.items() for device in devices]
+SETUPS += [(backend, "cuda", "fp16") for backend, devices in BACKENDS.items() if "cuda" in devices]
+SETUPS += [("onnxruntime", "cpu", "fp16"), ("simulated", "cuda", "fp32")]
+
+without_gpu = pytest.mark.skipif(bool(gpus()), reason="needs a machine without a GPU")
+
+
+@pytest.fixture(params=SETUPS, ids="-".join)
+def runner(request, trained):
+    artifact, (backend, device, precision) = Artifact.open(trained.model), request.param
+    if backend == "simulated":
+        cuda, signature = request.getfixturevalue("simulated_cuda"), Signature.of(artifact.manifest.spec)
+        return SimulatedRunner(
+            cuda, trained.model / "model.fp32.onnx", Setup(backend, precision, device, 2), signature, 64
+        )
+    try:
+        setup = Request(backend, precision, device).resolve(artifact)
+    except CannotMeasure as error:
+        pytest.skip(str(error).partition(".")[0])
+    return open_runner(artifact, setup)
+
+
+def test_the_contract_of_every_runner(runner, trained):
+    pixels, expected = Artifact.open(trained.model).arrays(SAMPLE_FILE, "pixels")
+    tolerance = 1e-4 if runner.setup.precision == "fp32" else 0.03
+
+    def check(size, alone=False):
+        shift = size % len(pixels)
+        scores = runner.run(filled(np.roll(pixels, shift, 0), size), alone)
+        runner.run(pixels[::-1])  # What was returned must not change with later calls.
+        assert list(scores) == ["colour", "tags"]
+        for head, values in scores.items():
+            assert values.dtype == np.float32
+            assert values == pytest.approx(filled(np.roll(expected[head], shift, 0), size), abs=tolerance)
+
+    for size in (1, 2, 7, 64, 150):
+        check(size, alone=True)
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(check, range(1, 25)))
+    if (runner.setup.backend, runner.setup.device) != ("onnxruntime", "cuda"):
+        kernels, seconds = runner.trace(pixels[:2], 3)
+        assert 0 < sum(kernel.seconds for kernel in kernels) <= seconds
+
+
+def test_gpu_buffers_are_freed_with_their_runner(trained, simulated_cuda):
+    signature = Signature.of(Artifact.open(trained.model).manifest.spec)
+    runner = SimulatedRunner(
+        simulated_cuda, trained.model / "model.fp32.onnx", Setup("s", "fp32", "cuda", 1), signature, 4
+    )
+    assert simulated_cuda.memory
+    del runner
+    gc.collect()
+    assert not simulated_cuda.memory
+
+
+@without_gpu
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_gpu_provider_that_falls_back_to_the_cpu_is_an_error(trained, simulated_cuda, monkeypatch, cli):
+    monkeypatch.setattr(
+        onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    )
+    result = cli("bench", trained.model)
+    assert (result.code, result.out) == (3, "")
+    assert "CUDA provider did not load" in result.err
+
+
+@without_gpu
+@pytest.mark.parametrize(
+    "options", [("--backend", "tensorrt"), ("--device", "cuda"), ("--backend", "torch", "--device", "cuda")]
+)
+def test_a_gpu_that_is_asked_for_and_absent_is_an_error(trained, table, cli, options):
+    result = cli("predict", trained.model, table.parent / "images", *options)
+    assert (result.code, result.out) == (3, "")
+
+
+@pytest.fixture
+def engines(simulated_cuda, monkeypatch, tmp_path):
+    """Each ONNX file stands in for its own engine."""
+
+    def open_file(path, setup, signature, max_batch):
+        return SimulatedRunner(simulated_cuda, path, setup, signature, max_batch)
+
+    monkeypatch.setattr(backends, "require_backend", lambda *_: None)
+    monkeypatch.setattr(backends, "open_file", open_file)
+
+
+def test_no_engine_serves_before_it_has_passed_parity(model_copy, engines):
+    assert potstill.load(model_copy, backend="tensorrt").runner.setup.precision == "fp16"
+    rewrite_onnx(model_copy, scramble_heads, "fp16")
+    with pytest.raises(CheckFailed, match="fails parity on its 32 sample images"):
+        potstill.load(model_copy, backend="tensorrt")
+
+
+def test_without_sample_images_an_engine_is_checked_on_the_users_data(model_copy, table, engines):
+    artifact = Artifact.open(model_copy)
+    del artifact.manifest.files[SAMPLE_FILE]
+    artifact.save()
+    with pytest.raises(CannotMeasure, match="--tensorrt --data"):
+        potstill.load(model_copy, backend="tensorrt")
+    assert potstill.export_model(model_copy, tensorrt=True, data=table)["engines"]["fp16"]["images_per_second"] > 0
+    assert (
+        potstill.load(model_copy, backend="tensorrt").predict(table.parent / "images/0001.jpg")[0]["colour"] == "green"
+    )
+
+
+def test_int8_is_the_default_only_where_it_measured_faster(model_copy):
+    measured = potstill.export_model(model_copy, "int8")["variants"]
+    key, artifact = speed_key("onnxruntime", cpu_name()), Artifact.open(model_copy)
+    for where, factor, default in ((key, 0.8, "fp32"), (key, 1.5, "int8"), ("onnxruntime on another CPU", 1.5, "fp32")):
+        artifact.manifest.variants["int8"].images_per_second = {
+            where: factor * measured["fp32"]["images_per_second"][key]
+        }
+        artifact.save()
+        assert potstill.load(model_copy, device="cpu").runner.setup.precision == default
+    assert measured["int8"]["images_per_second"][key] > 0

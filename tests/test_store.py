@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from hypothesis import given, strategies
+
+from potstill.store import Store
+
+
+def squares(store, numbers, computed, fail_at=None):
+    def compute(missing):
+        for position in missing:
+            if numbers[position] == fail_at:
+                raise KeyboardInterrupt
+            computed.append(numbers[position])
+            yield np.array([[numbers[position] ** 2]])
+
+    return store.rows("squares", "key", [str(number) for number in numbers], compute, "Squaring")
+
+
+@given(requests=strategies.lists(strategies.lists(strategies.integers(0, 20), min_size=1), min_size=1, max_size=4))
+def test_each_row_is_computed_once_and_comes_back_in_the_order_asked(requests, tmp_path_factory):
+    store, computed = Store(tmp_path_factory.mktemp("rows")), []
+    for numbers in requests:
+        assert squares(store, numbers, computed)[:].ravel().tolist() == [number**2 for number in numbers]
+    assert sorted(computed) == sorted({number for numbers in requests for number in numbers})
+
+
+def test_interrupted_rows_are_kept_and_damaged_ones_redone(tmp_path):
+    store, computed = Store(tmp_path), []
+    with pytest.raises(KeyboardInterrupt):
+        squares(store, [1, 2, 3], computed, fail_at=3)
+    (shard,) = tmp_path.rglob("*.npy")
+    squares(store, [1, 2, 3], computed)
+    assert computed == [1, 2, 3]
+    shard.write_bytes(shard.read_bytes()[:-4])
+    assert squares(store, [1, 2, 3], computed)[:].ravel().tolist() == [1, 4, 9]
+    assert computed == [1, 2, 3, 1, 2]
+
+
+def test_an_entry_counts_only_when_whole_and_undamaged(tmp_path):
+    store, builds = Store(tmp_path), []
+
+    def build(folder):
+        builds.append((folder / "result").write_text("whole"))
+        if len(builds) == 1:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        store.entry("kind", "key", build)
+    store.entry("kind", "key", build)
+    (store.entry("kind", "key", build) / "result").write_text("wrong")
+    assert len(builds) == 2
+    assert (store.entry("kind", "key", build) / "result").read_text() == "whole"
