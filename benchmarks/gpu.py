@@ -20,7 +20,6 @@ from common import per_second, publish
 from peers import fastest, siglip_server
 
 import potstill
-from potstill.api.backends import BACKENDS, Request, open_runner
 from potstill.artifact import SAMPLE_FILE, Artifact
 from potstill.benchmarks.bench import from_files, model_alone
 from potstill.benchmarks.parity import compare_on_sample
@@ -28,6 +27,7 @@ from potstill.benchmarks.timing import call_times
 from potstill.data.tables import read_table
 from potstill.errors import CheckFailed, PotstillError
 from potstill.modeling.classifier import load_served
+from potstill.pipeline.backends import BACKENDS, Request, open_runner
 from potstill.runtime.predictor import Predictor
 
 HOST_CORES = 4

@@ -6,4 +6,4 @@ data:
   empty: unknown
 teachers:
   - {name: dinov2, backbone: facebook/dinov2-small, size: 168}
-student: {epochs: 4, control_rates: [1]}
+student: {epochs: 3, control_rates: [1]}

@@ -13,8 +13,11 @@ Precision = Literal["fp32", "fp16", "int8"]
 
 
 def name_key(name: str) -> str:
-    """The form in which class and column names are compared: `Kitchen` and `kitchen ` are one name."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    """The form in which class, column and group names are compared: `Kitchen` and `kitchen ` are one name.
+
+    So are `17` and `17.0`, which is how pandas writes it once the column has a gap.
+    """
+    return re.sub(r"^(\d+)[.,]0$", r"\1", " ".join(unicodedata.normalize("NFC", name).casefold().split()))
 
 
 def layer_name(module_path: str) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from potstill import machine
-from potstill.api.backends import BACKENDS, Request
 from potstill.api.measuring import open_peak_model
+from potstill.pipeline.backends import BACKENDS, Request
 from potstill.store import Store
 
 _WIDTH = 32

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from potstill.api import PathLike
-from potstill.api.backends import Request, open_runner
 from potstill.artifact import SEEN_FILE, Artifact
 from potstill.config import DataSettings
 from potstill.config.files import validate
 from potstill.data.catalog import Catalog, unseen_catalog
 from potstill.data.tables import read_table
 from potstill.evaluation.metrics import Outcomes
+from potstill.pipeline.backends import Request, open_runner
 from potstill.progress import say
 from potstill.runtime.predictor import Predictor
 from potstill.spec import Head, name_key

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from potstill.api import PathLike
-from potstill.api.backends import Request, open_unchecked, processor, verdict_file
 from potstill.api.evaluating import data_settings
 from potstill.artifact import SAMPLE_FILE, SEEN_FILE, TENSORRT_INT8, Artifact, onnx_file, speed_key
 from potstill.benchmarks.timing import median_throughputs
@@ -16,6 +15,7 @@ from potstill.config.files import validate
 from potstill.data.catalog import split_catalog
 from potstill.errors import BadInput, CheckFailed, require_extra
 from potstill.machine import describe
+from potstill.pipeline.backends import Request, open_unchecked, processor, verdict_file
 from potstill.pipeline.variants import HeldOut, add_variant, calibration_pixels, time_on_cpu, variant_names
 from potstill.predictions import Predictions
 from potstill.progress import say

@@ -9,7 +9,6 @@ import numpy as np
 
 from potstill import machine
 from potstill.api import PathLike
-from potstill.api.backends import Request, open_runner, processor
 from potstill.api.evaluating import judging_catalog
 from potstill.artifact import WEIGHTS_FILE, Artifact
 from potstill.benchmarks.gate.accuracy import accuracy_checks, has_floors, limits_by_head
@@ -22,6 +21,7 @@ from potstill.config.policy import Policy
 from potstill.data.catalog import Catalog
 from potstill.data.images import decode
 from potstill.errors import BadInput
+from potstill.pipeline.backends import Request, open_runner, processor
 from potstill.predictions import Predictions
 from potstill.progress import say
 from potstill.runtime.predictor import Predictor

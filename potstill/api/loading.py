@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from potstill.api import PathLike
-from potstill.api.backends import Request, open_file, open_runner
 from potstill.artifact import Artifact
 from potstill.errors import BadInput
+from potstill.pipeline.backends import Request, open_file, open_runner
 from potstill.runtime.predictor import Predictor
 from potstill.runtime.runner import Setup
 from potstill.runtime.signature import inspect_file

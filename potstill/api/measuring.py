@@ -11,7 +11,6 @@ import numpy as np
 
 from potstill import machine
 from potstill.api import PathLike
-from potstill.api.backends import MAX_BATCH, Request, model_file, open_file, open_module, open_runner
 from potstill.api.loading import is_lone_file, lone_file_setup
 from potstill.artifact import SAMPLE_FILE, Artifact, onnx_file
 from potstill.benchmarks.bench import cost_per_million, from_files, model_alone, watching_memory
@@ -20,6 +19,7 @@ from potstill.benchmarks.profiling import Event, profile_model, profile_steps
 from potstill.benchmarks.timing import call_times, filled
 from potstill.data.images import find_images
 from potstill.errors import BadInput
+from potstill.pipeline.backends import MAX_BATCH, Request, model_file, open_file, open_module, open_runner
 from potstill.progress import progress, say
 from potstill.runtime.predictor import Predictor
 from potstill.runtime.runner import Runner, Setup

@@ -64,7 +64,9 @@ def run(
         ) from error
     if not summary["passed"]:
         failed = [name for name, variant in summary["variants"].items() if not variant["passed"]]
-        raise CheckFailed(f"Parity failed for {', '.join(failed)}. See {folder.path / 'report.html'}.", summary)
+        raise CheckFailed(
+            f"Parity failed for {', '.join(failed)}; the table gives the reason. Try another student.", summary
+        )
     return summary
 
 

@@ -1,5 +1,6 @@
 """The `potstill` program: its commands, and how errors become exit codes."""
 
+import io
 import os
 import sys
 import traceback
@@ -44,6 +45,8 @@ def _program(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         app(arguments, prog_name="potstill")
     except PotstillError as error:

@@ -22,7 +22,7 @@ def bench(
     ] = None,
     seconds: Annotated[float, Option(help="How long to measure each figure.")] = 1.0,
     as_json: shared.AsJson = False,
-    backend: Annotated[list[str] | None, Option(help="onnxruntime, tensorrt or torch. Repeatable.")] = None,
+    backend: Annotated[list[str] | None, Option(help="onnxruntime, tensorrt, openvino or torch. Repeatable.")] = None,
     precision: Annotated[list[str] | None, Option(help="fp32, fp16 or int8. Repeatable.")] = None,
     device: shared.Device = None,
     threads: shared.Threads = None,

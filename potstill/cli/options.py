@@ -22,7 +22,7 @@ Root = Annotated[Path | None, Option(help="The folder that the table's paths sta
 Empty = Annotated[str | None, Option(help="An empty multi-label cell means: none or unknown.", rich_help_panel=_DATA)]
 SkipMissing = Annotated[bool, Option("--skip-missing", help="Leave out rows without a file.", rich_help_panel=_DATA)]
 
-Backend = Annotated[str | None, Option(help="onnxruntime, tensorrt or torch.", rich_help_panel=_RUNNING)]
+Backend = Annotated[str | None, Option(help="onnxruntime, tensorrt, openvino or torch.", rich_help_panel=_RUNNING)]
 Precision = Annotated[str | None, Option(help="fp32, fp16 or int8.", rich_help_panel=_RUNNING)]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", rich_help_panel=_RUNNING)]
 Threads = Annotated[int | None, Option(help="CPU threads. By default one per core.", rich_help_panel=_RUNNING)]

@@ -9,7 +9,8 @@ from potstill.spec import Precision
 
 Preset = Literal["fast", "balanced", "best"]
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value)
-Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), AnyCase]
 
 
 class Settings(BaseModel):
@@ -29,7 +30,7 @@ class DataSettings(Settings):
     """The heads: each a column, or `NAME=A,B,C` for one multi-label head of 0/1 columns."""
     group: str | None = None
     """A column whose equal values stay in one split."""
-    empty: Literal["none", "unknown"] | None = None
+    empty: Annotated[Literal["none", "unknown"] | None, AnyCase] = None
     """What an empty cell of a multi-label head means."""
     unlabelled: Annotated[list[Path], OneOrMany] = []
     """Folders of more photos, which the ensemble labels for the student."""
@@ -75,7 +76,7 @@ class AugmentSettings(Settings):
 class TeacherSettings(BackboneSettings, TrainingSettings):
     name: str = Field(pattern=r"^[^.=]+$")
     """The teacher's name in results and in `--set teachers.NAME.KEY=VALUE`. By default from the backbone's."""
-    mode: Literal["frozen", "lora", "ready"] = "frozen"
+    mode: Annotated[Literal["frozen", "lora", "ready"], AnyCase] = "frozen"
     """Fit linear heads, also tune LoRA adapters, or use a finished classifier or potstill model as it is."""
     lora_rank: int = Field(8, ge=1, le=512)
     """The rank of the adapters on the query and value projections."""
@@ -118,6 +119,16 @@ class StudentSettings(BackboneSettings, TrainingSettings, DistillationSettings):
     """The heads that the student keeps. By default all; the others only help to tune the teachers."""
     control_rates: list[Annotated[float, Field(gt=0)]] = [1.0, 0.3]
     """The control learns from labels alone, once at each of these multiples of the learning rate. `[]` skips it."""
+    view_minutes: float | None = Field(None, gt=0)
+    """Set `views` to as many as the teachers can label in this time on this machine."""
+    min_images_per_second: float | None = Field(None, gt=0)
+    """A speed budget for the model alone on this machine. The student is then chosen among `candidates`."""
+    max_latency_ms: float | None = Field(None, gt=0)
+    """The same, for one call with one image."""
+    candidates: list[Candidate] = Field([], max_length=64)
+    """Backbones that take the place of the one above. With a budget, the default is `presets/candidates.yaml`."""
+    finalists: int = Field(2, ge=1)
+    """How many of the candidates within budget are trained. The best on validation data ships."""
 
 
 class ParityLimits(Settings):
@@ -139,7 +150,7 @@ DEFAULT_PARITY: dict[Precision, dict[str, float]] = {
 
 
 class ExportSettings(Settings):
-    precisions: Annotated[list[Precision], OneOrMany] = ["fp32", "fp16"]
+    precisions: Annotated[list[Annotated[Precision, AnyCase]], OneOrMany] = ["fp32", "fp16"]
     """The ONNX files to write. FP32 is always among them."""
     sample_images: int = Field(32, ge=0, le=1024)
     """Validation images, at the model's size, that the model carries to check itself on another backend."""

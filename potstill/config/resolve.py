@@ -29,7 +29,7 @@ def resolve_recipe(
     """Later layers win: the preset, the recipe file, the options that are set, the overrides."""
     own = _anchored(read_yaml(source), source.parent) if is_recipe(source) else {"data": {"source": source}}
     changes = dict(overrides) if isinstance(overrides, Mapping) else dict(map(_parse_override, overrides))
-    preset = str(changes.get("preset") or preset or own.get("preset") or default_preset)
+    preset = str(changes.pop("preset", None) or preset or own.get("preset") or default_preset).lower()
     if preset not in get_args(Preset):
         raise BadInput(f"There is no preset {preset!r}. {suggest(preset, get_args(Preset))}")
     values = _merged(packaged_settings(preset), own) | {"preset": preset}

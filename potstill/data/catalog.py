@@ -1,7 +1,6 @@
 """Images with their splits, groups and per-head targets."""
 
 import hashlib
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -123,15 +122,10 @@ def _read(settings: DataSettings, store: Store, model_heads: Sequence[Head]) -> 
     _note_unreadable(table.paths, problems, notes)
     rows = np.array([row for row in range(len(table.paths)) if row not in problems])
     cells = table.columns[table.require(settings.group)] if settings.group else [""] * len(splits)
-    group_names = [_group_name(cells[row]) or image for row, image in zip(rows, photos.ids, strict=True)]
+    group_names = [name_key(cells[row]) or image for row, image in zip(rows, photos.ids, strict=True)]
     groups = tie_together(group_names, copy_sets(photos.fingerprints))
     targets = {name: values[rows] for name, values in targets.items()}
     return Catalog(photos, heads, targets, groups, splits[rows], notes), group_names
-
-
-def _group_name(cell: str) -> str:
-    """pandas writes 17 as 17.0 once the column has a gap, which must not move the group to another split."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", name_key(cell))
 
 
 def _require_files(table: Table) -> None:

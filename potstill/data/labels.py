@@ -173,7 +173,7 @@ def _read_names(table: Table, choice: _Choice, empty: str | None, model_head: He
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for name, count in Counter(name for names in parts for name in names if name not in marks).items():
         spellings[name_key(name)][name] = count
-    found = [max(sorted(spellings[key], reverse=True), key=spellings[key].__getitem__) for key in sorted(spellings)]
+    found = [min((-count, len(name), name) for name, count in spellings[key].items())[2] for key in sorted(spellings)]
     head = _make_head(table, choice.name, multi, found, model_head)
     positions = head.positions()
     targets = np.zeros((len(cells), len(head.classes)), np.int8)

@@ -58,6 +58,14 @@ def _steps_per_epoch(images: int, batch_size: int) -> int:
     return max(1, min(math.ceil(images / batch_size), images // 2))
 
 
+def set_training(model: nn.Module, update_batch_norm: bool) -> None:
+    model.train()
+    for layer in model.modules():
+        # With the statistics of a few new classes, a pretrained network's features are no longer those that it learned.
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.train(update_batch_norm)
+
+
 class _Training(pl.LightningModule):
     def __init__(
         self, model: Classifier, objective: Objective, settings: TrainingSettings, judge: Callable[[], float]
@@ -96,11 +104,7 @@ class _Training(pl.LightningModule):
     def on_train_epoch_start(self) -> None:
         # Checkpoints hold no random state, so dropout is seeded anew for each epoch.
         torch.manual_seed(self.objective.seed * 10_007 + len(self.val_losses))
-        self.model.train()
-        for layer in self.model.modules():
-            # With the statistics of a few new classes, a pretrained network's features are no longer what it learned.
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-                layer.train(self.settings.update_batch_norm)
+        set_training(self.model, self.settings.update_batch_norm)
 
     def training_step(self, batch: Batch) -> Tensor:
         features = self.model.backbone(render(batch["pixels"], batch["views"], self.model.backbone.input.size))

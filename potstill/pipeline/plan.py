@@ -1,5 +1,6 @@
 """Everything that can be checked before training, and an estimate of what training will take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +15,12 @@ from potstill.errors import BadInput, suggest
 from potstill.modeling.backbones import Backbone
 from potstill.modeling.devices import autocast, choose_device, fast_dtype, reusing_memory
 from potstill.modeling.features import Embedder, Workbench
+from potstill.modeling.training import set_training
 from potstill.modeling.views import crop_source_size, render
+from potstill.pipeline.budget import Finalist, choose_students
 from potstill.progress import say
 from potstill.spec import name_key
 from potstill.store import Store
-from potstill.student.training import StudentPlan, plan_student
 from potstill.teachers.tuning import TeacherPlan, plan_teacher
 
 _TIMING_SECONDS = 0.5
@@ -51,7 +53,7 @@ class Plan:
     data: Data
     bench: Workbench
     teachers: list[TeacherPlan]
-    student: StudentPlan
+    students: list[Finalist]
 
 
 def read_data(recipe: Recipe, store: Store) -> Data:
@@ -78,13 +80,19 @@ def make_plan(recipe: Recipe, data: Data, store: Store) -> Plan:
             raise BadInput(f"student.heads names {name!r}, which is no head. {suggest(name, names.values())}")
     kept = [names[name_key(name)] for name in recipe.student.heads] or list(names.values())
     bench = Workbench(store, choose_device(recipe.device), recipe.augment)
-    student = plan_student(recipe.student.model_copy(update={"heads": kept}))
     teachers = [plan_teacher(settings, data.catalog.heads) for settings in recipe.teachers]
     taught = {head.name for plan in teachers for head in (plan.ready.heads.specs if plan.ready else data.catalog.heads)}
     if untaught := [name for name in kept if name not in taught]:
         raise BadInput(f"No teacher knows the classes of {untaught[0]!r}. Add one with `mode: frozen` or `mode: lora`.")
-    resolved = recipe.model_copy(update={"teachers": [plan.settings for plan in teachers], "student": student.settings})
-    return Plan(resolved, data, bench, teachers, student)
+    settings = recipe.student.model_copy(update={"heads": kept, "view_minutes": None})
+    if recipe.student.view_minutes:
+        each = sum(1 / forward_rate(teacher.embedder, data.train.photos, bench) for teacher in teachers)
+        views = int(60 * recipe.student.view_minutes / each / (len(data.train) + len(data.extra)))
+        settings = settings.model_copy(update={"views": min(views, settings.epochs - 1)})
+        say(f"  {settings.views} views per image fit into the time budget")
+    students = choose_students(settings, data.train.with_heads(kept), data.val.with_heads(kept), bench)
+    resolved = {"teachers": [plan.settings for plan in teachers], "student": students[0].plan.settings}
+    return Plan(recipe.model_copy(update=resolved), data, bench, teachers, students)
 
 
 def forward_rate(embedder: Embedder, photos: Photos, bench: Workbench) -> float:
@@ -96,7 +104,7 @@ def forward_rate(embedder: Embedder, photos: Photos, bench: Workbench) -> float:
 
 def estimate(plan: Plan) -> list[dict[str, Any]]:
     """Seconds and disk per step from an empty store, from a few batches timed on this machine."""
-    data, bench, student = plan.data, plan.bench, plan.student.settings
+    data, bench, student = plan.data, plan.bench, plan.recipe.student
     labelled, lessons = len(data.train) + len(data.val), len(data.train) + len(data.extra)
     everything = len(data.catalog) + len(data.extra)
     steps = []
@@ -116,24 +124,22 @@ def estimate(plan: Plan) -> list[dict[str, Any]]:
         seconds += passes / forward_rate(embedder, data.train.photos, bench)
         size = everything * 3 * embedder.size**2 + passes * 4 * embedder.width
         add(f"teacher {settings.name}", f"{settings.backbone}, {embedder.size} px, {settings.mode}", seconds, size)
-    embedder, runs = plan.student.embedder, len(student.control_rates)
-    trained = student.epochs * (lessons + runs * len(data.train))
-    seconds = trained / _training_rate(plan.student.backbone(), student.batch_size, bench)
-    seconds += (
-        (1 + runs) * (everything + student.epochs * len(data.val)) / forward_rate(embedder, data.train.photos, bench)
-    )
-    size = (
-        3
-        * everything
-        * (embedder.size**2 + (crop_source_size(embedder.size) != embedder.size) * crop_source_size(embedder.size) ** 2)
-    )
-    what = f"{student.backbone}, {embedder.size} px, {student.epochs} epochs, and {runs} controls"
-    add("student", what, seconds, size + (runs + 5) * embedder.bytes)
+    for at, finalist in enumerate(plan.students):
+        embedder, controls = finalist.plan.embedder, len(student.control_rates) * (at == 0)
+        trained = student.epochs * (lessons + controls * len(data.train))
+        seconds = trained / _training_rate(finalist.plan.backbone(), student.batch_size, bench)
+        passes = (1 + controls) * (everything + student.epochs * len(data.val))
+        seconds += passes / forward_rate(embedder, data.train.photos, bench)
+        pixels = sum(3 * size**2 for size in {embedder.size, crop_source_size(embedder.size)})
+        what = f"{finalist.plan.title}, {student.epochs} epochs" + f", and {controls} controls" * bool(controls)
+        # The student, its controls, and the exported files in the store and in the model folder.
+        add("student", what, seconds, everything * pixels + (controls + 4.5) * embedder.bytes)
     return steps
 
 
 def _training_rate(backbone: Backbone, batch_size: int, bench: Workbench) -> float:
-    backbone.train().to(bench.device)
+    backbone.to(bench.device)
+    set_training(backbone, update_batch_norm=False)
     pixels = torch.zeros(
         batch_size, backbone.input.size, backbone.input.size, 3, dtype=torch.uint8, device=bench.device
     )
@@ -147,7 +153,7 @@ def _training_rate(backbone: Backbone, batch_size: int, bench: Workbench) -> flo
     return _rate(step, batch_size)
 
 
-def _rate(call: Any, images: int) -> float:
+def _rate(call: Callable[[], object], images: int) -> float:
     with reusing_memory():
         call()
         return images / float(np.median(call_times(call, _TIMING_SECONDS)))

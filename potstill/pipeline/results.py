@@ -1,6 +1,6 @@
 """The rows of the result table. Teachers, ensemble, student and exported files are all scored the same way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from potstill.evaluation.calibration import calibrate, predictions_from
@@ -51,22 +51,27 @@ def ensemble_result(plan: Plan, ensemble: Ensemble, teachers: Mapping[str, Resul
     return result(plan, "ensemble", "ensemble", teacher_predictions(plan, ensemble), size, speed, " + ".join(names))
 
 
-def student_results(plan: Plan, students: Mapping[str, Student], shipped: Student) -> list[Result]:
-    photos = plan.data.reported[1].photos
-    speed = forward_rate(shipped.plan.embedder, photos, plan.bench)
-    notes = {"student": "distilled", "control": "labels alone"}
-    return [
-        result(
-            plan,
-            role,
-            role,
-            student.predict(photos, plan.bench),
-            student.plan.embedder.bytes,
-            speed,
-            notes[role] + ", shipped" * (student is shipped),
-        )
-        for role, student in students.items()
-    ]
+def student_results(plan: Plan, students: Sequence[Student], control: Student | None, shipped: Student) -> list[Result]:
+    """A student is on the frontier when no faster one is as good on validation data."""
+    photos, rows = plan.data.reported[1].photos, []
+    timed = [(s, finalist.speed) for s, finalist in zip(students, plan.students, strict=True) if finalist.speed]
+
+    def add(role: str, name: str, student: Student, speed: float | None, note: str) -> None:
+        embedder = student.plan.embedder
+        if speed is None:
+            speed, note = forward_rate(embedder, photos, plan.bench), f"{note}, PyTorch on {plan.bench.device}"
+        note += ", shipped" * (student is shipped)
+        rows.append(result(plan, role, name, student.predict(photos, plan.bench), embedder.bytes, speed, note))
+
+    for student, speed in timed:
+        faster = (other for other, theirs in timed if theirs.images_per_second > speed.images_per_second)
+        note = "distilled, as ONNX" + ", on the frontier" * all(other.val_score < student.val_score for other in faster)
+        add("student", f"student {student.plan.title}", student, speed.images_per_second, note)
+    if not timed:
+        add("student", "student", students[0], None, "distilled")
+    if control:
+        add("control", "control", control, None, "labels alone")
+    return rows
 
 
 def student_gaps(plan: Plan, ensemble: Ensemble, student: Student) -> dict[str, dict[str, float]]:

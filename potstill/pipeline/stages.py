@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from potstill import machine
@@ -10,7 +11,7 @@ from potstill.artifact import Artifact, onnx_file
 from potstill.benchmarks.bench import files_per_second
 from potstill.config import Recipe
 from potstill.config.resolve import recipe_yaml
-from potstill.evaluation.metrics import Outcomes
+from potstill.modeling.ensemble import Ensemble
 from potstill.pipeline.assembly import assemble
 from potstill.pipeline.folder import MODEL, RECIPE, REPORT, SUMMARY, RunFolder
 from potstill.pipeline.plan import Data, Plan, make_plan, read_data
@@ -33,25 +34,26 @@ def run_stages(recipe: Recipe, out: RunFolder, store: Store, until: str | None) 
     summary: Summary = {"out": str(out.path), "model": None, "passed": True, "results": [], "seconds": {}}
     started = time.monotonic()
     data = read_data(recipe, store)
-    plan = None if until == "data" else make_plan(recipe, data, store)
+    stages = [("data", recipe)] if until == "data" else _stages(make_plan(recipe, data, store), out, summary)
     summary |= {"data": data.summary(), "notes": list(data.catalog.notes), "machine": machine.describe()}
     with out.claimed():
-        for stage in _stages(plan, out, summary) if plan else ["data"]:
+        for stage, resolved in stages:
             summary["seconds"][stage] = round(time.monotonic() - started - sum(summary["seconds"].values()), 1)
+            recipe = resolved
             if stage == until:
                 break
-        # A run that stops early leaves an existing model together with its own recipe and summary.
-        if "export" in summary["seconds"] or not (out.path / MODEL).exists():
-            out.write(RECIPE, recipe_yaml(plan.recipe if plan else recipe))
+        # A run that makes no model leaves an existing one together with its own recipe and summary.
+        if summary["model"] or not (out.path / MODEL).exists():
+            out.write(RECIPE, recipe_yaml(recipe))
             out.write(SUMMARY, json.dumps(summary, indent=1))
     say(f"Finished in {duration(time.monotonic() - started)}.")
     return summary
 
 
-def _stages(plan: Plan, out: RunFolder, summary: Summary) -> Iterator[str]:
-    """Does each stage, adds to `summary`, and yields the stage's name."""
+def _stages(plan: Plan, out: RunFolder, summary: Summary) -> Iterator[tuple[str, Recipe]]:
+    """Does each stage and adds to `summary`. Yields the stage's name, and the recipe as far as it is resolved."""
     data, bench, results = plan.data, plan.bench, summary["results"]
-    yield "data"
+    yield "data", plan.recipe
 
     teachers, rows = [], {}
     for planned in plan.teachers:
@@ -59,39 +61,43 @@ def _stages(plan: Plan, out: RunFolder, summary: Summary) -> Iterator[str]:
         teachers.append(train_teacher(planned, data.train, data.val, bench))
         rows[planned.settings.name] = teacher_result(plan, teachers[-1], planned.settings.mode)
     results += rows.values()
-    yield "teachers"
+    yield "teachers", plan.recipe
 
     ensemble, summary["ensemble"] = choose_ensemble(teachers, data.train, data.val, bench)
     for head, members in summary["ensemble"].items():
         say(f"Ensemble for {head}: {', '.join(f'{name} {share:.0%}' for name, share in members.items())}")
     results.append(ensemble_result(plan, ensemble, rows))
-    yield "ensemble"
+    yield "ensemble", plan.recipe
 
-    say(f"Student: {plan.student.settings.backbone} at {plan.student.settings.size} px")
-    train, val = (part.with_heads(plan.student.settings.heads) for part in (data.train, data.val))
-    students = {"student": train_student(plan.student, ensemble, train, data.extra, val, plan.recipe.seed, bench)}
-    if control := train_control(plan.student, train.labelled(), val, plan.recipe.seed, bench):
-        students["control"] = control
-    summary["shipped"] = max(students, key=lambda role: _validation_score(plan, students[role]))
-    shipped = students[summary["shipped"]]
-    if shipped is control:
+    best, shipped = _train_students(plan, ensemble, summary)
+    plan = replace(plan, recipe=plan.recipe.model_copy(update={"student": best.plan.settings}))
+    summary["lost_to_ensemble"] = student_gaps(plan, ensemble, shipped)
+    yield "student", plan.recipe
+
+    say("Exporting, and checking parity")
+    _publish(assemble(plan, shipped, out.staging()), data, out, summary)
+    yield "export", plan.recipe
+
+
+def _train_students(plan: Plan, ensemble: Ensemble, summary: Summary) -> tuple[Student, Student]:
+    """The best distilled student, and the one that ships: that student, or its control."""
+    data, bench, seed = plan.data, plan.bench, plan.recipe.seed
+    train, val = (part.with_heads(plan.recipe.student.heads) for part in (data.train, data.val))
+    students = []
+    for finalist in plan.students:
+        say(f"Student: {finalist.plan.title}")
+        students.append(train_student(finalist.plan, ensemble, train, data.extra, val, seed, bench))
+    shipped = best = max(students, key=lambda student: (student.val_score, -student.val_loss))
+    control = train_control(best.plan, train.labelled(), val, seed, bench)
+    if control and control.val_score > best.val_score:
+        shipped = control
         summary["notes"].append(
             "The control, trained on labels alone, beat the student on validation data, so it ships."
         )
         say(f"  {summary['notes'][-1]}")
-    results += student_results(plan, students, shipped)
-    summary["lost_to_ensemble"] = student_gaps(plan, ensemble, shipped)
-    yield "student"
-
-    say("Exporting, and checking parity")
-    artifact = assemble(plan, shipped, out.staging())
-    _publish(artifact, data, out, summary)
-    yield "export"
-
-
-def _validation_score(plan: Plan, student: Student) -> float:
-    outcomes = Outcomes.by_head(student.predict(plan.data.val.photos, plan.bench), plan.data.val)
-    return sum(head.counted(head.head.main_metric) for head in outcomes.values())
+    summary["shipped"] = "control" if shipped is control else "student"
+    summary["results"] += student_results(plan, students, control, shipped)
+    return best, shipped
 
 
 def _publish(artifact: Artifact, data: Data, out: RunFolder, summary: Summary) -> None:
@@ -99,14 +105,13 @@ def _publish(artifact: Artifact, data: Data, out: RunFolder, summary: Summary) -
     manifest.results = summary["results"] = [*summary["results"], *manifest.results]
     summary["variants"] = {name: v.model_dump() | {"passed": v.passed} for name, v in manifest.variants.items()}
     summary["passed"] = all(variant.passed for variant in manifest.variants.values() if variant.precision != "int8")
-    summary["serving"] = None
     if manifest.variants["fp32"].passed:
         summary["serving"] = _time_serving(artifact, data)
         write_card(artifact)
         artifact.save()
         out.publish(artifact)
         summary["model"] = str(out.path / MODEL)
-    write_report(out.path / REPORT, manifest, summary)
+        write_report(out.path / REPORT, manifest, summary)
 
 
 def _time_serving(artifact: Artifact, data: Data) -> dict[str, Any]:

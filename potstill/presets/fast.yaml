@@ -4,5 +4,5 @@ teachers:
   - {name: dinov2, backbone: facebook/dinov2-small, size: 168, mode: lora, lora_blocks: 4, epochs: 2, batch_size: 16}
 student:
   backbone: mobilenetv3_large_100.ra_in1k
-  size: 160
+  size: 144
   epochs: 10

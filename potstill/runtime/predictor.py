@@ -1,5 +1,6 @@
 """From image files to labels: each thread decodes a few images and runs the model on them."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -7,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from potstill.data.images import ImageSource, decode, find_images
 from potstill.data.parallel import chunks, parallel_map
@@ -25,8 +25,10 @@ Inputs = ImageSource | Iterable[ImageSource]
 
 def expand(inputs: Inputs) -> Iterator[ImageSource]:
     """The images in `inputs`, lazily: one image, a batch array, a folder, or any iterable of images and folders."""
-    is_one = isinstance(inputs, str | os.PathLike | bytes | Image.Image) or getattr(inputs, "ndim", 4) < 4
-    is_one = is_one and getattr(inputs, "ndim", 2) > 1  # A one-dimensional array or series is a list of paths.
+    if hasattr(inputs, "ndim"):
+        is_one = inputs.ndim in (2, 3)  # One dimension is a column of paths, and four are a batch.
+    else:
+        is_one = isinstance(inputs, str | bytes | bytearray | io.IOBase) or not isinstance(inputs, Iterable)
     items: Any = [inputs] if is_one else inputs
     for item in items:
         if isinstance(item, str | os.PathLike) and str(item) and os.path.isdir(item):  # noqa: PTH112

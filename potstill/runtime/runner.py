@@ -1,6 +1,7 @@
 """The one interface that every backend implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,6 +36,15 @@ class Kernel:
     operator: str
     start: float
     seconds: float
+
+
+def end_to_end(durations: Iterable[tuple[str, str, float]]) -> list[Kernel]:
+    """Kernels from names, operators and seconds, for runtimes that do not say when each started."""
+    kernels, start = [], 0.0
+    for name, operator, seconds in durations:
+        kernels.append(Kernel(name, operator, start, seconds))
+        start += seconds
+    return kernels
 
 
 class Runner(ABC):

@@ -10,7 +10,7 @@ import tensorrt as trt
 
 from potstill.errors import CannotMeasure
 from potstill.runtime.cuda import CudaRunner, Lane
-from potstill.runtime.runner import Kernel, Setup
+from potstill.runtime.runner import Kernel, Setup, end_to_end
 from potstill.runtime.signature import Signature
 
 
@@ -37,15 +37,12 @@ LOG = _Log()
 
 
 class LayerTimes(trt.IProfiler):
-    """TensorRT reports durations only, so the layers are laid end to end."""
-
     def __init__(self) -> None:
         trt.IProfiler.__init__(self)
-        self.kernels: list[Kernel] = []
+        self.durations: list[tuple[str, str, float]] = []
 
     def report_layer_time(self, layer_name: str, ms: SupportsFloat) -> None:
-        start = self.kernels[-1].start + self.kernels[-1].seconds if self.kernels else 0.0
-        self.kernels.append(Kernel(layer_name, "TensorRT layer", start, float(ms) / 1e3))
+        self.durations.append((layer_name, "TensorRT layer", float(ms) / 1e3))
 
 
 class TensorRtRunner(CudaRunner):
@@ -75,7 +72,7 @@ class TensorRtRunner(CudaRunner):
             started = time.perf_counter()
             for _ in range(calls):
                 self.run(pixels, alone=True)
-            return times.kernels, time.perf_counter() - started
+            return end_to_end(times.durations), time.perf_counter() - started
         finally:
             self.context = plain
 

@@ -12,6 +12,7 @@ from potstill.config.recipe import DistillationSettings
 from potstill.data.catalog import Catalog
 from potstill.data.photos import Photos
 from potstill.evaluation.calibration import calibrate, calibrated_loss, predictions_from
+from potstill.evaluation.metrics import Outcomes
 from potstill.modeling.backbones import Backbone, build_backbone
 from potstill.modeling.classifier import Classifier, Heads, Served, save_weights
 from potstill.modeling.ensemble import Ensemble
@@ -27,7 +28,7 @@ from potstill.store import make_key
 from potstill.student.distillation import Distillation, OnlineDistillation
 
 # A pretrained transformer forgets what it knows at the rate that suits a small convolutional network.
-_TRANSFORMER_RATE, _CONVOLUTIONAL_RATE = 5e-5, 3e-4
+_TRANSFORMER_RATE, _CONVOLUTIONAL_RATE = 2e-5, 3e-4
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,13 @@ class StudentPlan:
     settings: StudentSettings
     source: Source
     embedder: Embedder
+
+    @property
+    def title(self) -> str:
+        settings = self.settings
+        return f"{Path(settings.backbone).name} at {settings.size} px" + f", {settings.blocks} blocks" * bool(
+            settings.blocks
+        )
 
     def backbone(self) -> Backbone:
         return build_backbone(self.source.folder, self.settings.size, self.settings.blocks)
@@ -48,6 +56,8 @@ class Student:
     key: str
     served: Served
     val_loss: float
+    val_score: float
+    """The sum of the heads' main metrics."""
 
     @property
     def spec(self) -> ModelSpec:
@@ -62,6 +72,13 @@ def plan_student(settings: StudentSettings) -> StudentPlan:
     plan = StudentPlan(settings, source, pretrained_embedder("student", source, settings))
     rate = settings.learning_rate or (_TRANSFORMER_RATE if plan.backbone().is_transformer else _CONVOLUTIONAL_RATE)
     return replace(plan, settings=settings.model_copy(update={"size": plan.embedder.size, "learning_rate": rate}))
+
+
+def untuned_loss(plan: StudentPlan, train: Catalog, val: Catalog, bench: Workbench) -> float:
+    """The validation loss of linear heads on the pretrained backbone: a cheap guide to how well it will train."""
+    heads = fit_probe(plan.embedder, train, val, bench, out_of_fold=False).heads
+    logits = run_batches(heads, plan.embedder.features(val.photos, bench).batches(len(val)))
+    return calibrated_loss(val.heads, logits, val.targets)
 
 
 def train_student(
@@ -99,7 +116,9 @@ def train_student(
     model.load_state_dict(load_file(folder / WEIGHTS_FILE))
     logits = _exact_logits(model, val.photos, bench)
     served = Served(model, calibrate(val.heads, logits, val.targets))
-    return Student(plan, bench.store.digest(folder), served, calibrated_loss(val.heads, logits, val.targets))
+    outcomes = Outcomes.by_head(predictions_from(val.photos.ids, served.heads, logits), val)
+    score = sum(own.counted(own.head.main_metric) for own in outcomes.values())
+    return Student(plan, bench.store.digest(folder), served, calibrated_loss(val.heads, logits, val.targets), score)
 
 
 def train_control(plan: StudentPlan, train: Catalog, val: Catalog, seed: int, bench: Workbench) -> Student | None:

@@ -56,6 +56,14 @@ def test_a_lost_rare_class_never_passes(rare, expected):
     assert (result, checks["room: accuracy drop"].status) == (expected, "pass")
 
 
+def test_a_forgotten_class_does_not_pass_just_because_the_data_lacks_it():
+    truth = list("ab" * 500)
+    baseline, forgetful = answering("abc", truth), answering("abc", truth)
+    assert judged(truth, forgetful, baseline)[0] == "pass"
+    forgetful.scores["room"][:, 2] /= 100
+    assert judged(truth, forgetful, baseline)[0] == "undecided"
+
+
 def test_reordered_added_and_removed_classes():
     truth = list("abc" * 200)
     baseline = answering("abc", truth)

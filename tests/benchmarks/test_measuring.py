@@ -11,6 +11,7 @@ from potstill.artifact import Artifact
 from potstill.benchmarks.timing import quantile_interval
 from potstill.export.tracing import export_fp32
 from potstill.modeling.classifier import load_served
+from potstill.runtime.runner import end_to_end
 
 
 @pytest.mark.parametrize(("count", "quantile"), [(12, 0.5), (100, 0.5), (400, 0.95)])
@@ -89,7 +90,7 @@ def test_tensorrt_layer_times_arrive_through_its_profiler_interface(trt):
     times = LayerTimes()
     for name in ("first", "second"):
         trt.IProfiler.report_layer_time(times, name, 2.0)
-    assert [(kernel.name, kernel.start, kernel.seconds) for kernel in times.kernels] == [
+    assert [(kernel.name, kernel.start, kernel.seconds) for kernel in end_to_end(times.durations)] == [
         ("first", 0, 0.002),
         ("second", 0.002, 0.002),
     ]

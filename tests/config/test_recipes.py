@@ -30,8 +30,15 @@ def test_the_worked_files_load(path):
 def test_text_is_read_as_the_schema_means_it(tmp_path):
     text = "data: {source: photos/labels.csv, labels: [no, 010]}\nstudent: {learning_rate: 1e-4}\naugment: {flip: no}\n"
     (tmp_path / "recipe.yaml").write_text(text)
-    recipe = resolve(tmp_path / "recipe.yaml", "teachers.dinov2.epochs=7", "teachers.0.size=64")
+    recipe = resolve(
+        tmp_path / "recipe.yaml",
+        "teachers.dinov2.epochs=7",
+        "teachers.0.size=64",
+        "preset=FAST",
+        "teachers.0.mode=LoRA",
+    )
     assert (recipe.data.labels, recipe.student.learning_rate, recipe.augment.flip) == (["no", "010"], 1e-4, False)
+    assert (recipe.preset, recipe.teachers[0].mode) == ("fast", "lora")
     assert recipe.data.source == tmp_path / "photos/labels.csv"
     assert (recipe.teachers[1].epochs, recipe.teachers[0].size) == (7, 64)
 
@@ -45,6 +52,7 @@ def test_text_is_read_as_the_schema_means_it(tmp_path):
         ("student.learning_rate=nan", "student.learning_rate"),
         ("teachers.dino.size=64", "Did you mean 'dinov2'"),
         ("teachers=[a/b, c/b]", "two teachers are named 'b'"),
+        ("student={max_latency_ms: }", "student.max_latency_ms"),
         ("student.epochs", "KEY=VALUE"),
         ("student={size: 64, size: 32}", "given twice"),
         ("student=[", "Correct the YAML"),

@@ -41,6 +41,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(read, text):
 
 def test_spellings_of_one_class_merge_into_the_commonest(read):
     assert read(CLEAN + "d.jpg,KITCHEN\n")[1]["room"][1] == ("kitchen", "NA")
+    assert read("path,room\na.jpg,1\nb.jpg,1.0\nc.jpg,01\n")[1]["room"][1] == ("01", "1")
 
 
 def test_cells_of_a_multi_label_head(read):

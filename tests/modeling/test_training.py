@@ -69,7 +69,9 @@ def test_pickled_weights_are_never_opened(backbones, tmp_path):
 @pytest.fixture
 def train(plan, tmp_path):
     torch.manual_seed(0)
-    start = Classifier(plan.student.backbone(), Heads(plan.data.train.heads, plan.student.embedder.width))
+    start = Classifier(
+        plan.students[0].plan.backbone(), Heads(plan.data.train.heads, plan.students[0].plan.embedder.width)
+    )
 
     def call(folder, objective=Objective, rate=0.003):
         (tmp_path / folder).mkdir(exist_ok=True)

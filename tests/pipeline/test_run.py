@@ -3,10 +3,13 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import onnx
 import pytest
+import yaml
 
 import potstill
 from potstill.artifact import Artifact, record_file
@@ -61,9 +64,15 @@ def test_a_control_that_wins_on_validation_data_ships(trained, recipe, tmp_path,
     from potstill.student.training import train_student
 
     def spoiled(*arguments):
-        student = train_student(*arguments)
-        student.served.classifier.heads.layers[0].weight.data.zero_()
-        return student
+        """Taught by an ensemble that is wrong about everything, and never allowed back to its starting weights."""
+        (plan, ensemble, *rest), epochs = arguments, count()
+        ensemble.factors = {
+            head: {name: -f for name, f in members.items()} for head, members in ensemble.factors.items()
+        }
+        settings = plan.settings.model_copy(update={"alpha": 1, "learning_rate": 0.01})
+        with monkeypatch.context() as patch:
+            patch.setattr("potstill.modeling.training.calibrated_loss", lambda *_: -next(epochs))
+            return train_student(replace(plan, settings=settings), ensemble, *rest)
 
     monkeypatch.setattr("potstill.pipeline.stages.train_student", spoiled)
     summary = potstill.run(recipe, tmp_path, until="student")
@@ -204,3 +213,32 @@ def test_a_dry_run_prints_the_plan_and_trains_nothing(recipe, tmp_path, cli, mon
     assert result.code == 0
     assert re.search(r"teacher vit.*lora.*student.*total\s+\d+ (s|min)\s+\d+", result.out, re.DOTALL)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_student_is_chosen_among_those_within_the_speed_budget(recipe, backbones, tmp_path, cli, monkeypatch):
+    from potstill.pipeline import budget
+
+    time, rates = budget._time, {32: 300, 48: 200, 64: 100}
+
+    def timed(plan, *rest):
+        """Really timed, but reported by a made-up clock, since a test may not depend on the machine's speed."""
+        return replace(time(plan, *rest), images_per_second=rates[plan.settings.size])
+
+    monkeypatch.setattr(budget, "_time", timed)
+    candidates = [{"backbone": str(backbones / "cnn"), "size": size} for size in rates]
+    student = {
+        "candidates": candidates,
+        "min_images_per_second": 150,
+        "view_minutes": 10,
+        "control_rates": [],
+        "epochs": 2,
+    }
+    summary = potstill.run(recipe, tmp_path, overrides={"student": student}, until="student")
+    rows = [row for row in summary["results"] if row["role"] == "student"]
+    assert [row["name"] for row in rows] == ["student cnn at 32 px", "student cnn at 48 px"]
+    assert "on the frontier" in rows[0]["note"]
+    resolved = yaml.safe_load((tmp_path / "recipe.yaml").read_text())["student"]
+    assert [f"student cnn at {resolved['size']} px"] == [row["name"] for row in rows if "shipped" in row["note"]]
+    assert (resolved["candidates"], resolved["min_images_per_second"], resolved["views"]) == ([], None, 1)
+    options = ["--set", f"student.candidates={json.dumps(candidates)}", "--set", "student.max_latency_ms=1e-6"]
+    assert "No student meets the speed budget" in cli("run", recipe, "--out", tmp_path, *options).err

@@ -6,12 +6,12 @@ import onnxruntime
 import pytest
 
 import potstill
-from potstill.api import backends
-from potstill.api.backends import BACKENDS, Request, open_runner
 from potstill.artifact import SAMPLE_FILE, Artifact, speed_key
 from potstill.benchmarks.timing import filled
 from potstill.errors import CannotMeasure, CheckFailed
 from potstill.machine import cpu_name, gpus
+from potstill.pipeline import backends
+from potstill.pipeline.backends import BACKENDS, Request, open_runner
 from potstill.runtime.runner import Setup
 from potstill.runtime.signature import Signature
 from tests.runtime.simulated_cuda import SimulatedRunner

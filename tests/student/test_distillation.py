@@ -29,9 +29,9 @@ def objective(plan, kind=Distillation, **settings):
     return kind(
         train,
         plan.data.test.photos,
-        plan.student.embedder,
+        plan.students[0].plan.embedder,
         ensemble,
-        plan.student.settings.model_copy(update=settings),
+        plan.students[0].plan.settings.model_copy(update=settings),
         0,
         bench,
     )
@@ -69,5 +69,5 @@ def test_unlabelled_images_teach_through_the_ensemble_alone(plan, alpha):
     lessons = objective(plan, views=0, alpha=alpha)
     batch = lessons.batch(np.arange(len(plan.data.train), len(lessons.photos)), 0)
     logits = {name: torch.zeros(targets.shape, requires_grad=True) for name, targets in batch["targets"].items()}
-    lessons(torch.ones(len(batch["views"]), plan.student.embedder.width), logits, batch).backward()
+    lessons(torch.ones(len(batch["views"]), plan.students[0].plan.embedder.width), logits, batch).backward()
     assert all(bool(values.grad.any()) == bool(alpha) for values in logits.values())

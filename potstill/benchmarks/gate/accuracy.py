@@ -14,7 +14,7 @@ from potstill.evaluation.metrics import PER_CLASS, Outcomes, counted_metrics
 from potstill.predictions import Predictions
 from potstill.spec import Head, name_key
 
-# A class has collapsed when both its hits and its mean score on its own images fall to this share of the baseline's.
+# A class has collapsed when both its hits and its scores fall to this share of the baseline's.
 _COLLAPSED_SHARE = 0.25
 # Losing this many images of one class is beyond chance between two equally good models.
 _LOSSES_THAT_SHOW_COLLAPSE = 5
@@ -202,10 +202,21 @@ def _collapse(head: Head, pair: _Pair) -> Check:
     name, present = f"{head.name}: no class collapsed", pair.new.targets == 1
     old_hits, new_hits = ((side.decisions & present).sum(axis=0) for side in (pair.old, pair.new))
     old_score, new_score = ((np.nan_to_num(side.scores) * present).sum(axis=0) for side in (pair.old, pair.new))
-    fallen = (old_hits > 0) & (new_hits <= _COLLAPSED_SHARE * old_hits) & (new_score <= _COLLAPSED_SHARE * old_score)
+    weaker = (old_hits > 0) & (new_score <= _COLLAPSED_SHARE * old_score)
+    # A class that the model has forgotten also scores far lower on all other images, which shows even when the data
+    # has next to none of its own.
+    faded = [
+        summary(np.nan_to_num(pair.new.scores), axis=0) < _COLLAPSED_SHARE * summary(pair.old.scores, axis=0)
+        for summary in (np.mean, np.median)
+    ]
+    fallen = (new_hits <= _COLLAPSED_SHARE * old_hits) & (weaker | np.all(faded, axis=0))
     if not fallen.any():
         absent = [label for label, count in zip(pair.new.head.classes, pair.new.support, strict=True) if not count]
-        return Check(name, "pass", f"not checked for lack of images: {some(absent)}" if absent else "none did")
+        return Check(
+            name,
+            "pass",
+            f"none did; judged by scores alone, for lack of images: {some(absent)}" if absent else "none did",
+        )
     found = [
         f"{pair.new.head.classes[at]} ({old_hits[at]} to {new_hits[at]} of {pair.new.support[at]} found)"
         for at in np.flatnonzero(fallen)
@@ -213,6 +224,6 @@ def _collapse(head: Head, pair: _Pair) -> Check:
     losses = int((old_hits - new_hits)[fallen].max())
     if losses >= _LOSSES_THAT_SHOW_COLLAPSE:
         return Check(name, "fail", some(found))
-    needed = math.ceil(len(pair.new) * _LOSSES_THAT_SHOW_COLLAPSE / losses)
+    needed = math.ceil(len(pair.new) * _LOSSES_THAT_SHOW_COLLAPSE / max(1, losses))
     detail = f"{some(found)}. About {needed:,} images are needed to decide, not {len(pair.new):,}"
     return Check(name, "undecided", detail, images_needed=needed)

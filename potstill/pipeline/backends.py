@@ -19,7 +19,7 @@ from potstill.store import Store
 if TYPE_CHECKING:
     from torch import nn
 
-BACKENDS = {"onnxruntime": ("cpu", "cuda"), "tensorrt": ("cuda",), "torch": ("cpu", "cuda")}
+BACKENDS = {"onnxruntime": ("cpu", "cuda"), "tensorrt": ("cuda",), "openvino": ("cpu",), "torch": ("cpu", "cuda")}
 MAX_BATCH = 64
 MAX_THREADS = 1024
 
@@ -81,6 +81,8 @@ def require_backend(backend: str, device: str) -> None:
     """Raises with the cause and the cure if this backend is not installed for this device, or the device is absent."""
     if backend == "tensorrt":
         require_extra("tensorrt", "tensorrt", "cuda")
+    elif backend == "openvino":
+        require_extra("openvino", "openvino")
     elif backend == "torch":
         require_extra("train", "torch", "timm")
     elif device == "cpu":
@@ -137,6 +139,10 @@ def open_file(path: Path, setup: Setup, signature: Signature, max_batch: int = M
         return TensorRtRunner(
             cached_engine(path, signature, max_batch, processor(setup), Store()), setup, signature, max_batch
         )
+    if setup.backend == "openvino":
+        from potstill.runtime.openvino_cpu import OpenVinoRunner
+
+        return OpenVinoRunner(path, setup, signature)
     if setup.device != "cpu":
         from potstill.runtime.onnx_cuda import OnnxCudaRunner
 
