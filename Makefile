@@ -17,9 +17,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-install: .venv/.installed
+install: .venv/.installed-$(RUNTIME)
 
-.venv/.installed: pyproject.toml
+.venv/.installed-$(RUNTIME): pyproject.toml
 	$(PYTHON) -m venv .venv
+	rm -f .venv/.installed-*
+	$(BIN)/pip uninstall -qq --yes onnxruntime onnxruntime-gpu
 	$(BIN)/pip install --quiet --editable ".[train,$(RUNTIME),dev]"
 	touch $@

@@ -23,15 +23,15 @@ from potstill.data.images import find_images
 ROUNDS = 5
 
 
-def write_large_photos(paths, folder, count=32):
-    """Mosaics of real photos at their own resolution. Enlarging one instead would leave too little detail to decode."""
-    random = np.random.default_rng(0)
+def write_large_photos(paths, folder, across, count=32):
+    """Mosaics of real photos. With five across they keep their own resolution; with one, a photo is enlarged."""
+    random, (width, height) = np.random.default_rng(0), (4000 // across, 3000 // across)
+    folder.mkdir()
     for number in range(count):
         mosaic = Image.new("RGB", (4000, 3000))
-        for tile, row in enumerate(random.choice(len(paths), 25)):
-            mosaic.paste(
-                Image.open(paths[row]).resize((800, 600), Image.Resampling.BICUBIC), (tile % 5 * 800, tile // 5 * 600)
-            )
+        for tile, row in enumerate(random.choice(len(paths), across**2)):
+            picture = Image.open(paths[row]).resize((width, height), Image.Resampling.BICUBIC)
+            mosaic.paste(picture, (tile % across * width, tile // across * height))
         mosaic.save(folder / f"{number}.jpg", quality=90)
     return list(find_images(folder))
 
@@ -70,8 +70,10 @@ def main():
         few = paths[:: len(paths) // 16][:16]
         siglip = {"SigLIP-B in transformers, FP32": (siglip_server("cpu", torch.float32, 0, 8)(few), len(few))}
         compare("Listing photos", predictor, paths, timm_peer(paths, paths[::4], 8) | siglip)
-        large = write_large_photos(paths, scratch)
-        compare("12-megapixel photos", predictor, large, timm_peer(large, large[:12], 2))
+        # Reduced decoding skips the work per pixel but not the work per byte, so the gain depends on the detail.
+        for kind, across in (("full of detail", 5), ("enlarged", 1)):
+            large = write_large_photos(paths, scratch / kind, across)
+            compare(f"12-megapixel photos, {kind}", predictor, large, timm_peer(large, large[:12], 2))
 
 
 if __name__ == "__main__":

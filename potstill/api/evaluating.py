@@ -10,6 +10,7 @@ from potstill.api import PathLike
 from potstill.artifact import SEEN_FILE, Artifact
 from potstill.config import DataSettings
 from potstill.config.files import validate
+from potstill.config.resolve import given
 from potstill.data.catalog import Catalog, unseen_catalog
 from potstill.data.tables import read_table
 from potstill.evaluation.metrics import Outcomes
@@ -54,9 +55,7 @@ def evaluate(
 
 def data_settings(artifact: Artifact, data: PathLike, options: Mapping[str, Any]) -> DataSettings:
     """The run's group column applies again if the table has it."""
-    settings = validate(
-        DataSettings, {key: value for key, value in options.items() if value} | {"source": data}, "data"
-    )
+    settings = validate(DataSettings, given(options) | {"source": data}, "data")
     group = artifact.manifest.recipe["data"]["group"]
     if group and not settings.group and settings.source.is_file() and read_table(settings.source).find(group):
         return settings.model_copy(update={"group": group})

@@ -19,6 +19,11 @@ def is_recipe(source: Path) -> bool:
     return source.suffix.lower() in (".yaml", ".yml")
 
 
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the options that were left at their defaults, which must not override a recipe."""
+    return {key: value for key, value in options.items() if value is not None and value is not False and value != []}
+
+
 def packaged_settings(name: str) -> dict[str, Any]:
     return parse_yaml(resources.files("potstill").joinpath(f"presets/{name}.yaml").read_text(), name)
 
@@ -33,7 +38,7 @@ def resolve_recipe(
     if preset not in get_args(Preset):
         raise BadInput(f"There is no preset {preset!r}. {suggest(preset, get_args(Preset))}")
     values = _merged(packaged_settings(preset), own) | {"preset": preset}
-    for key, value in [*((key, value) for key, value in options.items() if value), *changes.items()]:
+    for key, value in [*given(options).items(), *changes.items()]:
         _assign(values, key, value)
     return validate(Recipe, _anchored(values, Path.cwd()), str(source) if is_recipe(source) else "recipe")
 

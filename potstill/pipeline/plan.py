@@ -156,4 +156,4 @@ def _training_rate(backbone: Backbone, batch_size: int, bench: Workbench) -> flo
 def _rate(call: Callable[[], object], images: int) -> float:
     with reusing_memory():
         call()
-        return images / float(np.median(call_times(call, _TIMING_SECONDS)))
+        return images / float(np.median(call_times(call, _TIMING_SECONDS, least=3)))

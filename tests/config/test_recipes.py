@@ -27,6 +27,13 @@ def test_the_worked_files_load(path):
     assert loaded.model_fields_set
 
 
+def test_an_option_of_zero_counts_as_given():
+    assert (
+        resolve_recipe(Path("a.csv"), None, "fast", {"data.test_share": 0, "data.labels": None}, ()).data.test_share
+        == 0
+    )
+
+
 def test_text_is_read_as_the_schema_means_it(tmp_path):
     text = "data: {source: photos/labels.csv, labels: [no, 010]}\nstudent: {learning_rate: 1e-4}\naugment: {flip: no}\n"
     (tmp_path / "recipe.yaml").write_text(text)
