@@ -117,4 +117,5 @@ def parity_table(variants: Mapping[str, Variant]) -> Table:
 def verdict(variant: Variant) -> str:
     if not variant.passed:
         return f"REJECTED: {'; '.join(variant.parity['val'].failures)}"
-    return "parity passed" + (f", {len(variant.kept_in_float)} layers kept in float" if variant.kept_in_float else "")
+    kept = len(variant.kept_in_float)
+    return "parity passed" + f", {kept} layer{'s' * (kept > 1)} kept in float" * bool(kept)
