@@ -38,10 +38,6 @@ class Predictions:
     def decisions(self, name: str) -> np.ndarray:
         return decide(self.head(name), self.scores[name])
 
-    def labels(self, name: str, row: int) -> list[str]:
-        head = self.head(name)
-        return [head.classes[index] for index in np.flatnonzero(decide(head, self.scores[name][row : row + 1]))]
-
     def take(self, rows: np.ndarray) -> "Predictions":
         return Predictions([self.ids[row] for row in rows], self.heads, {n: s[rows] for n, s in self.scores.items()})
 
