@@ -166,5 +166,10 @@ def _check_trainable(catalog: Catalog, source: Path) -> None:
                     "use --group; copies of one photo count as one), or give a split column with train and val rows."
                 )
         trained = (train.targets[head.name] == 1).any(axis=0)
+        if trained.sum() < (1 if head.multi else 2):
+            raise BadInput(
+                f"{source}: too few classes of {head.name!r} have a training image. Add more images of each class, "
+                "or give a split column."
+            )
         if untrained := [name for name, seen in zip(head.classes, trained, strict=True) if not seen]:
             catalog.notes.append(f"{head.name!r} has no training image of: {some(untrained, 10)}")

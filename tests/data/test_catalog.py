@@ -111,6 +111,14 @@ def test_an_unreadable_image_is_named_counted_and_left_out(tmp_path, store):
         assert "0004.jpg (image file is truncated" in catalog.notes[0]
 
 
+def test_two_classes_must_reach_the_training_split(tmp_path, store):
+    for number, colour in enumerate(("red", "blue")):
+        (tmp_path / colour).mkdir()
+        photo(number, colour).save(tmp_path / colour / "0.png")
+    with pytest.raises(BadInput, match="too few classes"):
+        catalog_of(tmp_path, store)
+
+
 def test_a_missing_image_stops_the_run_unless_skipped(tmp_path, store):
     table = write_photos(tmp_path, 30)
     (tmp_path / "images/0003.jpg").unlink()
