@@ -36,9 +36,9 @@ def build_for_t4(trt):
     ("name", "size", "blocks", "attentions"),
     [
         ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 128, None, 12),
-        ("google/siglip-base-patch16-224", 224, 2, 2),
+        ("google/siglip-base-patch16-224", 224, None, 12),
         ("facebook/dinov2-small", 112, 2, 2),
-        ("mobilenetv4_conv_small.e2400_r224_in1k", 160, None, 0),
+        ("mobilenetv3_large_100.ra_in1k", 144, None, 0),
     ],
 )
 def test_pretrained_models_compile_in_fp16_and_int8_with_fused_attention(
