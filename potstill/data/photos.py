@@ -36,6 +36,10 @@ class Photos:
     def take(self, rows: np.ndarray) -> "Photos":
         return Photos([self.paths[row] for row in rows], self.fingerprints[rows])
 
+    def first_pixels(self, count: int, size: int, store: Store) -> np.ndarray:
+        """Of at most `count` photos, without decoding the others."""
+        return self.take(np.arange(min(len(self), count))).pixels(size, store)[:]
+
     def pixels(self, size: int, store: Store) -> Rows:
         ids = self.ids
 

@@ -89,6 +89,6 @@ def _time(plan: StudentPlan, train: Catalog, bench: Workbench) -> Speed:
     setup = Request(device="cpu" if bench.device.type == "cpu" else None).resolve(None)
     setup = replace(setup, precision="fp32" if setup.device == "cpu" else "fp16")
     runner = open_file(folder / onnx_file(setup.precision), setup, Signature.of(spec))
-    pixels = train.photos.take(np.arange(min(len(train), runner.batch_size))).pixels(spec.input.size, bench.store)[:]
+    pixels = train.photos.first_pixels(runner.batch_size, spec.input.size, bench.store)
     latency = np.median([latency_trial(runner, pixels[:1]) for _ in range(_LATENCY_TURNS)])
     return Speed(median_throughputs({"": runner}, pixels)[""], 1e3 * float(latency))

@@ -97,7 +97,7 @@ def make_plan(recipe: Recipe, data: Data, store: Store) -> Plan:
 
 def forward_rate(embedder: Embedder, photos: Photos, bench: Workbench) -> float:
     """Images per second in PyTorch, in the precision that a run uses."""
-    pixels = photos.take(np.arange(min(len(photos), bench.batch_size))).pixels(embedder.size, bench.store)[:]
+    pixels = photos.first_pixels(bench.batch_size, embedder.size, bench.store)
     batch, embed = torch.from_numpy(filled(pixels, bench.batch_size)), embedder.start(bench.device)
     return _rate(lambda: embed(batch, None).cpu(), len(batch))
 

@@ -41,7 +41,7 @@ class HeldOut:
 
 def calibration_pixels(photos: Photos, size: int, store: Store) -> np.ndarray:
     """A catalog is in the order of its images' hashes, so its first ones are a fair draw."""
-    return photos.take(np.arange(min(len(photos), _CALIBRATION_IMAGES))).pixels(size, store)[:]
+    return photos.first_pixels(_CALIBRATION_IMAGES, size, store)
 
 
 def variant_names(precision: Precision) -> tuple[str, ...]:
