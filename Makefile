@@ -23,5 +23,5 @@ install: .venv/.installed-$(RUNTIME)
 	$(PYTHON) -m venv .venv
 	rm -f .venv/.installed-*
 	$(BIN)/pip uninstall -qq --yes onnxruntime onnxruntime-gpu
-	$(BIN)/pip install --quiet --editable ".[train,$(RUNTIME),dev]"
+	$(BIN)/pip install --quiet --editable ".[train,$(RUNTIME),serve,dev]"
 	touch $@

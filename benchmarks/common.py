@@ -2,12 +2,20 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from potstill import machine
+from potstill.benchmarks.timing import take_turns
+from potstill.config.resolve import resolve_recipe
 from potstill.report.tables import Table
+from potstill.store import Store
 
 DATA = Path(os.environ.get("POTSTILL_DATA", Path(__file__).parents[2] / "shared" / "data"))
+CONFIGS, RUNS = Path(__file__).parents[1] / "configs", Path(__file__).parents[1] / "runs"
+ROUNDS = 5
 
 
 def publish(title, header, rows):
@@ -17,7 +25,35 @@ def publish(title, header, rows):
     print(f"\n{title} ({where})\n\n{table.markdown()}", flush=True)
 
 
-def per_second(work, count):
+def timed(work):
+    """The result, and the seconds that it took."""
     started = time.perf_counter()
-    work()
-    return count / (time.perf_counter() - started)
+    return work(), time.perf_counter() - started
+
+
+def per_second(work, count):
+    return count / timed(work)[1]
+
+
+def planned(source, overrides):
+    """The `fast` preset's plan for this data."""
+    from potstill.pipeline.data import read_data
+    from potstill.pipeline.plan import make_plan
+
+    recipe, store = resolve_recipe(source, "fast", "fast", {}, overrides), Store()
+    return make_plan(recipe, read_data(recipe, store), store)
+
+
+def compare_serving(title, predictor, paths, peers):
+    """`peers` maps a name to its serving function and how many files that labels."""
+    sides = {f"potstill ({predictor.runner.setup})": (partial(predictor.predict, paths), len(paths))} | peers
+    turns = take_turns({name: partial(per_second, *side) for name, side in sides.items()})
+    speeds = np.array([[turn[name] for name in sides] for turn in (next(turns) for _ in range(ROUNDS))])
+    rows = [
+        [name, f"{np.median(own):,.1f}", f"{np.median(ratio):.2f} ({ratio.min():.2f}–{ratio.max():.2f})"]
+        for name, own, ratio in zip(sides, speeds.T, (speeds[:, :1] / speeds).T, strict=True)
+    ]
+    size = np.mean([path.stat().st_size for path in paths]) / 1e3
+    publish(
+        f"{title}: {len(paths)} files of {size:,.0f} KB", ["served by", "files/s", "potstill's ratio (range)"], rows
+    )

@@ -86,7 +86,7 @@ def retrained_students():
     from potstill.config.resolve import resolve_recipe
     from potstill.modeling.devices import choose_device
     from potstill.modeling.features import Workbench
-    from potstill.pipeline.plan import read_data
+    from potstill.pipeline.data import read_data
     from potstill.store import Store
     from potstill.student.training import plan_student, train_student
 

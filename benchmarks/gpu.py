@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 import torch
 from common import per_second, publish
-from peers import fastest, siglip_server
+from usual_serving import fastest, siglip_server
 
 import potstill
 from potstill.artifact import SAMPLE_FILE, Artifact

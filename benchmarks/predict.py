@@ -6,21 +6,17 @@ python benchmarks/predict.py runs/houses/model
 import argparse
 import tempfile
 import warnings
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import DATA, per_second, publish
-from peers import fastest, siglip_server, timm_servers
+from common import DATA, compare_serving
 from PIL import Image
+from usual_serving import fastest, siglip_server, timm_servers
 
 import potstill
 from potstill.artifact import Artifact
-from potstill.benchmarks.timing import take_turns
 from potstill.data.images import find_images
-
-ROUNDS = 5
 
 
 def write_large_photos(paths, folder, across, count=32):
@@ -34,21 +30,6 @@ def write_large_photos(paths, folder, across, count=32):
             mosaic.paste(picture, (tile % across * width, tile // across * height))
         mosaic.save(folder / f"{number}.jpg", quality=90)
     return list(find_images(folder))
-
-
-def compare(title, predictor, paths, peers):
-    """`peers` maps a name to its serving function and how many files that labels."""
-    sides = {f"potstill ({predictor.runner.setup})": (partial(predictor.predict, paths), len(paths))} | peers
-    turns = take_turns({name: partial(per_second, *side) for name, side in sides.items()})
-    speeds = np.array([[turn[name] for name in sides] for turn in (next(turns) for _ in range(ROUNDS))])
-    rows = [
-        [name, f"{np.median(own):,.1f}", f"{np.median(ratio):.2f} ({ratio.min():.2f}–{ratio.max():.2f})"]
-        for name, own, ratio in zip(sides, speeds.T, (speeds[:, :1] / speeds).T, strict=True)
-    ]
-    size = np.mean([path.stat().st_size for path in paths]) / 1e3
-    publish(
-        f"{title}: {len(paths)} files of {size:,.0f} KB", ["served by", "files/s", "potstill's ratio (range)"], rows
-    )
 
 
 def main():
@@ -69,11 +50,11 @@ def main():
 
         few = paths[:: len(paths) // 16][:16]
         siglip = {"SigLIP-B in transformers, FP32": (siglip_server("cpu", torch.float32, 0, 8)(few), len(few))}
-        compare("Listing photos", predictor, paths, timm_peer(paths, paths[::4], 8) | siglip)
+        compare_serving("Listing photos", predictor, paths, timm_peer(paths, paths[::4], 8) | siglip)
         # Reduced decoding skips the work per pixel but not the work per byte, so the gain depends on the detail.
         for kind, across in (("full of detail", 5), ("enlarged", 1)):
             large = write_large_photos(paths, scratch / kind, across)
-            compare(f"12-megapixel photos, {kind}", predictor, large, timm_peer(large, large[:12], 2))
+            compare_serving(f"12-megapixel photos, {kind}", predictor, large, timm_peer(large, large[:12], 2))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,20 @@
-# A hard task with few labels, where a better-pretrained student is worth its cost. Raise `size` for more accuracy.
+# A hard task with few labels, where a better-pretrained student is worth its cost. Only its last blocks learn, from
+# stored activations. Raise `size` for more accuracy.
 preset: fast
 data:
   source: ../../shared/data/places16/labels.csv
-  unlabelled: ../../shared/data/places16/unlabelled
+  unlabelled: [../../shared/data/places16/unlabelled, ../../shared/data/objects/images]
 teachers:
   - {name: siglip, backbone: google/siglip-base-patch16-224, size: 224}
   - {name: dinov2, backbone: facebook/dinov2-small, size: 168}
-student: {backbone: facebook/dinov2-small, size: 84, epochs: 3, control_rates: [1]}
+student:
+  backbone: facebook/dinov2-small
+  size: 98
+  tuned_blocks: 4
+  store_activations: true
+  learning_rate: 0.0001
+  epochs: 2
+  control_rates: [1]
+  same_room: false
 export:
-  precisions: [fp32, fp16, int8]
+  precisions: [fp32, int8]

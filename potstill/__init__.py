@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These libraries read their switches when first imported, and report to their makers unless told not to.
 for _switch in (
@@ -16,15 +16,20 @@ for _switch in (
     os.environ.setdefault(_switch, "1")
 
 if TYPE_CHECKING:
+    from potstill.api.auditing import audit as audit
     from potstill.api.evaluating import evaluate as evaluate
     from potstill.api.exporting import export_model as export_model
     from potstill.api.gating import gate as gate
+    from potstill.api.labelling import label as label
     from potstill.api.loading import load as load
     from potstill.api.measuring import bench as bench
     from potstill.api.measuring import profile as profile
+    from potstill.api.sweeping import sweep as sweep
+    from potstill.api.touring import tour as tour
     from potstill.api.training import demo as demo
     from potstill.api.training import run as run
     from potstill.errors import PotstillError as PotstillError
+    from potstill.server.running import serve as serve
 
 _HOMES = {
     "run": "api.training",
@@ -35,6 +40,11 @@ _HOMES = {
     "bench": "api.measuring",
     "profile": "api.measuring",
     "gate": "api.gating",
+    "sweep": "api.sweeping",
+    "audit": "api.auditing",
+    "label": "api.labelling",
+    "tour": "api.touring",
+    "serve": "server.running",
     "PotstillError": "errors",
 }
 __all__ = list(_HOMES)

@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
@@ -16,7 +16,7 @@ from potstill.store import file_sha256, replacing
 if TYPE_CHECKING:
     from potstill.config import ParityLimits
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MANIFEST_FILE = "potstill.json"
 CARD_FILE = "README.md"
@@ -25,7 +25,7 @@ BACKBONE_FOLDER = "backbone"
 SEEN_FILE = "seen.npy"
 """Fingerprints of the images that the model was trained or tuned on."""
 SAMPLE_FILE = "sample.npz"
-"""A few validation images (`pixels`) with the PyTorch student's scores (`scores_0`, ... by head)."""
+"""A few validation images (`pixels`) with the PyTorch student's scores (`scores_0`, ... by output)."""
 
 TENSORRT_INT8 = "int8-tensorrt"
 
@@ -84,6 +84,8 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     spec: ModelSpec
     student_blocks: int | None
+    student_pooling: Literal["own", "mean"] = "own"
+    student_hidden: int | None = None
     recipe: dict[str, Any]
     """Kept as plain data, so that a model opens whatever becomes of the recipe's schema."""
     data_digest: str
@@ -149,13 +151,12 @@ class Artifact:
     def arrays(self, name: str, first: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """From the sample or the record: the array called `first`, and the scores by head."""
         with np.load(self.file(name)) as stored:
-            return stored[first], {
-                head.name: stored[f"scores_{at}"] for at, head in enumerate(self.manifest.spec.heads)
-            }
+            names = {f"scores_{at}": output for at, output in enumerate(self.manifest.spec.outputs)}
+            return stored[first], {names[key]: stored[key] for key in stored.files if key in names}
 
     def write_arrays(self, name: str, scores: dict[str, np.ndarray], **others: Any) -> None:
         numbered: dict[str, Any] = {
-            f"scores_{at}": scores[head.name] for at, head in enumerate(self.manifest.spec.heads)
+            f"scores_{list(self.manifest.spec.outputs).index(key)}": own for key, own in scores.items()
         }
         np.savez_compressed(self.folder / name, **others, **numbered)
         self.register(name)

@@ -8,7 +8,7 @@ import numpy as np
 from potstill.spec import Head, name_key
 
 Scores = dict[str, np.ndarray]
-"""Head name to an (images, classes) array."""
+"""Head name to an (images, classes) array. A model's same-room embedding is one more entry."""
 
 
 def decide(head: Head, scores: np.ndarray) -> np.ndarray:
@@ -18,7 +18,15 @@ def decide(head: Head, scores: np.ndarray) -> np.ndarray:
     chosen = np.zeros(scores.shape, bool)
     chosen[np.arange(len(scores)), scores.argmax(axis=1)] = True
     # argmax takes NaN for the largest value, which would turn a broken model's output into an answer.
-    return chosen & np.isfinite(scores)
+    return chosen & np.isfinite(scores) & (scores >= head.abstain_below)
+
+
+def applies(head: Head, heads: Sequence[Head], answers: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Per image, whether the answers of the heads above this one let it apply. `answers` holds booleans by class."""
+    if head.parent is None:
+        return np.ones(len(answers[head.name]), bool)
+    parent = next(other for other in heads if other.name == head.parent)
+    return answers[parent.name][:, parent.columns(head.when)].any(axis=1) & applies(parent, heads, answers)
 
 
 def join_scores(batches: Iterable[Mapping[str, np.ndarray]]) -> Scores:

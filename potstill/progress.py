@@ -1,5 +1,6 @@
 """Progress and notes, on standard error."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,8 +11,14 @@ _LOG_LINE_SECONDS = 20.0
 _REDRAW_SECONDS = 0.2
 
 
-def say(message: str) -> None:
-    print(f"\r\x1b[K{message}" if sys.stderr.isatty() else message, file=sys.stderr, flush=True)
+def speaks() -> bool:
+    """Of the processes that `torchrun` starts, only the first does."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
+
+
+def say(message: str, always: bool = False) -> None:
+    if always or speaks():
+        print(f"\r\x1b[K{message}" if sys.stderr.isatty() else message, file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:
@@ -32,7 +39,7 @@ def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
         nonlocal done, due
         done += count
         now = time.monotonic()
-        if now < due or not done:
+        if now < due or not done or not speaks():
             return
         due = now + (_REDRAW_SECONDS if live else _LOG_LINE_SECONDS)
         left = f" of {total:,}, {duration((now - started) * (total - done) / done)} left" if total else ""

@@ -2,11 +2,13 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
 INPUT_NAME = "pixels"
+EMBEDDING_NAME = "same_room"
 METADATA_KEY = "potstill.spec"
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -39,10 +41,20 @@ class Head(BaseModel):
     """Logits are divided by this. Exported graphs already do so."""
     threshold: float = 0.5
     """A class of a multi-label head applies from this probability up."""
+    abstain_below: float = 0.0
+    """A single-label head gives no answer below this probability."""
+    parent: str | None = None
+    when: tuple[str, ...] = ()
+    """With a parent head, this one applies only to images for which that one answers with one of these classes."""
 
     @property
     def multi(self) -> bool:
         return self.kind == "multi"
+
+    @property
+    def cut(self) -> float:
+        """The least probability of an answer."""
+        return self.threshold if self.multi else self.abstain_below
 
     @property
     def loss_scale(self) -> float:
@@ -56,6 +68,10 @@ class Head(BaseModel):
     def positions(self) -> dict[str, int]:
         return {name_key(name): index for index, name in enumerate(self.classes)}
 
+    def columns(self, names: Iterable[str]) -> list[int]:
+        positions = self.positions()
+        return [positions[name_key(name)] for name in names]
+
 
 class InputSpec(BaseModel):
     """Upright RGB pixels as uint8, shaped (batch, size, size, 3): the whole photo, resized without cropping."""
@@ -66,7 +82,24 @@ class InputSpec(BaseModel):
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     """Mean and standard deviation are applied inside the model. Callers never apply them."""
-    resize: Literal["stretch-bilinear"] = "stretch-bilinear"
+    resize: Literal["stretch-bilinear", "pad-bilinear"] = "stretch-bilinear"
+
+    @property
+    def pad(self) -> bool:
+        return self.resize == "pad-bilinear"
+
+
+class SameRoom(BaseModel):
+    """Two photos show one room with the probability sigmoid(slope × their embeddings' dot product + offset)."""
+
+    model_config = ConfigDict(frozen=True)
+
+    layers: tuple[str, ...] = ()
+    """The student's early layers that the embedding reads, beside its features."""
+    width: int
+    slope: float
+    offset: float
+    learned_from: Literal["room ids", "teachers"]
 
 
 class ModelSpec(BaseModel):
@@ -74,3 +107,10 @@ class ModelSpec(BaseModel):
 
     input: InputSpec
     heads: tuple[Head, ...]
+    same_room: SameRoom | None = None
+
+    @property
+    def outputs(self) -> dict[str, int]:
+        """The name and width of each of the model's outputs, in order."""
+        embedding = {EMBEDDING_NAME: self.same_room.width} if self.same_room else {}
+        return {head.name: len(head.classes) for head in self.heads} | embedding

@@ -1,5 +1,6 @@
 """Finished work, kept under keys made from settings and content digests, and shared by all of a user's runs."""
 
+import atexit
 import hashlib
 import json
 import os
@@ -7,7 +8,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,26 @@ from potstill.progress import progress, say
 # A shard is closed at either limit, which bounds both the memory held and the work that a crash can lose.
 _SHARD_BYTES = 64 * 2**20
 _SHARD_SECONDS = 30.0
+
+PAID_KIND = "answers"
+"""What an endpoint answered. It cannot be computed again, so it is never pruned."""
+KINDS = (
+    "pixels",
+    "fingerprints",
+    "features",
+    "texts",
+    "probes",
+    "teachers",
+    "students",
+    "rooms",
+    "candidates",
+    "onnx",
+    "engines",
+    "demo",
+    PAID_KIND,
+)
+
+_ANNOUNCED: dict[Path, Any] = {}
 
 
 def make_key(*parts: Any) -> str:
@@ -89,7 +110,9 @@ class Rows:
 
 
 class Store:
-    def __init__(self, root: Path | None = None) -> None:
+    def __init__(self, root: Path | None = None, rank: int = 0, processes: int = 1) -> None:
+        """Processes that ask for the same rows share the work, if each has its own `rank`."""
+        self.rank, self.processes = rank, processes
         self.root = root or Path(os.environ.get("POTSTILL_STORE") or platformdirs.user_cache_dir("potstill"))
 
     def entry(self, kind: str, key: str, build: Callable[[Path], None]) -> Path:
@@ -97,7 +120,7 @@ class Store:
 
         `build` may find what an interrupted build left in its folder, and go on from there.
         """
-        folder = self.root / kind / key
+        folder = self._folder(kind, key)
         with locked(folder):
             if folder.exists() and not _is_intact(folder):
                 say(f"Redoing a damaged store entry: {folder}")
@@ -118,19 +141,67 @@ class Store:
         self, kind: str, key: str, ids: Sequence[str], compute: Callable[[np.ndarray], Iterable[np.ndarray]], label: str
     ) -> Rows:
         """One array per id. `compute` gets the positions of the ids not yet stored, and yields batches of rows."""
-        folder = self.root / kind / key
+        folder = self._folder(kind, key)
         # Shards never change, so a run that finds all its rows need not wait for one that is adding others.
         shards, places = _index(folder)
         if not all(image in places for image in ids):
-            with locked(folder):
-                folder.mkdir(exist_ok=True)
-                places = _index(folder)[1]
-                if missing := {image: position for position, image in enumerate(ids) if image not in places}:
-                    with progress(label, len(missing)) as advance:
-                        _write_shards(folder, list(missing), compute(np.array(list(missing.values()))), advance)
-                shards, places = _index(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+            # Each process starts with its own part, and then does any part that no other process has taken.
+            for turn in range(self.processes):
+                part = (self.rank + turn) % self.processes
+                with locked(folder / f"part-{part}-of-{self.processes}"):
+                    places = _index(folder)[1]
+                    own = list(enumerate(ids))[part :: self.processes]
+                    if missing := {image: position for position, image in own if image not in places}:
+                        with progress(label, len(missing)) as advance:
+                            _write_shards(folder, list(missing), compute(np.array(list(missing.values()))), advance)
+            shards, places = _index(folder)
         found = np.array([places[image] for image in ids], np.int64).reshape(-1, 2)
         return Rows(shards, found[:, 0], found[:, 1])
+
+    def note(self, fact: str) -> None:
+        (self.root / "notes").mkdir(parents=True, exist_ok=True)
+        (self.root / "notes" / fact).touch()
+
+    def is_noted(self, fact: str) -> bool:
+        return (self.root / "notes" / fact).exists()
+
+    @contextmanager
+    def alone(self) -> Iterator[bool]:
+        """Yield whether no other process uses the store. None can start to meanwhile."""
+        from filelock import FileLock, Timeout
+
+        with locked(self.root / "users"):
+            try:
+                for path in set(self.root.glob("users/*.lock")) - {Path(_announce(self.root).lock_file)}:
+                    with FileLock(path, timeout=0):
+                        path.unlink()
+            except Timeout:
+                yield False
+            else:
+                yield True
+
+    def _folder(self, kind: str, key: str) -> Path:
+        """Marked as used now, for pruning."""
+        assert kind in KINDS
+        if self.root not in _ANNOUNCED:
+            with locked(self.root / "users"):
+                _announce(self.root)
+        with suppress(OSError):
+            os.utime(self.root / kind / key)
+        return self.root / kind / key
+
+
+def _announce(root: Path) -> Any:
+    """The lock that says, for as long as this process lives, that it uses the store."""
+    from filelock import FileLock
+
+    if root not in _ANNOUNCED:
+        path = root / "users" / f"{uuid.uuid4().hex}.lock"
+        _ANNOUNCED[root] = FileLock(path, thread_local=False)
+        _ANNOUNCED[root].acquire()
+        atexit.register(path.unlink, missing_ok=True)
+    return _ANNOUNCED[root]
 
 
 def _hashes(folder: Path) -> dict[str, str]:

@@ -1,3 +1,4 @@
+import os
 import shutil
 import sys
 from importlib.util import find_spec
@@ -46,6 +47,7 @@ def recipe(table, backbones):
             {"name": "vit", "backbone": str(backbones / "vit"), "size": 32, "mode": "lora", "epochs": 2},
         ],
         "student": {"backbone": str(backbones / "cnn"), "size": 32, "epochs": 3, "control_rates": [1]},
+        "report": {"learning_curve": [0.5]},
     }
     path = table.with_name("recipe.yaml")
     path.write_text(yaml.safe_dump(values))
@@ -66,7 +68,8 @@ def model_copy(trained, tmp_path):
 @pytest.fixture(scope="session")
 def plan(recipe, store):
     from potstill.config.resolve import resolve_recipe
-    from potstill.pipeline.plan import make_plan, read_data
+    from potstill.pipeline.data import read_data
+    from potstill.pipeline.plan import make_plan
 
     resolved = resolve_recipe(recipe, None, "fast", {}, {})
     return make_plan(resolved, read_data(resolved, store), store)
@@ -83,6 +86,31 @@ def cli(capsys):
         return SimpleNamespace(code=stop.value.code, out=out, err=err)
 
     return call
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (shutil.which("chromium") or os.environ.get("CI")):
+        pytest.skip("install chromium to test the pages")
+    offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on a console error. `page.requests` lists what the page asked the network for."""
+    page, errors = browser.new_page(viewport={"width": 1280, "height": 720}), []
+    page.requests = []
+    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("dialog", lambda dialog: (errors.append(dialog.message), dialog.dismiss()))
+    page.on("request", lambda sent: sent.url.startswith("http") and page.requests.append(sent.url))
+    yield page
+    page.close()
+    assert not errors
 
 
 @pytest.fixture

@@ -84,7 +84,40 @@ def write_backbones(folder):
     names = dict(enumerate(["Red", "other", "Blue", "Green"]))
     classifier = transformers.ViTForImageClassification(transformers.ViTConfig(**wide, id2label=names))
     classifier.save_pretrained(folder / "classifier")
+    transformers.IJepaModel(transformers.IJepaConfig(**wide)).save_pretrained(folder / "ijepa")
+    transformers.RadioModel(transformers.RadioConfig(**small, max_img_size=64)).save_pretrained(folder / "radio")
+    write_whole_siglip(folder / "whole-siglip", wide)
     return folder
+
+
+def write_whole_siglip(folder, vision):
+    import tokenizers
+    import transformers
+
+    words = {word: at for at, word in enumerate(["<pad>", "<unk>", *COLOURS, "sky", "floor", "grass"])}
+    text = {
+        "vocab_size": len(words),
+        "max_position_embeddings": 8,
+        "pad_token_id": 0,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    text |= {key: value for key, value in vision.items() if key not in ("image_size", "patch_size")}
+    transformers.SiglipModel(transformers.SiglipConfig(text_config=text, vision_config=vision)).save_pretrained(folder)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder)
+
+
+def read_rows(table):
+    """With paths that hold from any folder."""
+    with table.open(encoding="utf-8") as file:
+        return [row | {"path": str(table.parent / row["path"])} for row in csv.DictReader(file)]
+
+
+def write_rows(path, rows, columns=None):
+    columns = columns or list(rows[0])
+    return write_table(path, [columns, *([row[column] for column in columns] for row in rows)])
 
 
 def rewrite_onnx(model_folder, change, variant="fp32"):
@@ -111,7 +144,10 @@ def made_up_catalog(head, targets, groups=None):
     fingerprints["id"] = [f"{row:032x}" for row in range(count)]
     photos = Photos([Path(f"{row}.jpg") for row in range(count)], fingerprints)
     groups = np.arange(count) if groups is None else groups
-    return Catalog(photos, (head,), {head.name: np.asarray(targets, np.int8)}, groups, np.zeros(count, int))
+    zeros = np.zeros(count, int)
+    return Catalog(
+        photos, (head,), {head.name: np.asarray(targets, np.int8)}, groups, zeros, groups, zeros - 1, zeros > 0
+    )
 
 
 def answering(classes, answers):

@@ -1,8 +1,13 @@
+import json
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from potstill.store import Store
+from potstill.store import PAID_KIND, Store, make_key
 
 
 def squares(store, numbers, computed, fail_at=None):
@@ -13,7 +18,7 @@ def squares(store, numbers, computed, fail_at=None):
             computed.append(numbers[position])
             yield np.array([[numbers[position] ** 2]])
 
-    return store.rows("squares", "key", [str(number) for number in numbers], compute, "Squaring")
+    return store.rows("features", "key", [str(number) for number in numbers], compute, "Squaring")
 
 
 @given(requests=strategies.lists(strategies.lists(strategies.integers(0, 20), min_size=1), min_size=1, max_size=4))
@@ -45,8 +50,30 @@ def test_an_entry_counts_only_when_whole_and_undamaged(tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        store.entry("kind", "key", build)
-    store.entry("kind", "key", build)
-    (store.entry("kind", "key", build) / "result").write_text("wrong")
+        store.entry("students", "key", build)
+    store.entry("students", "key", build)
+    (store.entry("students", "key", build) / "result").write_text("wrong")
     assert len(builds) == 2
-    assert (store.entry("kind", "key", build) / "result").read_text() == "whole"
+    assert (store.entry("students", "key", build) / "result").read_text() == "whole"
+
+
+def test_pruning_frees_old_work_and_nothing_else(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("POTSTILL_STORE", str(tmp_path))
+    kinds = ("students", "teachers", PAID_KIND)
+    old, used, paid = (
+        Store().entry(kind, make_key(), lambda own: (own / "f").write_bytes(bytes(10**6))) for kind in kinds
+    )
+    (foreign := tmp_path / "students/class-of-2020").mkdir()
+    for entry in (old, used, paid, foreign):
+        os.utime(entry, (0, 0))
+    Store().entry("teachers", make_key(), None)
+    assert json.loads(cli("store", "--json").out)["bytes"] == pytest.approx(3e6, rel=0.01)
+    assert "Freed 1.0 MB" in cli("store", "--prune", "--keep-days", 7).err
+    assert [entry.exists() for entry in (old, used, paid, foreign)] == [False, True, True, True]
+
+    user = "from potstill.store import *; Store().entry('teachers', make_key(), None); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", user], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        assert (cli("store", "--prune").code, used.exists()) == (3, True)
+        process.kill()
+    assert (cli("store", "--prune").code, used.exists(), paid.exists()) == (0, False, True)

@@ -10,16 +10,17 @@ from potstill.api import PathLike
 from potstill.api.evaluating import data_settings
 from potstill.artifact import SAMPLE_FILE, SEEN_FILE, TENSORRT_INT8, Artifact, onnx_file, speed_key
 from potstill.benchmarks.timing import median_throughputs
-from potstill.config import DataSettings, ExportSettings
+from potstill.config import DataSettings, ExportSettings, HeadSettings
 from potstill.config.files import validate
 from potstill.data.catalog import split_catalog
+from potstill.data.joining import joined_catalog
 from potstill.errors import BadInput, CheckFailed, require_extra
 from potstill.machine import describe
 from potstill.pipeline.backends import Request, open_unchecked, processor, verdict_file
 from potstill.pipeline.variants import HeldOut, add_variant, calibration_pixels, time_on_cpu, variant_names
 from potstill.predictions import Predictions
 from potstill.progress import say
-from potstill.report.pages import write_card
+from potstill.report.card import write_card
 from potstill.runtime.onnx_cpu import OnnxCpuRunner
 from potstill.store import Store, locked, make_key
 
@@ -89,15 +90,15 @@ def _evidence(
         pixels, scores = artifact.arrays(SAMPLE_FILE, "pixels")
         return pixels, {"val": HeldOut(pixels, Predictions([""] * len(pixels), spec.heads, scores), None)}
     if data is None:
-        kept = {head.name for head in spec.heads}
-        labels = [label for label in run_data["labels"] if label in kept or label.partition("=")[0] in kept]
-        settings = DataSettings.model_validate(run_data | {"labels": labels})
+        settings = DataSettings.model_validate(run_data)
+        rules = {name: HeadSettings(**rule) for name, rule in artifact.manifest.recipe.get("heads", {}).items()}
+        catalog = joined_catalog(settings, rules, store)
     else:
         settings = data_settings(
             artifact, data, {key: run_data[key] for key in ("val_share", "test_share")} | dict(options)
         )
-    catalog = split_catalog(settings, store, spec.heads)
-    if not np.isin(catalog.photos.fingerprints["id"], np.load(artifact.file(SEEN_FILE))["id"]).any():
+        catalog = split_catalog(settings, store, spec.heads)
+    if data and not np.isin(catalog.photos.fingerprints["id"], np.load(artifact.file(SEEN_FILE))["id"]).any():
         catalog = split_catalog(settings.model_copy(update={"val_share": _VAL_SHARE_OF_NEW_DATA}), store, spec.heads)
     for note in catalog.notes:
         say(f"  {note}")

@@ -1,6 +1,6 @@
 """`potstill.gate`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from potstill.benchmarks.gate.drift import drift_checks
 from potstill.benchmarks.gate.speed import Contender, speed_checks
 from potstill.benchmarks.parity import changed_decisions
 from potstill.config.files import read_yaml, validate
-from potstill.config.policy import Policy
+from potstill.config.policy import Policy, TourLimits
 from potstill.data.catalog import Catalog
 from potstill.data.images import decode
 from potstill.errors import BadInput
@@ -26,6 +26,7 @@ from potstill.predictions import Predictions
 from potstill.progress import say
 from potstill.runtime.predictor import Predictor
 from potstill.runtime.runner import Setup
+from potstill.touring.scoring import tour_error
 
 _IMAGES_TIMED = 32
 
@@ -63,7 +64,9 @@ def gate(
     for role, artifact in artifacts.items():
         spec = artifact.manifest.spec
         predictions[role] = Predictor(spec, runners[role]).score(catalog.photos)
-        pixels = np.stack([decode(path, spec.input.size) for path in catalog.photos.paths[:_IMAGES_TIMED]])
+        pixels = np.stack(
+            [decode(path, spec.input.size, spec.input.pad) for path in catalog.photos.paths[:_IMAGES_TIMED]]
+        )
         contenders[role] = Contender(runners[role], pixels)
         slowdown = rules.speed.max_slowdown if role == "baseline" else None
         drift += drift_checks(role, artifact, predictions[role], contenders[role], processor(setup), slowdown)
@@ -78,6 +81,7 @@ def gate(
         share = len({image["row"] for image in changed}) / len(catalog)
         share = float(changed_decisions(old, new, parity.tie_margin)[1].mean()) if same_weights else share
         checks.append(Check("changed decisions", held(share <= most), f"{share:.2%}; {most:.2%} allowed", share, most))
+    checks += _tour_checks(rules.tour, artifacts, predictions, catalog)
     checks += [*drift, *speed_checks(rules.speed, contenders["model"], contenders.get("baseline"))]
     return {
         "verdict": verdict(checks),
@@ -93,11 +97,31 @@ def gate(
     }
 
 
+def _tour_checks(
+    limits: TourLimits, artifacts: Mapping[str, Artifact], predictions: Mapping[str, Predictions], catalog: Catalog
+) -> Iterator[Check]:
+    def error(role: str) -> float | None:
+        found = tour_error(artifacts[role].manifest.spec, predictions[role], catalog)
+        return found["value"] if found else None
+
+    for name, limit, rise in (("tour error", limits.max_error, False), ("tour error rise", limits.max_rise, True)):
+        if limit is not None and (value := error("model")) is None:
+            yield Check(name, "undecided", "the data says of no photo which room it shows; add --rooms COLUMN")
+        elif limit is not None and value is not None:
+            value -= (error("baseline") or 0) if rise else 0
+            yield Check(name, held(value <= limit), f"{value:.1%} of photos; {limit:.1%} allowed", value, limit)
+
+
 def _require_absolute_limits(rules: Policy, has_accuracy_floors: bool) -> None:
     speed = rules.speed
-    if rules.max_changed is not None or ("max_slowdown" in speed.model_fields_set and speed.max_slowdown is not None):
-        raise BadInput("The policy's max_changed and max_slowdown need a model to compare with. Add --baseline.")
-    if not (has_accuracy_floors or speed.max_latency_ms or speed.min_images_per_second):
+    slowdown = speed.max_slowdown if "max_slowdown" in speed.model_fields_set else None
+    if (rules.max_changed, slowdown, rules.tour.max_rise) != (None,) * 3:
+        raise BadInput(
+            "The policy's max_changed, max_slowdown and max_rise need a model to compare with. Add --baseline."
+        )
+    if not (
+        has_accuracy_floors or speed.max_latency_ms or speed.min_images_per_second or rules.tour.max_error is not None
+    ):
         raise BadInput("There is nothing to hold the model to. Add --baseline MODEL, or --policy FILE with limits.")
 
 

@@ -159,7 +159,8 @@ def profile(
         runner = subject.runner(setup, [] if batch_size is None else [batch_size])
         batch = filled(subject.pixels(), batch_size or subject.signature.fixed_batch or runner.batch_size)
         peaks[setup] = peaks.get(setup) or _peak_flops(setup)
-        steps, step_events = profile_steps(runner, batch, paths[:: 1 + len(paths) // _FILES_PROFILED])
+        pad = subject.spec is not None and subject.spec.input.pad
+        steps, step_events = profile_steps(runner, batch, paths[:: 1 + len(paths) // _FILES_PROFILED], pad)
         found, kernel_events = profile_model(
             runner, batch, read_nodes(subject.graph(setup), subject.signature), peaks[setup]
         )

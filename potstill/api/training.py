@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from potstill.api import PathLike
-from potstill.config.resolve import Overrides, is_recipe, packaged_settings, resolve_recipe
+from potstill.api.recipes import default_folder, likely_recipe, recipe_options, training_recipe
+from potstill.config.resolve import Overrides, packaged_settings
 from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra, suggest
-from potstill.machine import gpus
-from potstill.pipeline.folder import RECIPE, RunFolder
+from potstill.pipeline.folder import LOGS, RUN_FILES, TEACHERS, RunFolder
 from potstill.store import Store, make_key
 
 STAGES = ("data", "teachers", "ensemble", "student", "export")
@@ -28,35 +28,35 @@ def run(
 ) -> dict[str, Any]:
     """Train, export and check a model, and return what `summary.json` holds.
 
-    `data` takes the recipe's data keys: `labels`, `group`, `root`, `empty` and `skip_missing`.
+    `data` takes the recipe's data keys: `labels`, `group`, `root`, `empty`, `rooms`, `pairs` and `skip_missing`.
     Raises `CheckFailed`, which carries the summary, if the FP32 or FP16 file fails parity.
     """
     source = Path(source)
     if until not in (None, *STAGES):
         raise BadInput(f"There is no stage {until!r}. {suggest(str(until), STAGES)}")
 
-    options = {f"data.{key}": value for key, value in data.items()} | {"data.unlabelled": unlabelled, "device": device}
-    # Before the slow imports, so that a mistake in the recipe is reported at once.
-    recipe = resolve_recipe(source, preset, "balanced" if device != "cpu" and gpus() else "fast", options, overrides)
-    folder = RunFolder(Path(out) if out else Path("runs") / _run_name(source))
-    folder.check()
-    require_extra("train", "torch", "timm", "transformers", "peft", "pytorch_lightning", "onnxscript")
+    options = recipe_options(data | {"unlabelled": unlabelled}, device)
+    recipe, folder = likely_recipe(source, preset, options, overrides), RunFolder(Path(out or default_folder(source)))
+    more = {TEACHERS: any(teacher.save for teacher in recipe.teachers), LOGS: recipe.report.loggers}
+    folder.check([*RUN_FILES, *(name for name, written in more.items() if written)])
     require_extra("cpu", "onnxruntime")
+    recipe = training_recipe(source, preset, options, overrides)
     import torch
 
-    from potstill.modeling.devices import choose_device
-    from potstill.pipeline.plan import estimate, make_plan, read_data
+    from potstill.modeling.team import Team
+    from potstill.pipeline.data import read_data
+    from potstill.pipeline.estimate import estimate
+    from potstill.pipeline.plan import make_plan
     from potstill.pipeline.stages import run_stages
 
-    if choose_device(recipe.device).type == "cpu":
-        recipe = resolve_recipe(source, preset, "fast", options, overrides)
-    store = Store()
+    team = Team.join()
+    store = Store(rank=team.rank, processes=team.size)
     try:
         if dry_run:
-            plan = make_plan(recipe, read_data(recipe, store), store)
+            plan = make_plan(recipe, read_data(recipe, store), store, team)
             facts = {"recipe": plan.recipe.model_dump(mode="json"), "data": plan.data.summary()}
             return facts | {"device": str(plan.bench.device), "store": str(store.root), "steps": estimate(plan)}
-        summary = run_stages(recipe, folder, store, until)
+        summary = run_stages(recipe, folder, store, until, team)
     except torch.OutOfMemoryError as error:
         raise CannotMeasure(
             "The GPU ran out of memory. Lower `batch_size` for the model named last, "
@@ -68,12 +68,6 @@ def run(
             f"Parity failed for {', '.join(failed)}; the table gives the reason. Try another student.", summary
         )
     return summary
-
-
-def _run_name(source: Path) -> str:
-    if is_recipe(source) and source.name != RECIPE:
-        return source.stem
-    return (source if source.is_dir() else source.parent).resolve().name
 
 
 def demo(out: PathLike = "runs/demo") -> dict[str, Any]:

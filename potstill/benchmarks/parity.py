@@ -7,6 +7,7 @@ from potstill.config import ParityLimits
 from potstill.data.catalog import Catalog
 from potstill.predictions import Predictions
 from potstill.runtime.runner import Runner
+from potstill.spec import EMBEDDING_NAME
 
 _ROUNDING = 1e-9
 
@@ -16,7 +17,9 @@ def compare(
 ) -> Parity:
     """Without a catalog there are no labels, so scores and decisions alone are compared."""
     changed, beyond_ties = changed_decisions(reference, candidate, limits.tie_margin)
-    differences = [np.abs(candidate.scores[name] - scores).max() for name, scores in reference.scores.items()]
+    gaps = {name: candidate.scores[name] - scores for name, scores in reference.scores.items()}
+    # An embedding's distance from the reference is the most that its similarity to any other can change.
+    differences = [np.abs(np.linalg.norm(g, axis=1) if n == EMBEDDING_NAME else g).max() for n, g in gaps.items()]
     difference = float(np.nan_to_num(np.max(differences), nan=1, posinf=1))
     failures = []
     if not np.isfinite(differences).all():
@@ -71,10 +74,10 @@ def changed_decisions(
     for head in reference.heads:
         scores, before = reference.scores[head.name], reference.decisions(head.name)
         after = candidate.matched(head)[1]
-        if head.multi:
-            distance = (np.abs(scores - head.threshold) * (before != after)).max(axis=1)
-        else:
-            distance = (scores.max(axis=1) - (scores * after).sum(axis=1)) / 2
+        distance = (np.abs(scores - head.cut) * (before != after)).max(axis=1)
+        if not head.multi:
+            between_classes = (scores.max(axis=1) - (scores * after).sum(axis=1)) / 2
+            distance = np.where(before.any(axis=1) & after.any(axis=1), between_classes, distance)
         changed |= (before != after).any(axis=1)
         beyond_ties |= distance > tie_margin
     return changed, beyond_ties

@@ -29,7 +29,9 @@ Event = dict[str, Any]
 """In the Chrome trace format, which Perfetto opens."""
 
 
-def profile_steps(runner: Runner, batch: np.ndarray, paths: Sequence[Path]) -> tuple[list[dict[str, Any]], list[Event]]:
+def profile_steps(
+    runner: Runner, batch: np.ndarray, paths: Sequence[Path], pad: bool
+) -> tuple[list[dict[str, Any]], list[Event]]:
     """Each step's time for one image on one thread, and the rate that it would reach with the machine to itself."""
     spans: list[Kernel] = []
 
@@ -44,9 +46,8 @@ def profile_steps(runner: Runner, batch: np.ndarray, paths: Sequence[Path]) -> t
     for at, path in enumerate(paths):
         try:
             images.decode(path, size)  # Once untimed, so that the file is in the system's cache.
-            pixels = timed(
-                "resize", images.resize, timed("decode", images.unpack, timed("read", images.read, path), size), size
-            )
+            image = timed("decode", images.unpack, timed("read", images.read, path), size)
+            pixels = timed("resize", images.resize, image, size, pad)
         except UnreadableImage as error:
             raise BadInput(f"{path} cannot be profiled: {error}. Remove it from the folder.") from error
         timed("copy", staged.__setitem__, at % len(staged), pixels)

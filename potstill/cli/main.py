@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from potstill import __version__
-from potstill.cli import making, measuring, using
+from potstill.cli import judging, making, measuring, upkeep, using, working
 from potstill.errors import CannotMeasure, PotstillError
 from potstill.progress import say
 
@@ -23,7 +23,13 @@ for _command in (
     measuring.bench,
     measuring.profile,
     measuring.gate,
-    using.doctor,
+    judging.audit,
+    judging.label,
+    working.serve,
+    working.tour,
+    making.sweep,
+    upkeep.store,
+    upkeep.doctor,
 ):
     app.command()(_command)
 
@@ -50,11 +56,14 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="potstill")
     except PotstillError as error:
-        say(f"Error: {error}")
+        say(f"Error: {error}", always=True)
         sys.exit(error.exit_code)
     except OSError as error:
         place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
-        say(f"Error: {place}{error.strerror or error}. Check the path, its permissions and the free disk space.")
+        say(
+            f"Error: {place}{error.strerror or error}. Check the path, its permissions and the free disk space.",
+            always=True,
+        )
         bad_path = isinstance(
             error, FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError | PermissionError
         )

@@ -1,4 +1,4 @@
-"""Commands that make a model: demo, run and export."""
+"""Commands that make a model: demo, run, sweep and export."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +9,7 @@ from typer import Argument, Option
 import potstill
 from potstill.cli import options as shared
 from potstill.errors import CheckFailed
-from potstill.progress import duration, say
+from potstill.progress import duration, say, speaks
 
 
 def demo(out: Annotated[Path, Option(help="The run's folder.")] = Path("runs/demo")) -> None:
@@ -23,10 +23,8 @@ def run(
     unlabelled: Annotated[
         list[Path] | None, Option(help="A folder of more photos for the student. Repeatable.")
     ] = None,
-    preset: Annotated[str | None, Option(help="fast (default without a GPU), balanced (with one) or best.")] = None,
-    overrides: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe key. Repeatable.")
-    ] = None,
+    preset: shared.Preset = None,
+    overrides: shared.Overrides = None,
     until: Annotated[str | None, Option(help="Stop after: data, teachers, ensemble, student or export.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check recipe and data, and print the plan.")] = False,
     device: shared.Device = None,
@@ -35,14 +33,41 @@ def run(
     root: shared.Root = None,
     empty: shared.Empty = None,
     skip_missing: shared.SkipMissing = False,
+    rooms: shared.Rooms = None,
+    pairs: Annotated[Path | None, Option(help="A table of pairs of photos that show one room, or do not.")] = None,
 ) -> None:
     """Train teachers and a student, export it, and check the files."""
     options = shared.data_options(labels, group, root, empty, skip_missing)
+    options |= {"rooms": rooms, "pairs": pairs}
     options |= {"unlabelled": unlabelled, "preset": preset, "device": device, "until": until, "dry_run": dry_run}
     _shown(
         lambda: potstill.run(source, out, overrides=overrides or (), **options),
         _show_plan if dry_run else _show_summary,
     )
+
+
+def sweep(
+    recipe: Annotated[Path, Argument(help="A recipe with ranges under `sweep.search`.", show_default=False)],
+    out: Annotated[Path | None, Option(help="The sweep's folder. By default runs/NAME-sweep.")] = None,
+    trials: Annotated[int | None, Option(help="How many in all, counting those of an earlier call.")] = None,
+    overrides: shared.Overrides = None,
+    device: shared.Device = None,
+) -> None:
+    """Search a recipe's settings on validation data, and write the best recipe."""
+    from potstill.report.tables import Table
+
+    result = potstill.sweep(recipe, out, trials=trials, overrides=overrides or (), device=device)
+    rows = [
+        [
+            str(row["trial"]),
+            *(f"{value:.3g}" if isinstance(value, float) else str(value) for value in row["values"].values()),
+            "" if row["val_loss"] is None else f"{row['val_loss']:.4f}",
+            "best" if row is result["best"] else row["state"],
+        ]
+        for row in result["trials"]
+    ]
+    Table("Trials", ["trial", *result["best"]["values"], "validation loss", ""], rows).show()
+    say(f"Next: potstill run {result['recipe']}")
 
 
 def export(
@@ -70,7 +95,9 @@ def export(
 def _shown(work: Callable[[], dict[str, Any]], show: Callable[[dict[str, Any]], None]) -> None:
     """A failed check still has results to show."""
     try:
-        show(work())
+        result = work()
+        if speaks():
+            show(result)
     except CheckFailed as failure:
         if failure.result:
             show(failure.result)

@@ -70,6 +70,7 @@ def gate(
     root: shared.Root = None,
     empty: shared.Empty = None,
     skip_missing: shared.SkipMissing = False,
+    rooms: shared.Rooms = None,
     backend: shared.Backend = None,
     precision: shared.Precision = None,
     device: shared.Device = None,
@@ -79,7 +80,7 @@ def gate(
     from potstill.report.verdicts import gate_junit, gate_markdown, gate_tables
 
     options = shared.data_options(labels, group, root, empty, skip_missing)
-    options |= shared.running_options(backend, precision, device, threads)
+    options |= {"rooms": rooms} | shared.running_options(backend, precision, device, threads)
     result = potstill.gate(model, data, baseline=baseline, policy=policy, **options)
     for path, render in ((junit, gate_junit), (markdown, gate_markdown)):
         if path:

@@ -13,6 +13,9 @@ Model = Annotated[Path, Argument(help="A run's model folder.", show_default=Fals
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 Images = Annotated[Path | None, Option(help="A folder of photos, to time the path from files as well.")]
 
+Preset = Annotated[str | None, Option(help="fast (default without a GPU), balanced (with one) or best.")]
+Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe key. Repeatable.")]
+
 Labels = Annotated[
     list[str] | None,
     Option("--label", help="A head: COLUMN, or NAME=A,B,C for 0/1 columns. Repeatable.", rich_help_panel=_DATA),
@@ -20,6 +23,7 @@ Labels = Annotated[
 Group = Annotated[str | None, Option(help="A column whose equal values stay in one split.", rich_help_panel=_DATA)]
 Root = Annotated[Path | None, Option(help="The folder that the table's paths start from.", rich_help_panel=_DATA)]
 Empty = Annotated[str | None, Option(help="An empty multi-label cell means: none or unknown.", rich_help_panel=_DATA)]
+Rooms = Annotated[str | None, Option(help="A column of room ids, for tours.", rich_help_panel=_DATA)]
 SkipMissing = Annotated[bool, Option("--skip-missing", help="Leave out rows without a file.", rich_help_panel=_DATA)]
 
 Backend = Annotated[str | None, Option(help="onnxruntime, tensorrt, openvino or torch.", rich_help_panel=_RUNNING)]

@@ -1,4 +1,4 @@
-"""Commands that use a model: predict and evaluate, and doctor, which says what can run one."""
+"""Commands that use a model: predict and evaluate."""
 
 import sys
 import time
@@ -19,6 +19,7 @@ def predict(
     paths: Annotated[list[Path], Argument(help="Image files, or folders of them.", show_default=False)],
     out: Annotated[Path | None, Option(help="FILE.csv or FILE.jsonl. By default CSV on standard output.")] = None,
     scores: Annotated[bool, Option("--scores", help="Add a column per class.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Keep the rows that --out holds, and go on after them.")] = False,
     backend: shared.Backend = None,
     precision: shared.Precision = None,
     device: shared.Device = None,
@@ -26,10 +27,13 @@ def predict(
 ) -> None:
     """Label images: one row each, in input order."""
     from potstill.runtime.predictor import expand
+    from potstill.runtime.resuming import skip_written
     from potstill.runtime.writing import csv_writer, json_lines_writer
 
     if out and out.suffix.lower() not in (".csv", ".jsonl"):
         raise BadInput(f"--out {out} has no known format. End it with .csv or .jsonl.")
+    if resume and not out:
+        raise BadInput("--resume needs the file to go on with. Add --out FILE.")
     total = sum(1 for _ in expand(paths))
     if not total or not any(path.exists() for path in paths):
         raise BadInput(f"{paths[0]} {'holds no images' if paths[0].exists() else 'does not exist'}. Check the path.")
@@ -37,12 +41,20 @@ def predict(
     say(f"Using {predictor.runner.setup}")
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
-    started, failed = time.perf_counter(), 0
-    target = out.open("w", encoding="utf-8", errors="surrogateescape", newline="") if out else nullcontext(sys.stdout)
+    sources, as_lines, kept = expand(paths), out is not None and out.suffix.lower() == ".jsonl", 0
+    columns = predictor.columns(scores or as_lines)
+    if out and resume and out.exists():
+        kept = skip_written(out, sources, columns, as_lines)
+        say(f"Keeping {kept:,} rows")
+    started, failed, total = time.perf_counter(), 0, total - kept
+    target = (
+        out.open("a" if kept else "w", encoding="utf-8", errors="surrogateescape", newline="")
+        if out
+        else nullcontext(sys.stdout)
+    )
     with target as file, progress("Labelling", total) as advance:
-        as_lines = out is not None and out.suffix.lower() == ".jsonl"
-        write = json_lines_writer(file) if as_lines else csv_writer(file, predictor.columns(scores))
-        for row in predictor.stream(paths):
+        write = json_lines_writer(file) if as_lines else csv_writer(file, columns, header=not kept)
+        for row in predictor.stream(sources):
             write(row)
             if row["error"]:
                 failed += 1
@@ -60,11 +72,13 @@ def evaluate(
     model: shared.Model,
     data: Annotated[Path, Argument(help="Class folders or a label table.", show_default=False)],
     as_json: shared.AsJson = False,
+    report: Annotated[Path | None, Option(help="Also write FILE.html, with plots and thumbnails.")] = None,
     labels: shared.Labels = None,
     group: shared.Group = None,
     root: shared.Root = None,
     empty: shared.Empty = None,
     skip_missing: shared.SkipMissing = False,
+    rooms: shared.Rooms = None,
     backend: shared.Backend = None,
     precision: shared.Precision = None,
     device: shared.Device = None,
@@ -74,13 +88,6 @@ def evaluate(
     from potstill.report.measurements import evaluation_tables
 
     options = shared.data_options(labels, group, root, empty, skip_missing)
+    options |= {"rooms": rooms, "report": report}
     result = potstill.evaluate(model, data, **options, **shared.running_options(backend, precision, device, threads))
     shared.show(result, as_json, evaluation_tables)
-
-
-def doctor(as_json: shared.AsJson = False) -> None:
-    """List the backends that work here, and why the others do not."""
-    from potstill.api.doctor import examine
-    from potstill.report.measurements import doctor_tables
-
-    shared.show(examine(), as_json, doctor_tables)

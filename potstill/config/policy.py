@@ -1,12 +1,11 @@
 """A gate's limits. Accuracy figures are shares from 0 to 1."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from potstill.config.recipe import Settings
+from potstill.config.base import Settings, Share
 
-Share = Annotated[float, Field(ge=0, le=1)]
 HeadMetric = Literal["main", "accuracy", "micro_f1", "macro_f1", "precision", "recall"]
 ClassMetric = Literal["precision", "recall", "f1"]
 
@@ -53,6 +52,13 @@ class SpeedLimits(Settings):
     """How long to go on measuring while the result is undecided."""
 
 
+class TourLimits(Settings):
+    max_error: Share | None = None
+    """The largest share of photos that must be moved to correct the tours. The data needs `--rooms`."""
+    max_rise: Share | None = None
+    """The most that this share may exceed the baseline's."""
+
+
 class Policy(Settings):
     every_head: HeadLimits = HeadLimits()
     heads: dict[str, HeadLimits] = {}
@@ -61,3 +67,4 @@ class Policy(Settings):
     """The largest share of images whose decision may differ from the baseline's. For two exports of the same weights
     it is the precision's parity limit unless given."""
     speed: SpeedLimits = SpeedLimits()
+    tour: TourLimits = TourLimits()

@@ -1,6 +1,7 @@
 """From a source, a preset and overrides to one validated recipe."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from importlib import resources
 from pathlib import Path
 from typing import Any, get_args
@@ -13,6 +14,8 @@ from potstill.errors import BadInput, suggest
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """Dotted keys with their values, or `KEY=VALUE` texts as `--set` takes them."""
+
+_PATH_KEYS = ("source", "root", "unlabelled", "pairs", "cost_file", "backbone", "teachers")
 
 
 def is_recipe(source: Path) -> bool:
@@ -33,18 +36,22 @@ def resolve_recipe(
 ) -> Recipe:
     """Later layers win: the preset, the recipe file, the options that are set, the overrides."""
     own = _anchored(read_yaml(source), source.parent) if is_recipe(source) else {"data": {"source": source}}
-    changes = dict(overrides) if isinstance(overrides, Mapping) else dict(map(_parse_override, overrides))
+    changes = as_mapping(overrides)
     preset = str(changes.pop("preset", None) or preset or own.get("preset") or default_preset).lower()
     if preset not in get_args(Preset):
         raise BadInput(f"There is no preset {preset!r}. {suggest(preset, get_args(Preset))}")
     values = _merged(packaged_settings(preset), own) | {"preset": preset}
     for key, value in [*given(options).items(), *changes.items()]:
-        _assign(values, key, value)
+        _assign(values, key, deepcopy(value))
     return validate(Recipe, _anchored(values, Path.cwd()), str(source) if is_recipe(source) else "recipe")
 
 
 def recipe_yaml(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def as_mapping(overrides: Overrides) -> dict[str, Any]:
+    return dict(overrides) if isinstance(overrides, Mapping) else dict(map(_parse_override, overrides))
 
 
 def _parse_override(text: str) -> tuple[str, Any]:
@@ -84,11 +91,13 @@ def _place(values: Any, part: str, dotted: str) -> str | int:
 
 def _anchored(values: Any, base: Path, key: str = "") -> Any:
     """Paths made absolute, so that a resolved recipe runs from any folder."""
+    if key in ("words", "search"):
+        return values  # Their keys are the user's own, and may look like any setting.
     if isinstance(values, dict):
         return {name: _anchored(value, base, name) for name, value in values.items()}
     if isinstance(values, list | tuple):
         return [_anchored(value, base, key) for value in values]
-    if isinstance(values, str | Path) and key in ("source", "root", "unlabelled", "backbone", "teachers"):
+    if isinstance(values, str | Path) and key in _PATH_KEYS:
         path = base / Path(values).expanduser()
         if key not in ("backbone", "teachers") or (str(values) and path.is_dir()):
             # Only the folder is resolved: a table that is a link keeps its images beside the link.

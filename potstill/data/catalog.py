@@ -1,17 +1,18 @@
 """Images with their splits, groups and per-head targets."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from potstill.config import DataSettings
+from potstill.config import DataSettings, HeadSettings, TableSettings
 from potstill.data.fingerprints import copies_any, copy_sets
 from potstill.data.images import find_images
-from potstill.data.labels import UNKNOWN, read_labels
+from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, UNKNOWN, read_labels
 from potstill.data.photos import Photos, scan
+from potstill.data.rooms import NO_ROOM, read_rooms
 from potstill.data.splits import LEFT_OUT, SPLITS, TEST, TRAIN, assign_splits, given_splits, tie_together
 from potstill.data.tables import Table, read_table
 from potstill.errors import BadInput, CannotMeasure, some
@@ -30,6 +31,11 @@ class Catalog:
     groups: np.ndarray
     """Images that share a number are not independent: one listing, or copies of one photo."""
     splits: np.ndarray
+    listings: np.ndarray
+    """A number per value of the group column. Unlike groups, listings are not tied together by copies."""
+    rooms: np.ndarray
+    """A number that the photos of one room share, or `NO_ROOM`."""
+    model_labelled: np.ndarray
     notes: list[str] = field(default_factory=list)
     """What was left out or looks odd, for the user to read."""
 
@@ -38,7 +44,15 @@ class Catalog:
 
     def take(self, rows: np.ndarray) -> "Catalog":
         targets = {name: values[rows] for name, values in self.targets.items()}
-        return Catalog(self.photos.take(rows), self.heads, targets, self.groups[rows], self.splits[rows], self.notes)
+        columns = (self.groups, self.splits, self.listings, self.rooms, self.model_labelled)
+        groups, splits, listings, rooms, by_model = (values[rows] for values in columns)
+        return Catalog(
+            self.photos.take(rows), self.heads, targets, groups, splits, listings, rooms, by_model, self.notes
+        )
+
+    def in_content_order(self) -> "Catalog":
+        """Sorting the table or renaming files then changes neither a result nor the store's keys."""
+        return self.take(np.argsort(self.photos.fingerprints["id"], kind="stable"))
 
     def split(self, name: str) -> "Catalog":
         return self.take(np.flatnonzero(self.splits == SPLITS[name]))
@@ -47,62 +61,75 @@ class Catalog:
         heads = tuple(head for head in self.heads if head.name in names)
         return replace(self, heads=heads, targets={head.name: self.targets[head.name] for head in heads})
 
+    def with_head(self, head: Head, targets: np.ndarray) -> "Catalog":
+        return replace(self, heads=(*self.heads, head), targets=self.targets | {head.name: targets})
+
     def labelled(self) -> "Catalog":
         known = [(targets != UNKNOWN).any(axis=1) for targets in self.targets.values()]
         return self.take(np.flatnonzero(np.any(known, axis=0)))
 
     def digest(self) -> str:
         """Covers image content, labels, groups and splits, but no file name or date."""
-        groups = np.unique(self.groups, return_index=True, return_inverse=True)
-        arrays = [self.photos.fingerprints["id"], self.splits, groups[1][groups[2]], *self.targets.values()]
-        return make_key(self.heads, [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays])
+        arrays = [self.photos.fingerprints["id"], self.splits, first_of_kind(self.groups), *self.targets.values()]
+        return make_key(self.heads, self.photos.pad, [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays])
 
 
-def training_catalog(settings: DataSettings, store: Store) -> Catalog:
-    catalog = split_catalog(settings, store, ())
-    _check_trainable(catalog, settings.source)
-    return catalog
+def first_of_kind(numbers: np.ndarray) -> np.ndarray:
+    """For each number, where it first occurs: the same grouping gives the same array, however it was numbered."""
+    _, first, kind = np.unique(numbers, return_index=True, return_inverse=True)
+    return first[kind]
 
 
-def split_catalog(settings: DataSettings, store: Store, model_heads: Sequence[Head]) -> Catalog:
-    catalog, group_names = _read(settings, store, model_heads)
+def split_catalog(
+    settings: DataSettings,
+    store: Store,
+    model_heads: Sequence[Head] = (),
+    rules: Mapping[str, HeadSettings] | None = None,
+) -> Catalog:
+    catalog, group_names, _ = read_catalog(settings, store, model_heads, rules, settings.pad)
     splits = assign_splits(group_names, catalog.groups, catalog.splits, settings.val_share, settings.test_share)
     if leaks := [str(catalog.photos.paths[row]) for row in np.flatnonzero(splits == LEFT_OUT).tolist()]:
         catalog.notes.append(
             f"The given splits leak: {len(leaks)} images copy, or share a group with, an image in a later split, "
             f"and are left out: {some(leaks, 3)}"
         )
-    # In content order, so that sorting the table or renaming files changes neither the result nor the store's keys.
-    order = np.argsort(catalog.photos.fingerprints["id"], kind="stable")
-    return replace(catalog, splits=splits).take(order[splits[order] != LEFT_OUT])
+    return replace(catalog, splits=splits).take(np.flatnonzero(splits != LEFT_OUT)).in_content_order()
 
 
-def unlabelled_photos(folders: Sequence[Path], catalog: Catalog, store: Store) -> Photos:
-    """More images for the student, without copies of the catalog's own."""
+def folder_photos(folders: Sequence[Path], store: Store, notes: list[str]) -> Photos:
     paths: list[Path] = []
     for folder in folders:
         found = list(find_images(folder)) if folder.is_dir() else []
         if not found:
-            raise BadInput(f"{folder} is not a folder with images. Give --unlabelled a folder of photos.")
+            raise BadInput(f"{folder} is not a folder with images. Give a folder of photos.")
         paths += found
     photos, problems = scan(paths, store)
-    _note_unreadable(paths, problems, catalog.notes)
+    _note_unreadable(paths, problems, notes)
+    return photos
+
+
+def unlabelled_photos(folders: Sequence[Path], catalog: Catalog, store: Store) -> Photos:
+    """More images for the student, without copies of the catalog's own."""
+    photos = folder_photos(folders, store, catalog.notes)
     held_out = copies_any(photos.fingerprints, catalog.photos.fingerprints[catalog.splits != TRAIN])
     if held_out.any():
         catalog.notes.append(f"{held_out.sum()} unlabelled images copy a held-out image, and are left out.")
     ids, first = np.unique(photos.fingerprints["id"], return_index=True)
-    return photos.take(first[~held_out[first] & ~np.isin(ids, catalog.photos.fingerprints["id"])])
+    return replace(photos, pad=catalog.photos.pad).take(
+        first[~held_out[first] & ~np.isin(ids, catalog.photos.fingerprints["id"])]
+    )
 
 
 def unseen_catalog(
     settings: DataSettings, store: Store, heads: Sequence[Head], seen: np.ndarray
 ) -> tuple[Catalog, int]:
     """The images that can judge a finished model, and how many were left out because it has seen them."""
-    catalog, _ = _read(settings, store, heads)
+    catalog = read_catalog(settings, store, heads, pad=settings.pad)[0]
     tainted = np.isin(catalog.groups, catalog.groups[copies_any(catalog.photos.fingerprints, seen)])
     wanted = catalog.splits == TEST if (catalog.splits == TEST).any() else np.ones(len(catalog), bool)
     left_out = int((wanted & tainted).sum())
-    catalog = catalog.take(np.flatnonzero(wanted & ~tainted)).labelled()
+    known = [catalog.rooms != NO_ROOM, *((targets != UNKNOWN).any(axis=1) for targets in catalog.targets.values())]
+    catalog = catalog.take(np.flatnonzero(wanted & ~tainted & np.any(known, axis=0)))
     if not len(catalog):
         raise CannotMeasure(
             f"{settings.source} has no labelled image that is new to the model ({left_out} were used in training or "
@@ -111,21 +138,40 @@ def unseen_catalog(
     return catalog, left_out
 
 
-def _read(settings: DataSettings, store: Store, model_heads: Sequence[Head]) -> tuple[Catalog, list[str]]:
+def read_catalog(
+    settings: TableSettings,
+    store: Store,
+    model_heads: Sequence[Head] = (),
+    rules: Mapping[str, HeadSettings] | None = None,
+    pad: bool = False,
+) -> tuple[Catalog, list[str], list[tuple[Path, str]]]:
+    """The readable images with the splits that the data gives, their groups by name, and why the others fail."""
     table = read_table(settings.source, settings.root)
-    heads, targets = read_labels(table, settings, model_heads)
-    splits = given_splits(table)
+    heads, targets = read_labels(table, settings, model_heads, rules)
+    splits, blank = given_splits(table), [""] * len(table.paths)
+    listed = list(map(name_key, table.columns[table.require(settings.group)])) if settings.group else blank
+    rooms = read_rooms(table, settings, listed)
+    labellers = table.columns.get(table.find(LABELLED_BY_COLUMN) or "", blank)
+    by_model = np.array([name_key(cell).startswith(BY_MODEL) for cell in labellers])
     if not settings.skip_missing:
         _require_files(table)
     photos, problems = scan(table.paths, store)
     notes: list[str] = []
     _note_unreadable(table.paths, problems, notes)
     rows = np.array([row for row in range(len(table.paths)) if row not in problems])
-    cells = table.columns[table.require(settings.group)] if settings.group else [""] * len(splits)
-    group_names = [name_key(cells[row]) or image for row, image in zip(rows, photos.ids, strict=True)]
-    groups = tie_together(group_names, copy_sets(photos.fingerprints))
+    if by_model.any():
+        notes.append(
+            f"{by_model.sum():,} of {len(by_model):,} images are model-labelled. Scores on them measure agreement "
+            "with that model, not accuracy."
+        )
+    group_names = [listed[row] or image for row, image in zip(rows, photos.ids, strict=True)]
+    groups, rooms = tie_together(group_names, copy_sets(photos.fingerprints)), rooms[rows]
+    groups = tie_together(groups, np.where(rooms == NO_ROOM, len(table.paths) + np.arange(len(rows)), rooms))
+    listings = np.unique(listed, return_inverse=True)[1][rows]
     targets = {name: values[rows] for name, values in targets.items()}
-    return Catalog(photos, heads, targets, groups, splits[rows], notes), group_names
+    photos = replace(photos, pad=pad)
+    catalog = Catalog(photos, heads, targets, groups, splits[rows], listings, rooms, by_model[rows], notes)
+    return catalog, group_names, [(table.paths[row], cause) for row, cause in sorted(problems.items())]
 
 
 def _require_files(table: Table) -> None:
@@ -146,8 +192,7 @@ def _note_unreadable(paths: Sequence[Path], problems: dict[int, str], notes: lis
         notes.append(f"{len(named)} of {len(paths)} images cannot be read, and are left out: {some(named, 50)}")
 
 
-def _check_trainable(catalog: Catalog, source: Path) -> None:
-    train, val = catalog.split("train"), catalog.split("val")
+def check_classes(catalog: Catalog, source: Path) -> None:
     for head in catalog.heads:
         examples = (catalog.targets[head.name] == 1).sum(axis=0)
         present = [name for name, count in zip(head.classes, examples, strict=True) if count]
@@ -159,6 +204,12 @@ def _check_trainable(catalog: Catalog, source: Path) -> None:
                 f"{source}: {head.name!r} has {len(present)} different values in {examples.sum()} rows, so it holds "
                 "ids or numbers rather than classes. Name a column of classes with --label."
             )
+
+
+def check_trainable(catalog: Catalog, source: Path) -> None:
+    check_classes(catalog, source)
+    train, val = catalog.split("train"), catalog.split("val")
+    for head in catalog.heads:
         for name, part in (("training", train), ("validation", val)):
             if not (part.targets[head.name] != UNKNOWN).any():
                 raise BadInput(

@@ -1,5 +1,6 @@
 """The one path from an image file to pixels. Training, export checks and serving all call `decode`."""
 
+import base64
 import io
 import os
 import struct
@@ -37,17 +38,18 @@ _UPRIGHT = {
 }
 # A reduced picture may fall an eighth short of the model's size, which lets typical photos skip a whole scale.
 _LEAST_SHARE_OF_SIZE = 7 / 8
+_PADDING = (128, 128, 128)
 
 # Pillow's own limit refuses a 200-megapixel phone photo, although a JPEG is never decoded at that size here.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
-def decode(source: ImageSource, size: int) -> np.ndarray:
-    """The upright RGB picture, stretched to (size, size, 3) uint8. Raises `UnreadableImage`."""
+def decode(source: ImageSource, size: int, pad: bool = False) -> np.ndarray:
+    """The upright RGB picture, stretched or padded to (size, size, 3) uint8. Raises `UnreadableImage`."""
     if isinstance(source, str | os.PathLike):
         source = read(source)
-    return resize(unpack(source, size), size)
+    return resize(unpack(source, size), size, pad)
 
 
 def read(path: str | os.PathLike[str]) -> bytes:
@@ -79,8 +81,26 @@ def unpack(source: bytes | Image.Image | np.ndarray, size: int) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def resize(image: Image.Image, size: int) -> np.ndarray:
-    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
+def resize(image: Image.Image, size: int, pad: bool = False) -> np.ndarray:
+    if not pad:
+        return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
+    width, height = (max(1, round(size * side / max(image.size))) for side in image.size)
+    square = Image.new("RGB", (size, size), _PADDING)
+    square.paste(image.resize((width, height), Image.Resampling.BILINEAR), ((size - width) // 2, (size - height) // 2))
+    return np.asarray(square)
+
+
+def reduced_jpeg(path: str | os.PathLike[str], size: int, quality: int) -> bytes:
+    """The upright picture with no side longer than `size`, and without its metadata."""
+    image, file = unpack(read(path), size), io.BytesIO()
+    image.thumbnail((size, size))
+    image.info = {}
+    image.save(file, "JPEG", quality=quality)
+    return file.getvalue()
+
+
+def data_address(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def find_images(folder: Path) -> Iterator[Path]:

@@ -2,28 +2,31 @@
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from potstill.config import DataSettings
+from potstill.config import HeadSettings, TableSettings
 from potstill.data.tables import FOLDER_COLUMN, SPLIT_COLUMN, Table
 from potstill.errors import BadInput, some, suggest
-from potstill.spec import INPUT_NAME, Head, name_key
+from potstill.spec import EMBEDDING_NAME, INPUT_NAME, Head, name_key
 
 UNKNOWN = -1
 """In a target array: nobody said whether this class applies. Known cells are 0 or 1."""
 
 NO_CLASS, NOT_LABELLED = "-", "?"
 MAX_CLASSES = 20_000
+LABELLED_BY_COLUMN, BY_MODEL = "labelled_by", "model"
+"""A cell of this column that starts with this word marks its row as model-labelled."""
 
-_FLAGS = {
+FLAGS = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), 1),
     **dict.fromkeys(("0", "0.0", "0,0", "false", "no", NO_CLASS), 0),
     NOT_LABELLED: UNKNOWN,
 }
-_RESERVED_NAMES = ("path", "error", INPUT_NAME)
+_RESERVED_NAMES = ("path", "error", INPUT_NAME, EMBEDDING_NAME)
+_MODEL_LABEL_COLUMNS = (LABELLED_BY_COLUMN, "confidence", "review")
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,15 @@ class _Choice:
 
 
 def read_labels(
-    table: Table, settings: DataSettings, model_heads: Sequence[Head] = ()
+    table: Table,
+    settings: TableSettings,
+    model_heads: Sequence[Head] = (),
+    rules: Mapping[str, HeadSettings] | None = None,
 ) -> tuple[tuple[Head, ...], dict[str, np.ndarray]]:
     """Heads and their (rows, classes) targets. A model's heads fix kinds and class order; other classes come last."""
-    taken = {table.find(SPLIT_COLUMN), table.require(settings.group) if settings.group else None}
+    taken = {table.find(SPLIT_COLUMN), *(table.require(name) for name in (settings.group, settings.rooms) if name)}
+    if table.find(LABELLED_BY_COLUMN):
+        taken |= {column for column in table.columns if name_key(column).endswith(_MODEL_LABEL_COLUMNS)}
     candidates = [column for column in table.columns if column not in taken and any(table.columns[column])]
     choices = [_parse_choice(table, label) for label in settings.labels]
     if model_heads:
@@ -47,11 +55,63 @@ def read_labels(
     choices = choices or [_only_choice(table, candidates, settings)]
     names = [choice.name for choice in choices]
     for name in names:
-        if name_key(name) in _RESERVED_NAMES or names.count(name) > 1:
+        if name_key(name) in _RESERVED_NAMES or list(map(name_key, names)).count(name_key(name)) > 1:
             raise BadInput(f"A head cannot be named {name!r}: the name is taken. Rename it with --label NEW={name}.")
     known = {head.name: head for head in model_heads}
-    read = [(_read_flags if c.flags else _read_names)(table, c, settings.empty, known.get(c.name)) for c in choices]
-    return tuple(head for head, _ in read), {head.name: targets for head, targets in read}
+    parents = {name_key(name): rule for name, rule in (rules or {}).items()} | {
+        name_key(head.name): HeadSettings(parent=head.parent, when=list(head.when)) for head in model_heads
+    }
+    by_key = {name_key(choice.name): choice for choice in choices}
+    read: dict[str, tuple[Head, np.ndarray]] = {}
+    ruled_out: dict[str, np.ndarray] = {}
+
+    def read_head(key: str, below: tuple[str, ...] = ()) -> tuple[Head, np.ndarray]:
+        if key in below:
+            raise BadInput(f"The head {by_key[key].name!r} depends on itself. Correct `parent` under `heads`.")
+        if key not in read:
+            choice, rule, link = by_key[key], parents.get(key, HeadSettings()), {}
+            ruled_out[key], above = np.zeros(len(table.paths), bool), name_key(rule.parent or "")
+            if above in by_key:
+                parent, targets = read_head(above, (*below, key))
+                columns = _parent_columns(choice.name, parent, rule.when)
+                ruled_out[key] = (targets[:, columns] == 0).all(axis=1) | ruled_out[above]
+                link = {"parent": parent.name, "when": tuple(parent.classes[at] for at in columns)}
+            elif above and not model_heads:
+                raise BadInput(
+                    f"{table.source}: {choice.name!r} depends on {rule.parent!r}, which is no head of this table. "
+                    f"{suggest(str(rule.parent), names)}"
+                )
+            reader, eligible = _read_flags if choice.flags else _read_names, _unlabel(table, choice, ruled_out[key])
+            head, targets = reader(eligible, choice, settings.empty, known.get(choice.name))
+            read[key] = head.model_copy(update=link), targets
+        return read[key]
+
+    found = [read_head(key) for key in by_key]
+    return tuple(head for head, _ in found), {head.name: targets for head, targets in found}
+
+
+def label_text(head: Head, targets: np.ndarray) -> str:
+    """One image's targets as a table's cell would give them."""
+    names = [head.classes[at] for at in np.flatnonzero(targets == 1)]
+    return "|".join(names) or (NOT_LABELLED if (targets == UNKNOWN).all() else NO_CLASS)
+
+
+def _parent_columns(name: str, parent: Head, when: Sequence[str]) -> list[int]:
+    for label in when:
+        if name_key(label) not in parent.positions():
+            raise BadInput(
+                f"heads.{name}.when names {label!r}, which {parent.name!r} lacks. {suggest(label, parent.classes)}"
+            )
+    return parent.columns(when)
+
+
+def _unlabel(table: Table, choice: _Choice, rows: np.ndarray) -> Table:
+    """Whatever stands in a cell to which the head does not apply, such as `n/a`, must not become a class."""
+    changed = {
+        column: [NOT_LABELLED if out else cell for cell, out in zip(table.columns[column], rows.tolist(), strict=True)]
+        for column in choice.columns
+    }
+    return replace(table, columns=table.columns | changed)
 
 
 def _parse_choice(table: Table, label: str) -> _Choice:
@@ -63,10 +123,10 @@ def _parse_choice(table: Table, label: str) -> _Choice:
 
 
 def _holds_flags(table: Table, column: str) -> bool:
-    return all(not cell or cell.lower() in _FLAGS for cell in set(table.columns[column]))
+    return all(not cell or cell.lower() in FLAGS for cell in set(table.columns[column]))
 
 
-def _only_choice(table: Table, candidates: list[str], settings: DataSettings) -> _Choice:
+def _only_choice(table: Table, candidates: list[str], settings: TableSettings) -> _Choice:
     if not candidates:
         raise BadInput(f"{table.source} has no label column. Add one beside the path column.")
     if len(candidates) == 1:
@@ -155,7 +215,7 @@ def _read_flags(table: Table, choice: _Choice, empty: str | None, model_head: He
     targets = np.full((len(table.paths), len(head.classes)), UNKNOWN, np.int8)
     positions = head.positions()
     for column in choice.columns:
-        values = _FLAGS | {"": _empty_value(table, column, empty)}
+        values = FLAGS | {"": _empty_value(table, column, empty)}
         for row, cell in enumerate(table.columns[column]):
             if cell.lower() not in values:
                 raise BadInput(f"{table.where(row)}: {column!r} is {cell!r}. Write 0, 1, or ? for not labelled.")

@@ -22,19 +22,26 @@ _CHUNK = 16
 class Photos:
     paths: Sequence[Path]
     fingerprints: np.ndarray
+    pad: bool = False
+    """Whether they are made square by padding instead of stretching."""
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __add__(self, other: "Photos") -> "Photos":
-        return Photos([*self.paths, *other.paths], np.concatenate([self.fingerprints, other.fingerprints]))
+        return Photos([*self.paths, *other.paths], np.concatenate([self.fingerprints, other.fingerprints]), self.pad)
 
     @cached_property
     def ids(self) -> list[str]:
         return self.fingerprints["id"].astype(str).tolist()
 
+    @property
+    def decoding(self) -> tuple[object, ...]:
+        """What their pixels depend on besides content and size, for store keys."""
+        return (DECODER_VERSION, "padded") if self.pad else (DECODER_VERSION,)
+
     def take(self, rows: np.ndarray) -> "Photos":
-        return Photos([self.paths[row] for row in rows], self.fingerprints[rows])
+        return Photos([self.paths[row] for row in rows], self.fingerprints[rows], self.pad)
 
     def first_pixels(self, count: int, size: int, store: Store) -> np.ndarray:
         """Of at most `count` photos, without decoding the others."""
@@ -44,12 +51,12 @@ class Photos:
         ids = self.ids
 
         def decode_chunk(rows: list[int]) -> np.ndarray:
-            return np.stack([decode(_read_unchanged(self.paths[row], ids[row]), size) for row in rows])
+            return np.stack([decode(_read_unchanged(self.paths[row], ids[row]), size, self.pad) for row in rows])
 
         def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
             return parallel_map(decode_chunk, chunks(missing, _CHUNK))
 
-        return store.rows("pixels", make_key(DECODER_VERSION, size), ids, compute, f"Decoding at {size} px")
+        return store.rows("pixels", make_key(*self.decoding, size), ids, compute, f"Decoding at {size} px")
 
 
 def scan(paths: Sequence[Path], store: Store) -> tuple[Photos, dict[int, str]]:

@@ -26,7 +26,7 @@ def given_splits(table: Table) -> np.ndarray:
     return splits
 
 
-def tie_together(group_names: Sequence[str], copies: np.ndarray) -> np.ndarray:
+def tie_together(group_names: Sequence[str] | np.ndarray, copies: np.ndarray) -> np.ndarray:
     """A number per image, shared by images that are linked through a group or through copies."""
     _, groups = np.unique(group_names, return_inverse=True)
     count = groups.max() + 1

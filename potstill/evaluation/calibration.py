@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import expit, log_softmax, softmax
+from scipy.special import expit, log_softmax, logit, softmax
 
-from potstill.predictions import Predictions
+from potstill.config import HeadSettings
+from potstill.errors import CannotMeasure
+from potstill.predictions import Predictions, decide
 from potstill.spec import Head
 
 _THRESHOLDS = np.arange(2, 99) / 100
@@ -74,13 +76,46 @@ def calibrate(
     return tuple(fitted)
 
 
+def with_rule(head: Head, rule: HeadSettings | None, scores: np.ndarray, targets: np.ndarray) -> Head:
+    """The head with a pinned threshold, or with the lowest that reaches a precision on these validation scores."""
+    if rule is None or (rule.threshold is None and rule.precision is None):
+        return head
+    cut = rule.threshold
+    if rule.precision is not None:
+        candidates = (targets >= 0) & (head.multi or decide(head, scores))
+        order = np.argsort(-scores[candidates], kind="stable")
+        ranked, right = scores[candidates][order], targets[candidates][order]
+        precisions = right.cumsum() / np.arange(1, len(right) + 1)
+        # Equal scores pass a threshold together.
+        ends = np.flatnonzero(np.append(ranked[1:] < ranked[:-1], True))
+        if not (precisions[ends] >= rule.precision).any():
+            raise CannotMeasure(
+                f"No threshold gives {head.name!r} a precision of {rule.precision:g} on validation data; the best is "
+                f"{precisions[ends].max():.3f}. Lower heads.{head.name}.precision and run again: the training is kept."
+            )
+        last = ends[precisions[ends] >= rule.precision][-1]
+        cut = float(ranked[last : last + 2].sum() / 2) if last + 1 < len(ranked) or head.multi else 0.0
+    return head.model_copy(update={"threshold" if head.multi else "abstain_below": cut})
+
+
+def uncalibrated(head: Head, scores: np.ndarray) -> np.ndarray:
+    """The probabilities that the head would give with a temperature of 1."""
+    scores = scores.astype(np.float64).clip(1e-30, 1 - 1e-9)
+    return expit(head.temperature * logit(scores)) if head.multi else softmax(head.temperature * np.log(scores), axis=1)
+
+
+def count_from(values: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """How many values reach each threshold."""
+    return len(values) - np.searchsorted(np.sort(values), thresholds)
+
+
 def _best_threshold(scores: np.ndarray, targets: np.ndarray) -> float:
     """The threshold of highest micro-F1; of several that tie, the middle one."""
-
-    def count_from(values: np.ndarray) -> np.ndarray:
-        return len(values) - np.searchsorted(np.sort(values), _THRESHOLDS)
-
     positives = scores[targets == 1]
-    f1 = 2 * count_from(positives) / np.maximum(1, count_from(scores[targets >= 0]) + len(positives))
+    f1 = (
+        2
+        * count_from(positives, _THRESHOLDS)
+        / np.maximum(1, count_from(scores[targets >= 0], _THRESHOLDS) + len(positives))
+    )
     best = _THRESHOLDS[f1 == f1.max()]
     return float(best[len(best) // 2])

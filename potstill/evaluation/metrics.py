@@ -1,4 +1,4 @@
-"""Metrics on `Predictions`. Those that come from counting decisions also have intervals, which resample groups."""
+"""Metrics on `Predictions`. Their intervals resample groups."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,12 @@ import numpy as np
 from scipy.sparse import csr_array, hstack
 
 from potstill.data.catalog import Catalog
+from potstill.evaluation.ranking import ranking_metrics
 from potstill.predictions import Predictions
 from potstill.spec import Head
 
 CONFIDENCE = 0.95
-_DRAWS = 4000
+_DRAWS, _RANKING_DRAWS = 4000, 200
 _MOST_WEIGHTS_AT_ONCE = 2**23
 _CALIBRATION_BINS = 15
 
@@ -31,11 +32,23 @@ def _recall(hits: np.ndarray, _: np.ndarray, missed: np.ndarray) -> np.ndarray:
     return _ratio(hits.sum(-1), (hits + missed).sum(-1))
 
 
+def _macro(by_class: Formula) -> Formula:
+    """The mean over the classes that have images."""
+
+    def mean(hits: np.ndarray, extra: np.ndarray, missed: np.ndarray) -> np.ndarray:
+        present = hits + missed > 0
+        return _ratio((by_class(hits, extra, missed) * present).sum(-1), present.sum(-1))
+
+    return mean
+
+
 # Each takes true positives, false positives and false negatives, with classes along the last axis.
 COUNTED: dict[str, Formula] = {
     "accuracy": _recall,
     "micro_f1": lambda hits, extra, missed: _f1(hits.sum(-1), extra.sum(-1), missed.sum(-1)),
-    "macro_f1": lambda hits, extra, missed: _ratio(_f1(hits, extra, missed).sum(-1), (hits + missed > 0).sum(-1)),
+    "macro_f1": _macro(_f1),
+    "macro_precision": _macro(lambda hits, extra, _: _ratio(hits, hits + extra)),
+    "macro_recall": _macro(lambda hits, _, missed: _ratio(hits, hits + missed)),
     "precision": lambda hits, extra, _: _ratio(hits.sum(-1), (hits + extra).sum(-1)),
     "recall": _recall,
 }
@@ -97,49 +110,60 @@ class Outcomes:
         return float(COUNTED[metric](*(cells.sum(axis=0) for cells in self.cells())))
 
     def estimate(self, metric: str) -> Estimate:
-        return _with_interval(self.counted(metric), _resampled(metric, [self])[0])
+        return _with_interval(self.counted(metric), COUNTED[metric](*_resampled([self], "macro" in metric)[0]))
 
     def drop_to(self, other: "Outcomes", metric: str) -> Estimate:
         """How much lower `other` scores on the same images, with the paired interval."""
-        own, theirs = _resampled(metric, [self, other])
+        own, theirs = (COUNTED[metric](*counts) for counts in _resampled([self, other], "macro" in metric))
         return _with_interval(self.counted(metric) - other.counted(metric), own - theirs)
 
     def coverage(self) -> float:
         """The share of images that get a label."""
         return float(self.decisions.any(axis=1).mean())
 
-    def calibration_error(self) -> float:
-        """The expected gap between confidence and being right: of the answer, or of each label if there are several."""
+    def reliability(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """By bin of confidence: the answers in it, their summed confidence, and how many are right.
+
+        Each label of a multi-label head counts as an answer.
+        """
         counted = self.targets >= 0 if self.head.multi else self.decisions
         scores, right = np.nan_to_num(self.scores[counted]), self.targets[counted]
         bins = np.minimum((scores * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
-        return float(np.abs(np.bincount(bins, scores - right)).sum() / max(1, len(scores)))
+        return np.bincount(bins), np.bincount(bins, scores), np.bincount(bins, right)
 
-    def ranking(self) -> dict[str, float | None]:
-        """Means over the classes that have both positive and negative images."""
-        from sklearn.metrics import average_precision_score, roc_auc_score
+    def calibration_error(self) -> float:
+        """The expected gap between confidence and being right."""
+        answers, confidence, right = self.reliability()
+        return float(np.abs(confidence - right).sum() / max(1, answers.sum()))
 
-        pairs = [
-            (targets[targets >= 0], np.nan_to_num(scores[targets >= 0]))
-            for targets, scores in zip(self.targets.T, self.scores.T, strict=True)
-            if (targets == 1).any() and (targets == 0).any()
-        ]
-        scorers = {"map": average_precision_score, "auroc": roc_auc_score}
-        return {name: float(np.mean([score(*p) for p in pairs])) if pairs else None for name, score in scorers.items()}
+    def ranking(self) -> dict[str, Estimate]:
+        groups = np.unique(self.groups, return_inverse=True)[1]
+        weights = np.random.default_rng(0).standard_exponential((groups.max() + 1, 1 + _RANKING_DRAWS), np.float32)
+        weights[:, 0] = 1
+        found = ranking_metrics(self.scores, self.targets, groups, weights.clip(1e-6))
+        return {metric: _with_interval(float(values[0]), values[1:]) for metric, values in found.items()}
 
     def headline(self) -> dict[str, Any]:
         metric = self.head.main_metric
         return {"metric": metric, "images": len(self), **vars(self.estimate(metric))}
 
     def details(self) -> dict[str, Any]:
+        counts, (draws,) = [cells.sum(axis=0) for cells in self.cells()], _resampled([self], by_class=True)
+        by_class = {key: COUNTED[metric](*(own[:, None] for own in counts)) for key, metric in PER_CLASS.items()}
         classes = {
-            name: {"support": int(support)}
-            | {key: self.of_classes([at]).counted(metric) if support else None for key, metric in PER_CLASS.items()}
-            for at, (name, support) in enumerate(zip(self.head.classes, self.support, strict=True))
+            name: {"support": support} | {key: float(own[at]) if support else None for key, own in by_class.items()}
+            for at, (name, support) in enumerate(zip(self.head.classes, self.support.tolist(), strict=True))
         }
-        scored = {"calibration_error": self.calibration_error(), "coverage": self.coverage(), **self.ranking()}
-        counted = {metric: self.counted(metric) for metric in counted_metrics(self.head)}
-        return self.headline() | {"metrics": counted | scored, "classes": classes}
+        metrics = [metric for metric in COUNTED if metric != "accuracy" or not self.head.multi]
+        estimates = {
+            m: _with_interval(float(COUNTED[m](*counts)), COUNTED[m](*draws)) for m in metrics
+        } | self.ranking()
+        values = {m: estimates[m].value if m in estimates else None for m in (*metrics, "map", "auroc")}
+        return self.headline() | {
+            "metrics": values | {"calibration_error": self.calibration_error(), "coverage": self.coverage()},
+            "intervals": {metric: [estimate.low, estimate.high] for metric, estimate in estimates.items()},
+            "classes": classes,
+        }
 
 
 def _with_interval(value: float, draws: np.ndarray) -> Estimate:
@@ -147,8 +171,16 @@ def _with_interval(value: float, draws: np.ndarray) -> Estimate:
     return Estimate(value, min(value, float(low)), max(value, float(high)))
 
 
-def _resampled(metric: str, models: Sequence[Outcomes]) -> list[np.ndarray]:
-    """The Bayesian bootstrap over groups, with the same draws for each model.
+def share_estimate(parts: np.ndarray, wholes: np.ndarray) -> Estimate:
+    """The share that all parts are of all wholes. Each pair of a part and its whole is one group."""
+    random = np.random.default_rng(0)
+    weights, doubt = random.standard_exponential((_DRAWS, len(parts)), np.float32), random.gamma(0.5, size=(2, _DRAWS))
+    draws = (weights @ parts + doubt[0]) / (weights @ wholes + doubt.sum(axis=0))
+    return _with_interval(float(parts.sum() / wholes.sum()), draws)
+
+
+def _resampled(models: Sequence[Outcomes], by_class: bool) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Hits, extra and missed labels from the Bayesian bootstrap over groups, with the same draws for each model.
 
     Half an image that is right and half a one that is wrong are added, the other way round for a second model.
     This is Jeffreys' prior: without it, a few images with no mistake would give an interval of zero width.
@@ -158,13 +190,13 @@ def _resampled(metric: str, models: Sequence[Outcomes]) -> list[np.ndarray]:
     members = csr_array((np.ones(len(groups), np.float32), (groups, np.arange(len(groups)))))
     supported = (models[0].support > 0) / max(1, int((models[0].support > 0).sum()))
     cells = [cells for model in models for cells in model.cells()]
-    if metric != "macro_f1":
+    if not by_class:
         cells, supported = [values.sum(axis=1, keepdims=True) for values in cells], np.ones(1)
     counts = (members @ hstack([csr_array(values).astype(np.float32) for values in cells])).T
     parts = np.array_split(np.arange(_DRAWS), 1 + _DRAWS * members.shape[0] // _MOST_WEIGHTS_AT_ONCE)
     totals = np.hstack([counts @ random.standard_exponential((members.shape[0], len(p)), np.float32) for p in parts])
     doubt = random.gamma(0.5, size=(2, _DRAWS, 1)) * supported
     return [
-        COUNTED[metric](hits.T + doubt[at], extra.T + doubt[1 - at], missed.T + doubt[1 - at])
+        (hits.T + doubt[at], extra.T + doubt[1 - at], missed.T + doubt[1 - at])
         for at, (hits, extra, missed) in enumerate(totals.reshape(len(models), 3, len(supported), _DRAWS))
     ]

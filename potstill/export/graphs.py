@@ -8,7 +8,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from potstill.progress import progress
 from potstill.runtime.onnx_cpu import cpu_session
-from potstill.spec import INPUT_NAME
+from potstill.spec import EMBEDDING_NAME, INPUT_NAME
 
 Rounding = Callable[[NodeProto, int, str], Sequence[NodeProto]]
 """Given a node, the position of one of its inputs and a new tensor's name: the nodes that round that input into it."""
@@ -79,9 +79,11 @@ def _rank_by_harm(
     probe.graph.input.extend(helper.make_tensor_value_info(f"switch/{part}", TensorProto.BOOL, []) for part in parts)
     session = cpu_session(probe.SerializeToString())
 
+    heads = [output.name for output in model.graph.output if output.name != EMBEDDING_NAME]
+
     def log_odds(rounded_part: str | None) -> np.ndarray:
         switches = {f"switch/{part}": np.array(part == rounded_part) for part in parts}
-        scores = np.hstack(session.run(None, {INPUT_NAME: pixels, **switches})).clip(1e-6, 1 - 1e-6)
+        scores = np.hstack(session.run(heads, {INPUT_NAME: pixels, **switches})).clip(1e-6, 1 - 1e-6)
         return np.log(scores / (1 - scores))
 
     exact, harm = log_odds(None), {}

@@ -31,7 +31,9 @@ def int8_attempts(
     near_overflow = nodes_near_overflow(model, pixels) if for_tensorrt else set()
     # The heads and the first layer are a sliver of the work, and the most sensitive.
     names = [
-        node.name for node in products[1:] if not node.name.startswith("heads.") and node.name not in near_overflow
+        node.name
+        for node in products[1:]
+        if not node.name.startswith(("heads.", "same_room")) and node.name not in near_overflow
     ]
     largest = peaks(model, pixels[:_BATCH])
 

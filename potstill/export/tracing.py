@@ -44,8 +44,8 @@ def export_fp32(served: Served, spec: ModelSpec, path: Path) -> None:
     if isinstance(model.graph.inputs[0].shape[0], int):
         raise CannotMeasure("This student's code fixes the batch size when it is exported. Choose another backbone.")
     _name_after_layers(model.graph)
-    for output, head in zip(model.graph.outputs, spec.heads, strict=True):
-        output.name = head.name
+    for output, name in zip(model.graph.outputs, spec.outputs, strict=True):
+        output.name = name
     model.metadata_props[METADATA_KEY] = spec.model_dump_json()
     ir.save(model, path)
 

@@ -15,13 +15,22 @@ from potstill.spec import InputSpec
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
+# A pretrained transformer forgets what it knows at the rate that suits a small convolutional network.
+_TRANSFORMER_RATE, _CONVOLUTIONAL_RATE = 2e-5, 3e-4
+
+
+def has_attention(model: nn.Module) -> bool:
+    return any("Attention" in type(module).__name__ for module in model.modules())
+
+
 class Backbone(nn.Module):
     mean: Tensor
     scale: Tensor
+    net: Any
 
-    def __init__(self, net: nn.Module, contract: InputSpec, class_names: list[str]) -> None:
+    def __init__(self, net: nn.Module, contract: InputSpec, class_names: list[str], pooling: str) -> None:
         super().__init__()
-        self.net = net
+        self.net, self.pooling = net, pooling
         self.input = contract
         self.class_names = class_names
         """What the outputs stand for, if the model's own classifier was kept."""
@@ -32,18 +41,34 @@ class Backbone(nn.Module):
             self.width = self(torch.zeros(1, 3, contract.size, contract.size)).shape[1]
 
     @property
-    def is_transformer(self) -> bool:
-        return any("Attention" in type(module).__name__ for module in self.net.modules())
+    def usual_rate(self) -> float:
+        """For tuning its own weights."""
+        return _TRANSFORMER_RATE if has_attention(self.net) else _CONVOLUTIONAL_RATE
+
+    def save_memory(self) -> None:
+        try:
+            self._turn_on_checkpointing()
+        except (AttributeError, AssertionError, ValueError) as error:
+            raise BadInput(
+                f"{type(self.net).__name__} cannot recompute activations. Turn off `checkpointing`."
+            ) from error
+
+    def _turn_on_checkpointing(self) -> None:
+        self.net.set_grad_checkpointing()
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.embed((pixels - self.mean) * self.scale)
 
     def embed(self, normalised: Tensor) -> Tensor:
+        if self.pooling == "mean" and hasattr(self.net, "num_prefix_tokens"):
+            return self.net.forward_features(normalised)[:, self.net.num_prefix_tokens :].mean(dim=1)
         return self.net(normalised)
 
 
-class _TransformersBackbone(Backbone):
-    net: Any
+class TransformersBackbone(Backbone):
+    def _turn_on_checkpointing(self) -> None:
+        # Later releases of transformers use the first name.
+        getattr(self.net, "activation_checkpointing_enable", self.net.gradient_checkpointing_enable)()
 
     def embed(self, normalised: Tensor) -> Tensor:
         resizable = "interpolate_pos_encoding" in inspect.signature(self.net.forward).parameters
@@ -51,6 +76,9 @@ class _TransformersBackbone(Backbone):
         output = self.net(pixel_values=normalised, **({"interpolate_pos_encoding": True} if resized else {}))
         if self.class_names:
             return output.logits
+        if self.pooling == "mean" and output.last_hidden_state.ndim == 3:
+            patches = (self.input.size // self.net.config.patch_size) ** 2
+            return output.last_hidden_state[:, -patches:].mean(dim=1)
         if self.net.config.model_type.startswith("dinov2"):
             tokens = output.last_hidden_state
             first_patch = 1 + getattr(self.net.config, "num_register_tokens", 0)
@@ -66,13 +94,19 @@ class _TransformersBackbone(Backbone):
 
 
 def build_backbone(
-    folder: Path, size: int | None, blocks: int | None, *, pretrained: bool = True, keep_classifier: bool = False
+    folder: Path,
+    size: int | None,
+    blocks: int | None,
+    pooling: str = "own",
+    *,
+    pretrained: bool = True,
+    keep_classifier: bool = False,
 ) -> Backbone:
     """The model in `folder`. Without `pretrained`, only its JSON files are needed."""
     config = json.loads((folder / "config.json").read_text())
     build = _build_timm if "architecture" in config else _build_transformers
     try:
-        return build(folder, config, size, blocks, pretrained, keep_classifier)
+        return build(folder, config, size, blocks, pooling, pretrained, keep_classifier)
     except BadInput:
         raise
     except Exception as error:  # Each architecture has its own way to refuse a size or a file.
@@ -89,7 +123,13 @@ def _check_blocks(folder: Path, blocks: int, available: int) -> None:
 
 
 def _build_timm(
-    folder: Path, config: dict[str, Any], size: int | None, blocks: int | None, pretrained: bool, keep_classifier: bool
+    folder: Path,
+    config: dict[str, Any],
+    size: int | None,
+    blocks: int | None,
+    pooling: str,
+    pretrained: bool,
+    keep_classifier: bool,
 ) -> Backbone:
     preprocessing = config.get("pretrained_cfg", config)
     size = size or preprocessing["input_size"][-1]
@@ -101,11 +141,17 @@ def _build_timm(
         net.blocks = net.blocks[:blocks]
     names = config.get("label_names", []) if keep_classifier else []
     names = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
-    return Backbone(net, InputSpec(size=size, mean=preprocessing["mean"], std=preprocessing["std"]), names)
+    return Backbone(net, InputSpec(size=size, mean=preprocessing["mean"], std=preprocessing["std"]), names, pooling)
 
 
 def _build_transformers(
-    folder: Path, _: dict[str, Any], size: int | None, blocks: int | None, pretrained: bool, keep_classifier: bool
+    folder: Path,
+    _: dict[str, Any],
+    size: int | None,
+    blocks: int | None,
+    pooling: str,
+    pretrained: bool,
+    keep_classifier: bool,
 ) -> Backbone:
     import transformers
 
@@ -117,6 +163,8 @@ def _build_transformers(
     if blocks:
         _check_blocks(folder, blocks, getattr(vision, "num_hidden_layers", 0))
         vision.num_hidden_layers = blocks
+    if pooling == "mean":
+        vision.vision_use_head = False  # SigLIP's attention pooling would run for nothing.
     auto = transformers.AutoModelForImageClassification if keep_classifier else transformers.AutoModel
     options = {"config": config if keep_classifier else vision, "dtype": torch.float32, "trust_remote_code": False}
     if pretrained:
@@ -133,7 +181,7 @@ def _build_transformers(
     if vision.model_type == "dinov2" and not keep_classifier:
         _resize_positions_once(net.embeddings, size, vision.patch_size)
     names = [config.id2label[index] for index in range(config.num_labels)] if keep_classifier else []
-    return _TransformersBackbone(net, _transformers_input(folder, vision.model_type, size), names)
+    return TransformersBackbone(net, _transformers_input(folder, vision.model_type, size), names, pooling)
 
 
 def _resize_positions_once(embeddings: Any, size: int, patch: int) -> None:

@@ -15,16 +15,17 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _GLIBC_DEFAULTS = {_M_TRIM_THRESHOLD: 128 * 1024, _M_MMAP_MAX: 65536}
 
 
-def choose_device(wanted: str) -> torch.device:
+def choose_device(wanted: str, local_rank: int = 0) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available() and not (torch.version.cuda and gpus())):
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         return torch.device("cpu")
-    device = torch.device("cuda", int(wanted.partition(":")[2] or 0))
+    device = torch.device("cuda", int(wanted.partition(":")[2] or local_rank))
     if device.index >= torch.cuda.device_count():
         raise CannotMeasure(
             f"PyTorch {torch.__version__} cannot use {device}: it finds {torch.cuda.device_count()} usable GPUs. "
             "Run `potstill doctor` for the cause, or add --device cpu."
         )
+    torch.cuda.set_device(device)
     return device
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from potstill.data.photos import Photos
 from potstill.modeling.classifier import Heads
 from potstill.modeling.features import Embedder, Workbench, run_batches
+from potstill.modeling.training import History
 from potstill.predictions import Scores
 from potstill.store import make_key
 
@@ -21,8 +22,9 @@ class Teacher:
     embedder: Embedder
     heads: Heads
     out_of_fold: Scores
-    """Of the heads on the untuned backbone. Empty for a teacher that was used as it came."""
+    """Of the heads on the untuned backbone. Empty for a finished classifier, which may have seen these images."""
     tuned: bool
+    history: History | None = None
 
     @property
     def name(self) -> str:
@@ -37,6 +39,8 @@ class Ensemble(nn.Module):
         """`factors` holds, per head and member, the member's weight divided by its temperature."""
         super().__init__()
         self.teachers = tuple(teachers)
+        self.embedders = list({teacher.embedder.key: teacher.embedder for teacher in teachers}.values())
+        """Teachers may share one, as a probe and the zero-shot scores of one SigLIP model do."""
         self.factors = factors
         self.heads = nn.ModuleList(teacher.heads for teacher in teachers).requires_grad_(False)
 
@@ -53,7 +57,9 @@ class Ensemble(nn.Module):
         }
 
     def forward(self, features: Sequence[Tensor]) -> dict[str, Tensor]:
-        return self.mix({t.name: t.heads(values) for t, values in zip(self.teachers, features, strict=True)})
+        """From the features of each of `embedders`."""
+        by_key = {embedder.key: values for embedder, values in zip(self.embedders, features, strict=True)}
+        return self.mix({teacher.name: teacher.heads(by_key[teacher.embedder.key]) for teacher in self.teachers})
 
     def logits(self, photos: Photos, bench: Workbench) -> Scores:
         each = {t.name: {h: torch.from_numpy(v) for h, v in t.logits(photos, bench).items()} for t in self.teachers}

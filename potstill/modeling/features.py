@@ -1,19 +1,21 @@
 """A fixed network's output per image and view, computed once and kept in the store."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from potstill.config import AugmentSettings, BackboneSettings
-from potstill.data.images import DECODER_VERSION
+from potstill.config import AugmentSettings, BackboneSettings, HeadFitting
 from potstill.data.photos import Photos
 from potstill.errors import CannotMeasure
 from potstill.modeling.backbones import Backbone, build_backbone
+from potstill.modeling.blocks import Below, run_from
 from potstill.modeling.devices import autocast, fast_dtype, reusing_memory
 from potstill.modeling.sources import Source
+from potstill.modeling.team import Team
 from potstill.modeling.views import WHOLE_PHOTO, crop_source_size, render, view_parameters
 from potstill.predictions import Scores, join_scores
 from potstill.store import Rows, Store, make_key
@@ -26,11 +28,20 @@ class Workbench:
     store: Store
     device: torch.device
     augment: AugmentSettings
+    team: Team = field(default_factory=Team)
+    costs: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Per head, what the transport loss charges for answering with a row's class in place of a column's."""
+    loggers: Callable[[str], Sequence[Any]] = lambda _: ()
+    """Lightning loggers for the model of this name."""
 
     @property
     def batch_size(self) -> int:
         """For passes without gradients."""
         return 64 if self.device.type == "cuda" else 16
+
+    def costs_key(self, settings: HeadFitting) -> str:
+        used = self.costs if settings.transport_weight else {}
+        return make_key({name: costs.round(3).tolist() for name, costs in used.items()})
 
 
 @dataclass(frozen=True)
@@ -43,46 +54,62 @@ class Embedder:
     width: int
     bytes: int
     load: Callable[[], nn.Module]
+    dtype: torch.dtype = torch.float32
+    below: "Embedder | None" = None
+    """The blocks before `first_block`. Their stored output then takes the place of pixels."""
+    first_block: int = 0
+
+    def from_block(self, block: int) -> "Embedder":
+        """The same features, by way of stored activations."""
+        key = make_key(self.key, "below", block)
+        below = replace(self, key=key, load=lambda: Below(self.load(), block), dtype=torch.float16)
+        return replace(self, below=replace(below, name=f"{self.name}'s first {block} blocks"), first_block=block)
+
+    def inputs(self, photos: Photos, bench: Workbench, view: int = WHOLE_PHOTO) -> Rows:
+        if self.below:
+            return self.below.features(photos, bench, view)
+        return photos.pixels(self.size if view == WHOLE_PHOTO else crop_source_size(self.size), bench.store)
+
+    def apply(self, net: nn.Module, inputs: Tensor, views: Tensor | None) -> Tensor:
+        """`net` is this network or one being tuned from it."""
+        if self.below:
+            return run_from(net, self.first_block, inputs.float(), self.size)
+        return net(render(inputs, views, self.size))
 
     def start(self, device: torch.device) -> Callable[[Tensor, Tensor | None], Tensor]:
-        """A function from uint8 pixels, and optionally views of them, to features."""
+        """A function from `inputs`, and optionally views of them, to features."""
         net = self.load().eval().requires_grad_(False).to(device)
         dtype = fast_dtype(net, device)
-        for layer in net.modules() if isinstance(net, Backbone) else ():
+        for layer in (layer for part in net.modules() if isinstance(part, Backbone) for layer in part.modules()):
             if isinstance(layer, nn.Linear):
                 layer.to(dtype)  # Or autocast would convert these weights again for every batch.
 
         @torch.no_grad()
-        def embed(pixels: Tensor, views: Tensor | None) -> Tensor:
-            images = render(pixels.to(device), None if views is None else views.to(device), self.size)
+        def embed(inputs: Tensor, views: Tensor | None) -> Tensor:
             with autocast(device, dtype):
-                return net(images).float()
+                return self.apply(net, inputs.to(device), None if views is None else views.to(device)).to(self.dtype)
 
         return embed
-
-    def pixels(self, photos: Photos, store: Store, whole: bool) -> Rows:
-        return photos.pixels(self.size if whole else crop_source_size(self.size), store)
 
     def features(self, photos: Photos, bench: Workbench, view: int = WHOLE_PHOTO) -> Rows:
         whole = view == WHOLE_PHOTO
 
         def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
             wanted = photos.take(missing)
-            pixels = self.pixels(wanted, bench.store, whole)
+            batches = self.inputs(wanted, bench, view).batches(bench.batch_size)
             views = torch.from_numpy(view_parameters(wanted.ids, [view] * len(wanted), bench.augment))
             embed = self.start(bench.device)
             with reusing_memory():
-                for batch, its_views in zip(
-                    pixels.batches(bench.batch_size), views.split(bench.batch_size), strict=True
-                ):
+                for batch, its_views in zip(batches, views.split(bench.batch_size), strict=True):
                     features = embed(torch.from_numpy(batch), None if whole else its_views).cpu().numpy()
                     if not np.isfinite(features).all():
-                        raise CannotMeasure(
-                            f"{self.name} gives NaN or infinity on {bench.device}. Use another backbone."
+                        cure = (
+                            "Turn off `store_activations`" if features.dtype == np.float16 else "Use another backbone"
                         )
+                        raise CannotMeasure(f"{self.name} gives NaN or infinity on {bench.device}. {cure}.")
                     yield features
 
-        key = make_key(self.key, DECODER_VERSION, None if whole else (view, bench.augment))
+        key = make_key(self.key, *photos.decoding, None if whole else (view, bench.augment))
         label = f"{self.name} on {'photos' if whole else f'view {view}'}"
         return bench.store.rows("features", key, photos.ids, compute, label)
 
@@ -91,14 +118,16 @@ def weight_bytes(net: nn.Module) -> int:
     return sum(weight.nbytes for weight in net.parameters())
 
 
+def pretrained_backbone(source: Source, settings: BackboneSettings) -> Backbone:
+    return build_backbone(source.folder, settings.size, settings.blocks, settings.pooling)
+
+
 def pretrained_embedder(name: str, source: Source, settings: BackboneSettings) -> Embedder:
     """Builds the backbone once, so that a model or size that does not work is found before any training."""
-    built = build_backbone(source.folder, settings.size, settings.blocks)
-    size, blocks = built.input.size, settings.blocks
-    key = make_key(source.key, size, blocks)
-    return Embedder(
-        name, key, size, built.width, weight_bytes(built), lambda: build_backbone(source.folder, size, blocks)
-    )
+    built = pretrained_backbone(source, settings)
+    size = built.input.size
+    key = make_key(source.key, size, settings.blocks, *([] if settings.pooling == "own" else [settings.pooling]))
+    return Embedder(name, key, size, built.width, weight_bytes(built), lambda: pretrained_backbone(source, settings))
 
 
 @torch.no_grad()

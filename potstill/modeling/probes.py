@@ -1,85 +1,96 @@
-"""Linear heads fitted on fixed features: logistic regression under the same masked loss as all other training."""
+"""Heads fitted on a fixed backbone's stored features."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from safetensors import numpy as numpy_files
+from safetensors.torch import load_file
 
-from potstill.data.catalog import Catalog
-from potstill.evaluation.calibration import fit_temperature
-from potstill.modeling.classifier import Heads
+from potstill.config import HeadFitting
+from potstill.data.catalog import Catalog, first_of_kind
+from potstill.modeling.classifier import Heads, save_weights
 from potstill.modeling.features import Embedder, Workbench
-from potstill.modeling.losses import hard_loss
+from potstill.modeling.losses import HeadLoss, class_weights
+from potstill.modeling.regression import Regression, Scaling
 from potstill.predictions import Scores
+from potstill.progress import progress
 from potstill.spec import Head
+from potstill.store import make_key
 
-# From strong to weak, each fit starting from the one before, until validation loss stops falling.
-_PENALTIES = [10 ** (-step / 2) for step in range(11)]
-_FOLDS = 4
-_ITERATIONS = 60
+FOLDS = 4
+
+# More labels than this change neither the choice of a penalty nor an ensemble's weights, and only cost time.
+_MOST_IMAGES, _MOST_CELLS = 20_000, 5_000_000
+_HEADS_FILE, _OUT_OF_FOLD_FILE = "heads.safetensors", "out-of-fold.safetensors"
 
 
 @dataclass(frozen=True)
 class Probe:
+    key: str
     heads: Heads
     out_of_fold: Scores
-    """Logits for the training images, each from a fit that saw nothing of its group. Empty unless asked for."""
+    """Logits for `enough_rows` of the training images, each from a fit that saw nothing of its group."""
 
 
-def fit_probe(embedder: Embedder, train: Catalog, val: Catalog, bench: Workbench, out_of_fold: bool) -> Probe:
-    raw = torch.from_numpy(embedder.features(train.photos + val.photos, bench)[:]).to(bench.device)
-    mean = raw[: len(train)].mean(dim=0)
-    # One scale for all dimensions: scaling each alone would blow up those that hardly vary.
-    scale = (raw[: len(train)] - mean).square().mean().sqrt().clamp(min=1e-6)
-    features, val_features = raw.sub_(mean).div_(scale).split([len(train), len(val)])
-    folds = torch.from_numpy(np.unique(train.groups, return_inverse=True)[1] % _FOLDS).to(bench.device)
-    heads = Heads(train.heads, embedder.width)
-    held_out = {}
-    for head, layer in zip(train.heads, heads.layers, strict=True):
-        targets = torch.from_numpy(train.targets[head.name]).to(bench.device)
-        weight, bias, penalty = _fit_best_penalty(head, features, targets, val_features, val.targets[head.name])
-        layer.load_state_dict({"weight": weight.T / scale, "bias": bias - mean / scale @ weight})
-        if out_of_fold:
-            logits = torch.zeros(targets.shape, device=bench.device)
-            for fold in folds.unique():
-                inside = folds == fold
-                weight, bias = _fit(head, features[~inside], targets[~inside], penalty, None)
-                logits[inside] = features[inside] @ weight + bias
-            held_out[head.name] = logits.cpu().numpy()
-    return Probe(heads, held_out)
+def labelled_rows(catalog: Catalog, head: Head) -> np.ndarray:
+    return np.flatnonzero((catalog.targets[head.name] >= 0).any(axis=1))
 
 
-def _fit_best_penalty(
-    head: Head, features: Tensor, targets: Tensor, val_features: Tensor, val_targets: np.ndarray
-) -> tuple[Tensor, Tensor, float]:
-    best_loss, fit, best_penalty = np.inf, None, _PENALTIES[0]
-    for penalty in _PENALTIES:
-        weight, bias = _fit(head, features, targets, penalty, fit)
-        loss = fit_temperature(head, (val_features @ weight + bias).cpu().numpy(), val_targets)[1]
-        if fit is not None and loss >= best_loss:
-            break
-        best_loss, fit, best_penalty = loss, (weight, bias), penalty
-    assert fit is not None
-    return *fit, best_penalty
+def enough_rows(catalog: Catalog, head: Head) -> np.ndarray:
+    """A catalog is in the order of its images' hashes, so its first labelled ones are a fair draw."""
+    return labelled_rows(catalog, head)[: min(_MOST_IMAGES, _MOST_CELLS // len(head.classes))]
 
 
-def _fit(
-    head: Head, features: Tensor, targets: Tensor, penalty: float, start: tuple[Tensor, Tensor] | None
-) -> tuple[Tensor, Tensor]:
-    share = ((targets == 1).sum(dim=0) + 0.5) / ((targets >= 0).sum(dim=0) + 1)
-    prior = share.logit() if head.multi else share.log()
-    start = start or (features.new_zeros(features.shape[1], len(head.classes)), prior)
-    weight, bias = (values.clone().requires_grad_() for values in start)
-    optimiser = torch.optim.LBFGS([weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
+def folds_of(groups: np.ndarray, count: int = FOLDS) -> np.ndarray:
+    return np.unique(first_of_kind(groups), return_inverse=True)[1] % count
 
-    def closure() -> Tensor:
-        optimiser.zero_grad()
-        # The pull on the bias keeps it finite for a class without examples.
-        size = weight.square().sum() + 0.01 * (bias - prior).square().sum()
-        loss = hard_loss(head, features @ weight + bias, targets) / head.loss_scale + penalty / 2 * size
-        loss.backward()
-        return loss.detach()
 
-    optimiser.step(closure)
-    return weight.detach(), bias.detach()
+def fit_probe(
+    embedder: Embedder,
+    train: Catalog,
+    val: Catalog,
+    settings: HeadFitting,
+    bench: Workbench,
+    out_of_fold: bool = False,
+    anchors: Mapping[str, np.ndarray] | None = None,
+) -> Probe:
+    """`anchors` are, per head, weights for features of length 1 that the fit starts from and stays near."""
+    train, val = train.labelled(), val.labelled()
+    # Before the entry is locked, so that all processes of a team share this pass.
+    stored = embedder.features(train.photos + val.photos, bench)
+
+    def build(folder: Path) -> None:
+        raw, val_raw = torch.from_numpy(stored[:]).to(bench.device).split([len(train), len(val)])
+        scaling = Scaling.of(raw)
+        heads, held_out = Heads(train.heads, embedder.width, settings.hidden), {}
+        with progress(f"Fitting heads on {embedder.name}", len(train.heads)) as advance:
+            for at, head in enumerate(train.heads):
+                known, few, judging = labelled_rows(train, head), enough_rows(train, head), enough_rows(val, head)
+                targets = torch.from_numpy(train.targets[head.name][known]).to(raw.device)
+                weights = class_weights(train.targets[head.name]) if settings.balance else None
+                loss = HeadLoss(head, settings, weights, bench.costs.get(head.name)).to(raw.device)
+                regression, features = Regression(loss), scaling(raw[known])
+                sample = features[: len(few)], targets[: len(few)]
+                if anchors:
+                    regression = regression.anchored(scaling.of_unit_weights(anchors[head.name]), *sample)
+                layer, penalty = regression.fit_best(
+                    *sample, scaling(val_raw[judging]), val.targets[head.name][judging]
+                )
+                if out_of_fold:
+                    held_out[head.name] = regression.out_of_fold(*sample, folds_of(train.groups[few]), penalty)
+                if len(few) < len(known):
+                    layer = regression.fit(features, targets, penalty * len(few) / len(known), layer)
+                heads.layers[at] = scaling.fold_into(layer)
+                advance(1)
+        save_weights(heads, folder / _HEADS_FILE)
+        numpy_files.save_file(held_out, folder / _OUT_OF_FOLD_FILE)
+
+    started_from = {name: values.round(3).tolist() for name, values in (anchors or {}).items()}
+    fitting = settings.only(HeadFitting), bench.costs_key(settings), started_from
+    key = make_key(embedder.key, train.digest(), val.digest(), fitting, out_of_fold)
+    folder, heads = bench.store.entry("probes", key, build), Heads(train.heads, embedder.width, settings.hidden)
+    heads.load_state_dict(load_file(folder / _HEADS_FILE))
+    return Probe(key, heads, numpy_files.load_file(folder / _OUT_OF_FOLD_FILE))

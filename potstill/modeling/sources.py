@@ -15,6 +15,7 @@ from potstill.store import file_sha256, make_key
 
 CONFIG_FILES = ("config.json", "preprocessor_config.json")
 _WANTED_FILES = [*CONFIG_FILES, "model*.safetensors*", "README.md"]
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.*", "spiece.model", "special_tokens_map.json")
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,10 @@ class Source:
         return make_key(self.weights_sha256, configs)
 
 
-def fetch(name: str) -> Source:
-    folder = Path(name) if Path(name).is_dir() else _download(name)
+def fetch(name: str, tokenizer: bool = False) -> Source:
+    folder = Path(name) if Path(name).is_dir() else _download(name, tokenizer)
+    if tokenizer and not (folder / _TOKENIZER_FILES[0]).exists():
+        raise BadInput(f"The backbone {name!r} has no tokenizer. Save it into the same folder.")
     if not _is_whole(folder):
         raise BadInput(
             f"The backbone {name!r} needs config.json and model.safetensors. Pickled weights can run code, so they are "
@@ -58,7 +61,8 @@ def _is_whole(folder: Path) -> bool:
     return all((folder / name).exists() for name in ("config.json", *parts))
 
 
-def _download(name: str) -> Path:
+def _download(name: str, tokenizer: bool) -> Path:
+    wanted = [*_WANTED_FILES, *(_TOKENIZER_FILES if tokenizer else ())]
     repository = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
     if "/" not in repository:
         try:
@@ -71,11 +75,12 @@ def _download(name: str) -> Path:
         repository = f"timm/{name}" if repository == "timm" else repository
     # A copy on disk wins: runs then work offline, and a new upload cannot change a teacher unnoticed.
     with suppress(OSError, ValueError):
-        folder = Path(snapshot_download(repository, allow_patterns=_WANTED_FILES, local_files_only=True))
-        if _is_whole(folder) and (repository.startswith("timm/") or (folder / CONFIG_FILES[1]).exists()):
+        folder = Path(snapshot_download(repository, allow_patterns=wanted, local_files_only=True))
+        needed = [CONFIG_FILES[1]] * (not repository.startswith("timm/")) + [_TOKENIZER_FILES[0]] * tokenizer
+        if _is_whole(folder) and all((folder / file).exists() for file in needed):
             return folder
     try:
-        return Path(snapshot_download(repository, allow_patterns=_WANTED_FILES))
+        return Path(snapshot_download(repository, allow_patterns=wanted))
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise BadInput(

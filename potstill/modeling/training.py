@@ -4,58 +4,70 @@ import json
 import logging
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from potstill.config import TrainingSettings
 from potstill.data.catalog import Catalog
-from potstill.errors import CannotMeasure
+from potstill.errors import BadInput, CannotMeasure
 from potstill.evaluation.calibration import calibrated_loss
 from potstill.modeling.classifier import Classifier
 from potstill.modeling.devices import autocast, fast_dtype, reusing_memory
-from potstill.modeling.features import Workbench, run_batches
+from potstill.modeling.features import run_batches
 from potstill.modeling.objective import Batch, Objective
-from potstill.modeling.views import render
+from potstill.modeling.optimising import make_optimiser, make_schedule, step_uphill
+from potstill.predictions import join_scores
 from potstill.progress import progress, say
 from potstill.store import replacing
 
-HISTORY_FILE = "history.json"
-
-_CHECKPOINT_FILE = "last.ckpt"
+_HISTORY_FILE, _CHECKPOINT_FILE = "history.json", "last.ckpt"
 _PRECISIONS: dict[torch.dtype, Any] = {
     torch.float32: "32-true",
     torch.bfloat16: "bf16-mixed",
     torch.float16: "16-mixed",
 }
-_WARM_UP_SHARE = 0.1
-_LEAST_RATE_FOR_NEW_LAYERS = 1e-3
+
+
+@dataclass(frozen=True)
+class History:
+    val_loss: list[float]
+    """By epoch. The starting weights count as epoch 0."""
+    best_epoch: int
+
+    @classmethod
+    def read(cls, folder: Path) -> "History":
+        return cls(**json.loads((folder / _HISTORY_FILE).read_text()))
 
 
 class _Batches(Dataset[Batch]):
-    def __init__(self, objective: Objective, batch_size: int, epoch: int) -> None:
-        order = np.random.default_rng([objective.seed, epoch]).permutation(len(objective.photos))
+    """This process's part of each batch."""
+
+    def __init__(self, objective: Objective, epoch: int) -> None:
+        order, team = objective.order(epoch), objective.bench.team
+        if len(order) < team.size:
+            raise BadInput(f"{len(order)} training images are too few for {team.size} processes. Start fewer.")
+        # Never a batch of one image, which batch normalisation cannot train on.
+        steps = max(1, min(math.ceil(len(order) / objective.settings.batch_size), len(order) // (2 * team.size)))
         self.objective, self.epoch = objective, epoch
-        self.rows = np.array_split(order, _steps_per_epoch(len(order), batch_size))
+        self.rows = [rows[team.rank :: team.size] for rows in np.array_split(order, steps)]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, step: int) -> Batch:
         return self.objective.batch(self.rows[step], self.epoch)
-
-
-def _steps_per_epoch(images: int, batch_size: int) -> int:
-    """Never a batch of one image, which batch normalisation cannot train on."""
-    return max(1, min(math.ceil(images / batch_size), images // 2))
 
 
 def set_training(model: nn.Module, update_batch_norm: bool) -> None:
@@ -68,61 +80,67 @@ def set_training(model: nn.Module, update_batch_norm: bool) -> None:
 
 class _Training(pl.LightningModule):
     def __init__(
-        self, model: Classifier, objective: Objective, settings: TrainingSettings, judge: Callable[[], float]
+        self, model: Classifier, objective: Objective, judge: Callable[[], float], last: bool, logs: Sequence[Logger]
     ) -> None:
         super().__init__()
-        self.model, self.objective, self.settings, self.judge = model, objective, settings, judge
+        self.model, self.objective, self.settings = model, objective, objective.settings
+        self.judge, self.keep_last, self.logs = judge, last, logs
         self.advance: Callable[[int], None] = lambda _: None
         self.val_losses: list[float] = []
         self.best_state: dict[str, Tensor] = {}
+        self.downhill: list[tuple[Tensor, Tensor]] = []
+        self.steps_per_epoch = math.ceil(len(_Batches(objective, 0)) / self.settings.accumulate)
+
+    @property
+    def best_epoch(self) -> int:
+        return len(self.val_losses) - 1 if self.keep_last else int(np.argmin(self.val_losses))
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        batches = _Batches(self.objective, self.settings.batch_size, len(self.val_losses) - 1)
+        batches = _Batches(self.objective, len(self.val_losses) - 1)
         return DataLoader(batches, batch_size=None, pin_memory=self.device.type == "cuda")
 
     def configure_optimizers(self) -> Any:
-        rate = self.settings.learning_rate
-        assert rate is not None
-        tuned = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in tuned if p.ndim > 1], "weight_decay": self.settings.weight_decay},
-            {"params": [p for p in tuned if p.ndim <= 1]},
-            {
-                "params": [p for p in self.objective.parameters() if p.requires_grad],
-                "lr": max(rate, _LEAST_RATE_FOR_NEW_LAYERS),
-            },
-        ]
-        optimiser = torch.optim.AdamW(groups, lr=rate, weight_decay=0, fused=True)
-        steps = self.settings.epochs * _steps_per_epoch(len(self.objective.photos), self.settings.batch_size)
-
-        def share_of_peak(step: int) -> float:
-            return min(1, (step + 1) / (_WARM_UP_SHARE * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
-
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, share_of_peak)
+        optimiser = make_optimiser(self.model, self.objective, self.settings)
+        schedule = make_schedule(optimiser, self.settings.schedule, self.settings.epochs * self.steps_per_epoch)
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_train_epoch_start(self) -> None:
         # Checkpoints hold no random state, so dropout is seeded anew for each epoch.
-        torch.manual_seed(self.objective.seed * 10_007 + len(self.val_losses))
+        torch.manual_seed((self.objective.seed * 10_007 + len(self.val_losses)) * (1 + self.global_rank))
         set_training(self.model, self.settings.update_batch_norm)
 
-    def training_step(self, batch: Batch) -> Tensor:
-        features = self.model.backbone(render(batch["pixels"], batch["views"], self.model.backbone.input.size))
-        self.advance(len(features))
+    def loss(self, batch: Batch) -> Tensor:
+        features = self.objective.embedder.apply(self.model.backbone, batch["inputs"], batch["views"])
         return self.objective(features, self.model.heads(features), batch)
 
+    def training_step(self, batch: Batch) -> Tensor:
+        # SAM stays inside the step, so that accumulation, loss scaling and DDP work as they do without it.
+        if radius := self.settings.sam_radius:
+            tuned = [weight for weight in self.parameters() if weight.requires_grad]
+            self.downhill = list(zip(tuned, step_uphill(self.loss(batch), tuned, radius), strict=True))
+        loss = self.loss(batch)
+        if self.logs:
+            self.log("train_loss", loss, batch_size=len(batch["inputs"]))
+        self.advance(len(batch["inputs"]) * self.trainer.world_size)
+        return loss
+
+    def on_after_backward(self) -> None:
+        while self.downhill:
+            weight, before = self.downhill.pop()
+            weight.data.copy_(before)
+
     def validate(self) -> None:
-        loss = self.judge()
+        loss, epoch = self.judge(), len(self.val_losses)
         if not math.isfinite(loss):
             raise CannotMeasure(
-                f"Training diverged in epoch {len(self.val_losses)}: the model gives NaN or infinity. "
+                f"Training diverged in epoch {epoch}: the model gives NaN or infinity. "
                 f"Set a `learning_rate` below {self.settings.learning_rate:g}."
             )
-        if loss < min(self.val_losses, default=math.inf):
-            frozen = {name for name, parameter in self.model.named_parameters() if not parameter.requires_grad}
-            state = self.model.state_dict()
-            self.best_state = {name: state[name].detach().to("cpu", copy=True) for name in state.keys() - frozen}
         self.val_losses.append(loss)
+        if self.best_epoch == epoch:
+            self.best_state = self.model.changing_state()
+        for log in self.logs:
+            log.log_metrics({"val_loss": loss, "epoch": epoch}, epoch * self.steps_per_epoch)
 
     def on_train_epoch_end(self) -> None:
         self.validate()
@@ -136,67 +154,79 @@ class _Training(pl.LightningModule):
 
 class _AtomicCheckpoint(pl.callbacks.ModelCheckpoint):
     def _save_checkpoint(self, trainer: pl.Trainer, filepath: str) -> None:
-        with replacing(Path(self.dirpath or "") / _CHECKPOINT_FILE) as partial:
+        path = Path(self.dirpath or "") / _CHECKPOINT_FILE
+        # Every process must call Lightning, but only the first one writes.
+        with replacing(path) if trainer.is_global_zero else nullcontext(path) as partial:
             trainer.save_checkpoint(partial, weights_only=False)
 
 
 def fit(
-    name: str,
-    model: Classifier,
-    objective: Objective,
-    val: Catalog,
-    settings: TrainingSettings,
-    bench: Workbench,
-    folder: Path,
+    name: str, model: Classifier, objective: Objective, val: Catalog, folder: Path, keep_epoch: int | None = None
 ) -> None:
-    """Train `model` in place, ending on the CPU with its best weights. The starting weights count as epoch 0."""
-    device, dtype = bench.device, fast_dtype(model, bench.device)
-    val_pixels = val.photos.pixels(model.backbone.input.size, bench.store)
+    """Train `model` in place. It ends on the CPU with the weights of its best epoch, or else of `keep_epoch`."""
+    bench, settings = objective.bench, objective.settings
+    device, dtype, epochs = bench.device, fast_dtype(model, bench.device), keep_epoch or settings.epochs
+    own_rows = np.array_split(np.arange(len(val)), bench.team.size)[bench.team.rank]
+    val_inputs = objective.embedder.inputs(val.photos, bench).take(own_rows)
+
+    def score(inputs: Tensor) -> dict[str, Tensor]:
+        return model.heads(objective.embedder.apply(model.backbone, inputs.to(device), None))
 
     def judge() -> float:
         model.eval()
         with autocast(device, dtype):
-            logits = run_batches(lambda pixels: model(render(pixels.to(device))), val_pixels.batches(bench.batch_size))
+            own = [run_batches(score, val_inputs.batches(bench.batch_size))] if len(own_rows) else []
+        logits = join_scores(part for parts in bench.team.gather(own) for part in parts)
         return calibrated_loss(val.heads, logits, val.targets)
 
     nn.Module.to(model, device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    module = _Training(model, objective, settings, judge)
-    checkpoint = folder / _CHECKPOINT_FILE
-    if checkpoint.exists():
+    if settings.checkpointing:
+        model.backbone.save_memory()
+    module = _Training(model, objective, judge, keep_epoch is not None, bench.loggers(name) if bench.team.leads else [])
+    checkpoint, resuming = bench.team.from_leader(lambda: (path := folder / _CHECKPOINT_FILE, path.exists()))
+    if resuming:
         module.on_load_checkpoint(torch.load(checkpoint, "cpu", weights_only=True))
         say(f"  {name}: resuming after epoch {len(module.val_losses) - 1}")
     else:
         module.validate()
-    images = (settings.epochs + 1 - len(module.val_losses)) * len(objective.photos)
+    images = (epochs + 1 - len(module.val_losses)) * len(objective.order(0))
     with warnings.catch_warnings(), reusing_memory(), progress(f"Training {name}", images) as module.advance:
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-        _run_trainer(module, device, dtype, checkpoint)
+        _run_trainer(module, epochs, dtype, checkpoint, resuming)
     model.load_state_dict(module.best_state, strict=False)
     model.eval().cpu()
-    history = {"val_loss": module.val_losses, "best_epoch": int(np.argmin(module.val_losses))}
-    (folder / HISTORY_FILE).write_text(json.dumps(history))
-    checkpoint.unlink(missing_ok=True)
-    kept = f"kept epoch {history['best_epoch']} of {settings.epochs}"
-    say(f"  {name}: {kept}, validation loss {min(module.val_losses):.3f}")
+    best = module.best_epoch
+    (folder / _HISTORY_FILE).write_text(json.dumps(vars(History(module.val_losses, best))))
+    bench.team.from_leader(lambda: checkpoint.unlink(missing_ok=True))
+    judged = "" if keep_epoch else f", validation loss {module.val_losses[best]:.3f}"
+    say(f"  {name}: kept epoch {best} of {epochs}{judged}")
 
 
-def _run_trainer(module: _Training, device: torch.device, dtype: torch.dtype, checkpoint: Path) -> None:
+def _run_trainer(module: _Training, epochs: int, dtype: torch.dtype, checkpoint: Path, resuming: bool) -> None:
     for library in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(library).setLevel(logging.ERROR)
+    device, team = module.objective.bench.device, module.objective.bench.team
+    together = team.size > 1
     trainer = pl.Trainer(
         accelerator=device.type,
-        devices=[device.index] if device.type == "cuda" else 1,
+        devices=[device.index] if device.type == "cuda" and not together else team.local_size,
+        num_nodes=team.size // team.local_size,
+        # Backbones hold weights that classification never uses, such as a mask token.
+        strategy=DDPStrategy(find_unused_parameters=True) if together else "auto",
+        plugins=[TorchElasticEnvironment() if together else LightningEnvironment()],
+        use_distributed_sampler=False,
         precision=_PRECISIONS[dtype],
-        max_epochs=module.settings.epochs,
+        max_epochs=epochs,
+        accumulate_grad_batches=module.settings.accumulate,
         reload_dataloaders_every_n_epochs=1,
         callbacks=[_AtomicCheckpoint(checkpoint.parent, save_on_train_epoch_end=True)],
-        plugins=[LightningEnvironment()],
-        logger=False,
+        logger=list(module.logs) or False,
+        log_every_n_steps=min(10, module.steps_per_epoch),
         enable_progress_bar=False,
         enable_model_summary=False,
     )
     try:
-        trainer.fit(module, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
+        trainer.fit(module, ckpt_path=checkpoint if resuming else None, weights_only=True)
     except SIGTERMException:
         raise SystemExit(143) from None  # Lightning's own exit would report success.
     except SystemExit:

@@ -13,15 +13,18 @@ from potstill.config import AugmentSettings
 WHOLE_PHOTO = 0
 """The number of the view that shows the photo unchanged."""
 
-_UNCHANGED = (1, 1, 0, 0, 1, 1)
+_UNCHANGED = (1, 1, 0, 0, 1, 1, 0, 0, 0, 1, 1, 1)
 _SHARP_ENOUGH_SIZE = 160
 
 
 def view_parameters(ids: Sequence[str], numbers: Iterable[int], settings: AugmentSettings) -> np.ndarray:
-    """Per image: width (negative when mirrored), height, centre x and y, brightness and contrast."""
+    """Per image: width (negative when mirrored), height, centre x and y, brightness and contrast.
+
+    If the settings ask for any of them, the angle, tilt along x and y, saturation, and gains of red and blue follow.
+    """
     numbers = np.fromiter(numbers, np.int64, len(ids))
-    digests = b"".join(hashlib.sha256(f"{image}/{n}".encode()).digest() for image, n in zip(ids, numbers, strict=True))
-    area, aspect, x, y, mirror, brightness, contrast, _ = np.frombuffer(digests, "<u4").reshape(-1, 8).T / 2**32
+    names = [f"{image}/{number}" for image, number in zip(ids, numbers, strict=True)]
+    area, aspect, x, y, mirror, brightness, contrast, _ = _draws(names)
     area = settings.min_crop + (1 - settings.min_crop) * area
     aspect = ((4 / 3) ** (2 * aspect - 1)).clip(area, 1 / area)
     width, height = np.sqrt(area * aspect), np.sqrt(area / aspect)
@@ -33,7 +36,18 @@ def view_parameters(ids: Sequence[str], numbers: Iterable[int], settings: Augmen
         1 + settings.jitter * (2 * brightness - 1),
         1 + settings.jitter * (2 * contrast - 1),
     ]
-    return np.where(numbers[:, None] == WHOLE_PHOTO, _UNCHANGED, np.stack(columns, axis=1)).astype(np.float32)
+    if settings.rotation or settings.perspective or settings.colour:
+        angle, tilt_x, tilt_y, saturation, red, blue, *_ = 2 * _draws([f"{name}/more" for name in names]) - 1
+        columns += [np.radians(settings.rotation) * angle, settings.perspective * tilt_x, settings.perspective * tilt_y]
+        columns += [1 + settings.colour * saturation, 1 + settings.colour / 4 * red, 1 + settings.colour / 4 * blue]
+    unchanged = _UNCHANGED[: len(columns)]
+    return np.where(numbers[:, None] == WHOLE_PHOTO, unchanged, np.stack(columns, axis=1)).astype(np.float32)
+
+
+def _draws(names: Sequence[str]) -> np.ndarray:
+    """Eight numbers from 0 to 1 for each name."""
+    digests = b"".join(hashlib.sha256(name.encode()).digest() for name in names)
+    return np.frombuffer(digests, "<u4").reshape(-1, 8).T / 2**32
 
 
 def crop_source_size(size: int) -> int:
@@ -47,10 +61,18 @@ def render(pixels: Tensor, views: Tensor | None = None, size: int = 0) -> Tensor
     images = pixels.float().permute(0, 3, 1, 2)
     if views is None:
         return images
-    width, height, x, y, brightness, contrast = views.T[:, :, None, None]
+    width, height, x, y, brightness, contrast, *more = views.T[:, :, None, None]
     steps = (2 * torch.arange(size, device=pixels.device) + 1) / size - 1
-    grid = torch.stack(torch.broadcast_tensors(x + width * steps, y + height * steps[:, None]), dim=3)
+    across, down = width * steps, height * steps[:, None]
+    if more:
+        angle, tilt_x, tilt_y, saturation, red, blue = more
+        depth, cos, sin = 1 + tilt_x * steps + tilt_y * steps[:, None], angle.cos(), angle.sin()
+        across, down = (cos * across - sin * down) / depth, (sin * across + cos * down) / depth
+    grid = torch.stack(torch.broadcast_tensors(x + across, y + down), dim=3)
     images = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    if more:
+        gains = torch.stack([red, torch.ones_like(red), blue], dim=1)
+        images = images.mean(dim=1, keepdim=True).lerp(images, saturation[..., None]).mul_(gains)
     shift = images.mean(dim=(1, 2, 3), keepdim=True) * (brightness * (1 - contrast))[..., None]
     images = images.mul_((brightness * contrast)[..., None]).add_(shift).clamp_(0, 255)
     return images.contiguous(memory_format=torch.channels_last)

@@ -17,18 +17,19 @@ from potstill.artifact import (
 )
 from potstill.export.tracing import TRACING_VERSION, export_fp32
 from potstill.modeling.classifier import save_weights
-from potstill.modeling.sources import CONFIG_FILES
+from potstill.modeling.sources import CONFIG_FILES, fetch
 from potstill.pipeline.plan import Plan
-from potstill.pipeline.results import result
+from potstill.pipeline.results import Scoreboard
 from potstill.pipeline.variants import HeldOut, add_variant, calibration_pixels, time_on_cpu, variant_names
-from potstill.report.tables import verdict
+from potstill.report.tables import export_name, verdict
 from potstill.spec import Precision
 from potstill.store import make_key
 from potstill.student.training import Student
 
 
-def assemble(plan: Plan, student: Student, folder: Path) -> Artifact:
-    """The manifest's results hold the exported files' rows. It is not saved yet, so the folder cannot be loaded."""
+def assemble(board: Scoreboard, student: Student, folder: Path) -> Artifact:
+    """Adds the exported files' rows to the board. The manifest is not saved yet, so the folder cannot be loaded."""
+    plan = board.plan
     data, store, settings = plan.data, plan.bench.store, plan.recipe.export
     artifact = _start(plan, student, folder)
     size = student.spec.input.size
@@ -54,18 +55,19 @@ def assemble(plan: Plan, student: Student, folder: Path) -> Artifact:
     for name, variant in artifact.manifest.variants.items():
         speed = next(iter(variant.images_per_second.values()), None)
         note = verdict(variant) + ", ONNX Runtime on cpu" * bool(speed)
-        artifact.manifest.results.append(
-            result(plan, "export", f"ONNX {name}", predictions[name], variant.bytes, speed, note)
-        )
+        board.add("export", export_name(name), [predictions[name]], variant.bytes, speed, note)
     return artifact
 
 
 def _start(plan: Plan, student: Student, folder: Path) -> Artifact:
     data = plan.data
     sources = {f"teacher {t.settings.name}": t.source for t in plan.teachers} | {"student": student.plan.source}
+    sources |= {tags.name: fetch(t.backbone) for own in plan.teachers for t, tags in own.taggers if t.backbone}
     manifest = Manifest(
         spec=student.spec,
         student_blocks=student.plan.settings.blocks,
+        student_pooling=student.plan.settings.pooling,
+        student_hidden=student.plan.settings.hidden,
         recipe=plan.recipe.model_dump(mode="json"),
         data_digest=data.catalog.digest(),
         backbones=[
@@ -82,7 +84,7 @@ def _start(plan: Plan, student: Student, folder: Path) -> Artifact:
     for name in CONFIG_FILES:
         if (student.plan.source.folder / name).exists():
             shutil.copyfile(student.plan.source.folder / name, folder / BACKBONE_FOLDER / name)
-    np.save(folder / SEEN_FILE, (data.train.photos + data.val.photos + data.extra).fingerprints)
+    np.save(folder / SEEN_FILE, data.seen())
     artifact = Artifact(folder, manifest)
     for path in sorted(folder.rglob("*.*")):
         artifact.register(path.relative_to(folder).as_posix())

@@ -197,7 +197,8 @@ def open_runner(artifact: Artifact, setup: Setup, max_batch: int = MAX_BATCH) ->
 
 def verdict_file(runner: Runner) -> Path:
     """Beside an engine: what `export --tensorrt` found on the user's data. It goes when the engine is rebuilt."""
-    return vars(runner)["plan"].with_name(".parity")
+    assert runner.engine_file is not None
+    return runner.engine_file.with_name(".parity")
 
 
 def check_on_sample(artifact: Artifact, runner: Runner) -> None:

@@ -1,6 +1,7 @@
 """Choosing the students to train: time each candidate on this machine, and keep the strongest that are fast enough."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from potstill.artifact import onnx_file
 from potstill.benchmarks.timing import latency_trial, median_throughputs
 from potstill.config import StudentSettings
-from potstill.config.recipe import Candidate
+from potstill.config.models import Candidate
 from potstill.config.resolve import packaged_settings
 from potstill.data.catalog import Catalog
 from potstill.errors import CannotMeasure
@@ -60,7 +61,7 @@ def choose_students(settings: StudentSettings, train: Catalog, val: Catalog, ben
     plans = [plan_student(alone.model_copy(update=candidate.model_dump())) for candidate in candidates]
     timed = []
     for plan in plans:
-        timed.append(speed := _time(plan, train, bench))
+        timed.append(speed := bench.team.from_leader(partial(_time, plan, train, bench)))
         say(f"  {plan.title}: {speed}{'' if speed.meets(settings) else ', too slow'}")
     fitting = [Finalist(plan, speed) for plan, speed in zip(plans, timed, strict=True) if speed.meets(settings)]
     if not fitting:
@@ -70,7 +71,8 @@ def choose_students(settings: StudentSettings, train: Catalog, val: Catalog, ben
             "Loosen the budget, or list smaller ones under student.candidates."
         )
     if len(fitting) > settings.finalists:
-        fitting.sort(key=lambda finalist: untuned_loss(finalist.plan, train, val, bench))
+        losses = [untuned_loss(finalist.plan, train, val, bench) for finalist in fitting]
+        fitting = [fitting[at] for at in bench.team.from_leader(lambda: np.argsort(losses, kind="stable"))]
     return fitting[: settings.finalists]
 
 

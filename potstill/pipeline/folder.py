@@ -1,7 +1,7 @@
 """The folder that a run writes to. What it did not make is never overwritten, and a model is replaced only whole."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,9 @@ from potstill.errors import BadInput, some
 from potstill.store import locked, replacing
 
 MODEL, PREVIOUS, REPORT, SUMMARY, RECIPE = "model", "previous", "report.html", "summary.json", "recipe.yaml"
+RUN_FILES = (MODEL, PREVIOUS, REPORT, SUMMARY, RECIPE)
+BEST, TRIALS, JOURNAL = "best.yaml", "trials.csv", "journal.log"
+TEACHERS, LOGS = "teachers", "logs"
 
 _OWN = ".potstill"
 """Marks the folder as a run's, and holds its lock and the model being assembled."""
@@ -20,10 +23,11 @@ _OWN = ".potstill"
 class RunFolder:
     path: Path
 
-    def check(self) -> None:
+    def check(self, names: Sequence[str]) -> None:
+        """`names` are what the command will write."""
         if self.path.exists() and not self.path.is_dir():
             raise BadInput(f"{self.path} is a file. Give --out a folder.")
-        taken = [name for name in (MODEL, PREVIOUS, REPORT, SUMMARY, RECIPE) if (self.path / name).exists()]
+        taken = [name for name in names if (self.path / name).exists()]
         if taken and not (self.path / _OWN).is_dir():
             raise BadInput(f"{self.path} holds {some(taken)}, which no potstill run made. Give --out another folder.")
 
@@ -36,8 +40,8 @@ class RunFolder:
         with replacing(self.path / name) as partial:
             partial.write_text(text, "utf-8")
 
-    def staging(self) -> Path:
-        folder = self.path / _OWN / MODEL
+    def staging(self, name: str) -> Path:
+        folder = self.path / _OWN / name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         return folder

@@ -1,82 +1,101 @@
 """The rows of the result table. Teachers, ensemble, student and exported files are all scored the same way."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from potstill.evaluation.calibration import calibrate, predictions_from
 from potstill.evaluation.metrics import Outcomes
 from potstill.modeling.ensemble import Ensemble, Teacher
-from potstill.pipeline.plan import Plan, forward_rate
+from potstill.modeling.features import Embedder
+from potstill.modeling.training import History
+from potstill.pipeline.plan import Plan
+from potstill.pipeline.rates import forward_rate
 from potstill.predictions import Predictions
 from potstill.student.training import Student
+from potstill.teachers.selection import choose_ensemble
 
 Result = dict[str, Any]
 
-
-def result(
-    plan: Plan, role: str, name: str, predictions: Predictions, size: int, speed: float | None, note: str
-) -> Result:
-    split, catalog = plan.data.reported
-    heads = {head: outcomes.headline() for head, outcomes in Outcomes.by_head(predictions, catalog).items()}
-    facts = {"bytes": size, "images_per_second": speed, "note": note}
-    return {"name": name, "role": role, "split": split, "images": len(catalog), "heads": heads} | facts
+ENSEMBLE = "ensemble"
 
 
-def teacher_predictions(plan: Plan, model: Teacher | Ensemble) -> Predictions:
-    """On the reported split, with temperatures and thresholds from validation data."""
-    val, photos = plan.data.val, plan.data.reported[1].photos
-    val_logits = model.logits(val.photos, plan.bench)
-    heads = calibrate([head for head in val.heads if head.name in val_logits], val_logits, val.targets)
-    return predictions_from(photos.ids, heads, model.logits(photos, plan.bench))
+@dataclass
+class Scoreboard:
+    """Each model comes once per seed. The first is reported, and all of them give the spread."""
 
+    plan: Plan
+    rows: list[Result] = field(default_factory=list)
+    predictions: dict[str, Predictions] = field(default_factory=dict)
+    _rates: dict[str, float] = field(default_factory=dict)
 
-def teacher_result(plan: Plan, teacher: Teacher, mode: str) -> Result:
-    speed = forward_rate(teacher.embedder, plan.data.val.photos, plan.bench)
-    note = f"{mode}, PyTorch on {plan.bench.device}"
-    return result(
-        plan,
-        "teacher",
-        f"teacher {teacher.name}",
-        teacher_predictions(plan, teacher),
-        teacher.embedder.bytes,
-        speed,
-        note,
-    )
+    def add(
+        self,
+        role: str,
+        name: str,
+        by_seed: Sequence[Predictions],
+        size: int,
+        speed: float | None,
+        note: str,
+        history: History | None = None,
+    ) -> None:
+        split, catalog = self.plan.data.reported
+        outcomes = [Outcomes.by_head(predictions, catalog) for predictions in by_seed]
+        heads = {head: own.headline() for head, own in outcomes[0].items()}
+        for head, score in heads.items() if len(by_seed) > 1 else ():
+            values = [own[head].counted(score["metric"]) for own in outcomes]
+            score["seeds"] = {"values": values, "mean": float(np.mean(values)), "sd": float(np.std(values, ddof=1))}
+        row = {"name": name, "role": role, "split": split, "images": len(catalog), "heads": heads}
+        row |= {"bytes": size, "images_per_second": speed, "note": note, "history": history and vars(history)}
+        self.rows.append(row | {"model_labelled": int(catalog.model_labelled.sum())})
+        self.predictions[name] = by_seed[0]
 
+    def add_teacher(self, by_seed: Sequence[Teacher], mode: str) -> None:
+        first, note = by_seed[0], f"{mode.replace('_', '-')}, PyTorch on {self.plan.bench.device}"
+        predictions, embedder = [self._answers(teacher) for teacher in by_seed], first.embedder
+        self.add(
+            "teacher", f"teacher {first.name}", predictions, embedder.bytes, self._rate(embedder), note, first.history
+        )
 
-def ensemble_result(plan: Plan, ensemble: Ensemble, teachers: Mapping[str, Result]) -> Result:
-    names = [name for name in teachers if any(name in members for members in ensemble.factors.values())]
-    speed = 1 / sum(1 / teachers[name]["images_per_second"] for name in names)
-    size = sum(teachers[name]["bytes"] for name in names)
-    return result(plan, "ensemble", "ensemble", teacher_predictions(plan, ensemble), size, speed, " + ".join(names))
+    def add_ensemble(self, by_seed: Sequence[Ensemble]) -> None:
+        members = [t for t in by_seed[0].teachers if any(t.name in own for own in by_seed[0].factors.values())]
+        embedders = {teacher.embedder.key: teacher.embedder for teacher in members}.values()
+        size, speed = sum(own.bytes for own in embedders), 1 / sum(1 / self._rate(own) for own in embedders)
+        note = " + ".join(teacher.name for teacher in members)
+        self.add(ENSEMBLE, ENSEMBLE, [self._answers(ensemble) for ensemble in by_seed], size, speed, note)
 
-
-def student_results(plan: Plan, students: Sequence[Student], control: Student | None, shipped: Student) -> list[Result]:
-    """A student is on the frontier when no faster one is as good on validation data."""
-    photos, rows = plan.data.reported[1].photos, []
-    timed = [(s, finalist.speed) for s, finalist in zip(students, plan.students, strict=True) if finalist.speed]
-
-    def add(role: str, name: str, student: Student, speed: float | None, note: str) -> None:
-        embedder = student.plan.embedder
+    def add_student(self, role: str, name: str, by_seed: Sequence[Student], speed: float | None, note: str) -> None:
+        first, bench = by_seed[0], self.plan.bench
         if speed is None:
-            speed, note = forward_rate(embedder, photos, plan.bench), f"{note}, PyTorch on {plan.bench.device}"
-        note += ", shipped" * (student is shipped)
-        rows.append(result(plan, role, name, student.predict(photos, plan.bench), embedder.bytes, speed, note))
+            speed, note = self._rate(first.plan.embedder), f"PyTorch on {bench.device}, {note}"
+        predictions = [student.predict(self.plan.data.reported[1].photos, bench) for student in by_seed]
+        self.add(role, name, predictions, first.plan.embedder.bytes, speed, note, first.history)
 
-    for student, speed in timed:
-        faster = (other for other, theirs in timed if theirs.images_per_second > speed.images_per_second)
-        note = "distilled, as ONNX" + ", on the frontier" * all(other.val_score < student.val_score for other in faster)
-        add("student", f"student {student.plan.title}", student, speed.images_per_second, note)
-    if not timed:
-        add("student", "student", students[0], None, "distilled")
-    if control:
-        add("control", "control", control, None, "labels alone")
-    return rows
+    def gaps(self, better: Predictions, worse: Predictions) -> dict[str, dict[str, float]]:
+        """Per head, how much of the main metric the second loses against the first, with the paired interval."""
+        first, second = (Outcomes.by_head(own, self.plan.data.reported[1]) for own in (better, worse))
+        return {name: vars(first[name].drop_to(own, own.head.main_metric)) for name, own in second.items()}
 
+    def contributions(self, ensemble: Ensemble) -> dict[str, dict[str, dict[str, float]]]:
+        """By teacher and head, what the ensemble loses when it is chosen again without that teacher."""
+        data, found = self.plan.data, {}
+        for teacher in ensemble.teachers:
+            others = [other for other in ensemble.teachers if other is not teacher]
+            smaller = choose_ensemble(others, data.train, data.val, self.plan.bench)[0]
+            if smaller.factors:
+                found[teacher.name] = self.gaps(self.predictions[ENSEMBLE], self._answers(smaller))
+        return found
 
-def student_gaps(plan: Plan, ensemble: Ensemble, student: Student) -> dict[str, dict[str, float]]:
-    """Per head, how much of the main metric the student loses against the ensemble, with the paired interval."""
-    catalog = plan.data.reported[1]
-    taught = Outcomes.by_head(teacher_predictions(plan, ensemble), catalog)
-    learned = Outcomes.by_head(student.predict(catalog.photos, plan.bench), catalog)
-    return {name: vars(taught[name].drop_to(own, own.head.main_metric)) for name, own in learned.items()}
+    def _answers(self, model: Teacher | Ensemble) -> Predictions:
+        """On the reported split, with temperatures and thresholds from validation data."""
+        val, photos, bench = self.plan.data.val, self.plan.data.reported[1].photos, self.plan.bench
+        val_logits = model.logits(val.photos, bench)
+        heads = calibrate([head for head in val.heads if head.name in val_logits], val_logits, val.targets)
+        return predictions_from(photos.ids, heads, model.logits(photos, bench))
+
+    def _rate(self, embedder: Embedder) -> float:
+        if embedder.key not in self._rates:
+            self._rates[embedder.key] = forward_rate(embedder, self.plan.data.val.photos, self.plan.bench)
+        return self._rates[embedder.key]

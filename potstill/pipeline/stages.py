@@ -1,8 +1,10 @@
 """A run, stage by stage: data, teachers, ensemble, student, export."""
 
 import json
+import shutil
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,39 +13,50 @@ from potstill.artifact import Artifact, onnx_file
 from potstill.benchmarks.bench import files_per_second
 from potstill.config import Recipe
 from potstill.config.resolve import recipe_yaml
-from potstill.modeling.ensemble import Ensemble
+from potstill.modeling.ensemble import Teacher
+from potstill.modeling.team import Team
 from potstill.pipeline.assembly import assemble
-from potstill.pipeline.folder import MODEL, RECIPE, REPORT, SUMMARY, RunFolder
-from potstill.pipeline.plan import Data, Plan, make_plan, read_data
-from potstill.pipeline.results import ensemble_result, student_gaps, student_results, teacher_result
+from potstill.pipeline.data import read_data
+from potstill.pipeline.fitting import prepare, train_teachers
+from potstill.pipeline.folder import LOGS, MODEL, RECIPE, REPORT, SUMMARY, TEACHERS, RunFolder
+from potstill.pipeline.logs import make_loggers
+from potstill.pipeline.plan import Plan, make_plan
+from potstill.pipeline.results import Scoreboard
+from potstill.pipeline.students import student_stage
 from potstill.progress import duration, say
-from potstill.report.pages import write_card, write_report
+from potstill.report.card import write_card
+from potstill.report.findings import write_report
 from potstill.runtime.onnx_cpu import OnnxCpuRunner
 from potstill.runtime.predictor import Predictor
 from potstill.store import Store
-from potstill.student.training import Student, train_control, train_student
+from potstill.student.same_room import with_same_room
+from potstill.teachers.curve import learning_curve
+from potstill.teachers.saving import save_teacher
 from potstill.teachers.selection import choose_ensemble
-from potstill.teachers.tuning import train_teacher
 
 _FILES_TIMED = 512
 
 Summary = dict[str, Any]
 
 
-def run_stages(recipe: Recipe, out: RunFolder, store: Store, until: str | None) -> Summary:
+def run_stages(recipe: Recipe, out: RunFolder, store: Store, until: str | None, team: Team) -> Summary:
+    """Of a team, only the leader exports and writes."""
     summary: Summary = {"out": str(out.path), "model": None, "passed": True, "results": [], "seconds": {}}
-    started = time.monotonic()
+    started, loggers = time.monotonic(), make_loggers(recipe.report.loggers, out.path / LOGS)
     data = read_data(recipe, store)
-    stages = [("data", recipe)] if until == "data" else _stages(make_plan(recipe, data, store), out, summary)
-    summary |= {"data": data.summary(), "notes": list(data.catalog.notes), "machine": machine.describe()}
-    with out.claimed():
+    summary |= {"data": data.summary(), "notes": data.catalog.notes, "machine": machine.describe()}
+    stages: Iterator[tuple[str, Recipe]] = iter([("data", recipe)])
+    if until != "data":
+        plan = make_plan(recipe, data, store, team)
+        stages = _stages(replace(plan, bench=replace(plan.bench, loggers=loggers)), out, summary)
+    with out.claimed() if team.leads else nullcontext():
         for stage, resolved in stages:
             summary["seconds"][stage] = round(time.monotonic() - started - sum(summary["seconds"].values()), 1)
             recipe = resolved
-            if stage == until:
+            if stage == until or (stage == "student" and not team.leads):
                 break
         # A run that makes no model leaves an existing one together with its own recipe and summary.
-        if summary["model"] or not (out.path / MODEL).exists():
+        if team.leads and (summary["model"] or not (out.path / MODEL).exists()):
             out.write(RECIPE, recipe_yaml(recipe))
             out.write(SUMMARY, json.dumps(summary, indent=1))
     say(f"Finished in {duration(time.monotonic() - started)}.")
@@ -52,72 +65,64 @@ def run_stages(recipe: Recipe, out: RunFolder, store: Store, until: str | None) 
 
 def _stages(plan: Plan, out: RunFolder, summary: Summary) -> Iterator[tuple[str, Recipe]]:
     """Does each stage and adds to `summary`. Yields the stage's name, and the recipe as far as it is resolved."""
-    data, bench, results = plan.data, plan.bench, summary["results"]
     yield "data", plan.recipe
 
-    teachers, rows = [], {}
-    for planned in plan.teachers:
-        say(f"Teacher {planned.settings.name}: {planned.settings.backbone}, {planned.settings.mode}, on {bench.device}")
-        teachers.append(train_teacher(planned, data.train, data.val, bench))
-        rows[planned.settings.name] = teacher_result(plan, teachers[-1], planned.settings.mode)
-    results += rows.values()
-    yield "teachers", plan.recipe
+    plan = prepare(plan)
+    data, bench, recipe, board = plan.data, plan.bench, plan.recipe, Scoreboard(plan, summary["results"])
+    teachers = [train_teachers(plan, repeat) for repeat in range(recipe.seeds)]
+    for planned, *by_seed in zip(plan.teachers, *teachers, strict=True):
+        board.add_teacher(by_seed if planned.settings.tuned else by_seed[:1], planned.settings.mode)
+    if bench.team.leads and any(settings.save for settings in recipe.teachers):
+        _save_teachers(plan, teachers[0], out)
+    yield "teachers", recipe
 
-    ensemble, summary["ensemble"] = choose_ensemble(teachers, data.train, data.val, bench)
-    for head, members in summary["ensemble"].items():
+    ensembles, shares = zip(*(choose_ensemble(own, data.train, data.val, bench) for own in teachers), strict=True)
+    for head, members in shares[0].items():
         say(f"Ensemble for {head}: {', '.join(f'{name} {share:.0%}' for name, share in members.items())}")
-    results.append(ensemble_result(plan, ensemble, rows))
-    yield "ensemble", plan.recipe
+    board.add_ensemble(ensembles)
+    summary |= {"ensemble": shares[0], "lost_without_teacher": board.contributions(ensembles[0])}
+    summary["learning_curve"] = learning_curve(plan.teachers, *plan.lessons, recipe.report.learning_curve, bench)
+    yield "ensemble", recipe
 
-    best, shipped = _train_students(plan, ensemble, summary)
-    plan = replace(plan, recipe=plan.recipe.model_copy(update={"student": best.plan.settings}))
-    summary["lost_to_ensemble"] = student_gaps(plan, ensemble, shipped)
+    best, shipped = student_stage(board, list(ensembles), summary)
+    plan = board.plan = replace(plan, recipe=recipe.model_copy(update={"student": best.plan.settings}))
     yield "student", plan.recipe
 
     say("Exporting, and checking parity")
-    _publish(assemble(plan, shipped, out.staging()), data, out, summary)
+    if recipe.student.same_room:
+        shipped = with_same_room(shipped, ensembles[0], *plan.lessons, bench)
+    _publish(assemble(board, shipped, out.staging(MODEL)), board, out, summary)
     yield "export", plan.recipe
 
 
-def _train_students(plan: Plan, ensemble: Ensemble, summary: Summary) -> tuple[Student, Student]:
-    """The best distilled student, and the one that ships: that student, or its control."""
-    data, bench, seed = plan.data, plan.bench, plan.recipe.seed
-    train, val = (part.with_heads(plan.recipe.student.heads) for part in (data.train, data.val))
-    students = []
-    for finalist in plan.students:
-        say(f"Student: {finalist.plan.title}")
-        students.append(train_student(finalist.plan, ensemble, train, data.extra, val, seed, bench))
-    shipped = best = max(students, key=lambda student: (student.val_score, -student.val_loss))
-    control = train_control(best.plan, train.labelled(), val, seed, bench)
-    if control and control.val_score > best.val_score:
-        shipped = control
-        summary["notes"].append(
-            "The control, trained on labels alone, beat the student on validation data, so it ships."
-        )
-        say(f"  {summary['notes'][-1]}")
-    summary["shipped"] = "control" if shipped is control else "student"
-    summary["results"] += student_results(plan, students, control, shipped)
-    return best, shipped
+def _save_teachers(plan: Plan, teachers: list[Teacher], out: RunFolder) -> None:
+    staged = out.staging(TEACHERS)
+    for planned, teacher in zip(plan.teachers, teachers, strict=True):
+        if planned.settings.save:
+            save_teacher(planned.settings, planned.source, teacher, staged, plan.recipe.data.pad)
+    shutil.copytree(staged, out.path / TEACHERS, copy_function=shutil.move, dirs_exist_ok=True)
 
 
-def _publish(artifact: Artifact, data: Data, out: RunFolder, summary: Summary) -> None:
+def _publish(artifact: Artifact, board: Scoreboard, out: RunFolder, summary: Summary) -> None:
     manifest = artifact.manifest
-    manifest.results = summary["results"] = [*summary["results"], *manifest.results]
+    manifest.results = board.rows
     summary["variants"] = {name: v.model_dump() | {"passed": v.passed} for name, v in manifest.variants.items()}
     summary["passed"] = all(variant.passed for variant in manifest.variants.values() if variant.precision != "int8")
     if manifest.variants["fp32"].passed:
-        summary["serving"] = _time_serving(artifact, data)
+        summary["serving"] = _time_serving(artifact, board.plan)
         write_card(artifact)
         artifact.save()
         out.publish(artifact)
         summary["model"] = str(out.path / MODEL)
-        write_report(out.path / REPORT, manifest, summary)
+        started = time.monotonic()
+        write_report(out.path / REPORT, manifest, summary, board.plan.data.reported[1], board.predictions)
+        summary["report_seconds"] = round(time.monotonic() - started, 1)
 
 
-def _time_serving(artifact: Artifact, data: Data) -> dict[str, Any]:
+def _time_serving(artifact: Artifact, plan: Plan) -> dict[str, Any]:
     precision = artifact.fastest("onnxruntime", machine.cpu_name(), "fp32")
     predictor = Predictor(artifact.manifest.spec, OnnxCpuRunner(artifact.file(onnx_file(precision)), precision))
-    paths = data.catalog.photos.paths
+    paths = plan.data.catalog.photos.paths
     files_per_second(predictor, paths, 16)
     speed = files_per_second(predictor, paths, min(_FILES_TIMED, 4 * len(paths)))
-    return {"setup": str(predictor.runner.setup), "files_per_second": speed}
+    return {"setup": str(predictor.runner.setup), "precision": precision, "files_per_second": speed}

@@ -78,7 +78,8 @@ def add_variant(
             partial.write_bytes(content)
         artifact.register(path.name)
         recorded = checks.get("test", checks["val"])[1]
-        artifact.write_arrays(record_file(name), recorded.scores, ids=np.array(recorded.ids))
+        scores = {head.name: recorded.scores[head.name] for head in recorded.heads}
+        artifact.write_arrays(record_file(name), scores, ids=np.array(recorded.ids))
     else:
         artifact.manifest.files.pop(path.name, None)
         path.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from potstill.report.tables import Table, metric_name, percent, rate, with_interval
+from potstill.report.tables import Table, metric_name, metric_with_interval, percent, rate, with_interval
 from potstill.runtime.runner import Setup
 
 _ROWS_SHOWN = 15
@@ -13,10 +13,7 @@ Result = Mapping[str, Any]
 
 def evaluation_tables(result: Result) -> Iterator[Table]:
     for name, head in result["heads"].items():
-        rows = [
-            [metric_name(metric), with_interval(head) if metric == head["metric"] else percent(value)]
-            for metric, value in head["metrics"].items()
-        ]
+        rows = [[metric_name(metric), metric_with_interval(head, metric)] for metric in head["metrics"]]
         yield Table(f"{name}, on {head['images']:,} unseen images ({Setup(**result['setup'])})", ["metric", "%"], rows)
         rows = [
             [
@@ -28,6 +25,10 @@ def evaluation_tables(result: Result) -> Iterator[Table]:
             for label, own in head["classes"].items()
         ]
         yield Table(f"{name}, by class", ["class", "images", "precision %", "recall %", "F1 %", ""], rows)
+    if tour := result.get("tour"):
+        rows = [["the tour", with_interval(tour)], ["room types alone", percent(tour["by_type_alone"])]]
+        title = f"Tours of {tour['listings']:,} listings with {tour['photos']:,} photos"
+        yield Table(title, ["grouped by", "photos to move, %"], rows)
 
 
 def bench_tables(result: Result) -> Iterator[Table]:
@@ -111,3 +112,8 @@ def doctor_tables(result: Result) -> Iterator[Table]:
     facts = {"CPU": f"{hardware['cores']} cores of {hardware['cpu']}", "GPU": ", ".join(hardware["gpus"]) or "none"}
     facts |= {"store": result["store"]} | result["machine"]["versions"]
     yield Table("This machine", ["", ""], [list(fact) for fact in facts.items()])
+
+
+def store_tables(result: Result) -> Iterator[Table]:
+    rows = [[kind, f"{own['entries']:,}", f"{own['bytes'] / 1e6:,.1f}"] for kind, own in result["kinds"].items()]
+    yield Table(f"{result['store']} holds {result['bytes'] / 1e6:,.1f} MB.", ["kind", "entries", "MB"], rows)

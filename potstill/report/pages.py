@@ -1,14 +1,30 @@
-"""The run's HTML report, and the model card."""
+"""Templates, and pictures that travel inside a page."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from potstill.artifact import CARD_FILE, SAMPLE_FILE, Artifact, Manifest
-from potstill.report.tables import Table, markdown_text, parity_table, rate, results_table
+from potstill.data.images import data_address, reduced_jpeg
+from potstill.errors import UnreadableImage
+from potstill.report.tables import markdown_text, metric_name, percent, rate
 from potstill.store import replacing
+
+_THUMBNAIL_SIZE = 192
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    path: Path
+    lines: list[str]
+
+    @property
+    def address(self) -> str | None:
+        try:
+            return data_address("image/jpeg", reduced_jpeg(self.path, _THUMBNAIL_SIZE, quality=70))
+        except UnreadableImage:
+            return None
 
 
 def render(template: str, **values: Any) -> str:
@@ -20,32 +36,11 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"md": markdown_text, "rate": rate}
+    environment.filters |= {"md": markdown_text, "rate": rate, "percent": percent, "metric": metric_name}
     return environment.get_template(template).render(**values)
 
 
-def write_report(path: Path, manifest: Manifest, summary: dict[str, Any]) -> None:
-    shares = [
-        [head, name, f"{share:.0%}"] for head, members in summary["ensemble"].items() for name, share in members.items()
-    ]
-    tables = [
-        results_table(manifest.results),
-        parity_table(manifest.variants),
-        Table("The ensemble's members.", ["head", "teacher", "weight"], shares),
-    ]
+def write_page(path: Path, template: str, **values: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
-        partial.write_text(render("report.html.jinja", manifest=manifest, summary=summary, tables=tables), "utf-8")
-
-
-def write_card(artifact: Artifact) -> None:
-    manifest = artifact.manifest
-    text = render(
-        "card.md.jinja",
-        manifest=manifest,
-        results=results_table(manifest.results),
-        parity=parity_table(manifest.variants),
-        recipe=yaml.safe_dump(manifest.recipe, sort_keys=False, allow_unicode=True),
-        sample_images=len(artifact.arrays(SAMPLE_FILE, "pixels")[0]) if artifact.has(SAMPLE_FILE) else 0,
-    )
-    with replacing(artifact.folder / CARD_FILE) as partial:
-        partial.write_text(text, "utf-8")
+        partial.write_text(render(template, **values), "utf-8", errors="replace")

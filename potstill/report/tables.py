@@ -10,7 +10,7 @@ from potstill.artifact import Variant
 
 METRIC_NAMES = {"micro_f1": "micro-F1", "macro_f1": "macro-F1", "map": "mAP", "auroc": "AUROC"}
 
-_NUMBER = re.compile(r"[-+]?[\d,.]+\W*( \(.*\))?|")
+_NUMBER = re.compile(r"[-+]?[\d,.]+\W*( \(.*\)|(?<=± )[\d.]+)?|")
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,15 @@ def with_interval(estimate: Mapping[str, Any]) -> str:
     return f"{percent(estimate['value'])} ({percent(estimate['low'])}–{percent(estimate['high'])})"
 
 
+def metric_with_interval(details: Mapping[str, Any], metric: str) -> str:
+    value, interval = details["metrics"][metric], details["intervals"].get(metric)
+    return with_interval({"value": value, "low": interval[0], "high": interval[1]}) if interval else percent(value)
+
+
+def export_name(variant: str) -> str:
+    return f"ONNX {variant}"
+
+
 def rate(per_second: float | None) -> str:
     return "" if per_second is None else f"{per_second:,.{int(per_second < 100)}f}"
 
@@ -71,9 +80,11 @@ def metric_name(metric: str) -> str:
 
 def results_table(results: Sequence[Mapping[str, Any]]) -> Table:
     heads = {name: score for result in results for name, score in result["heads"].items()}
+    repeated = {name: own for row in results for name, score in row["heads"].items() if (own := score.get("seeds"))}
     header = [
         "model",
         *(f"{name}: {metric_name(score['metric'])} %" for name, score in heads.items()),
+        *(f"{name}: mean ± sd of {len(own['values'])} seeds" for name, own in repeated.items()),
         "MB",
         "images/s",
         "",
@@ -82,6 +93,7 @@ def results_table(results: Sequence[Mapping[str, Any]]) -> Table:
         [
             result["name"],
             *(with_interval(result["heads"][name]) if name in result["heads"] else "" for name in heads),
+            *(_spread(result["heads"].get(name, {}).get("seeds")) for name in repeated),
             f"{result['bytes'] / 1e6:,.1f}",
             rate(result["images_per_second"]),
             result["note"],
@@ -92,7 +104,14 @@ def results_table(results: Sequence[Mapping[str, Any]]) -> Table:
         f"{results[0]['images']:,} "
         + {"test": "test images", "val": "validation images, which also guided training"}[results[0]["split"]]
     )
-    return Table(f"Results on {images}, with 95% intervals. Speeds are of the model alone.", header, rows)
+    title = f"Results on {images}, with 95% intervals. Speeds are of the model alone."
+    if by_model := results[0].get("model_labelled"):
+        title += f" {by_model:,} of the images are model-labelled, so these scores measure agreement with a model."
+    return Table(title, header, rows)
+
+
+def _spread(seeds: Mapping[str, Any] | None) -> str:
+    return f"{percent(seeds['mean'])} ± {percent(seeds['sd'])}" if seeds else ""
 
 
 def parity_table(variants: Mapping[str, Variant]) -> Table:

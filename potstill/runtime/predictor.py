@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,11 @@ from potstill.data.images import ImageSource, decode, find_images
 from potstill.data.parallel import chunks, parallel_map
 from potstill.data.photos import Photos
 from potstill.errors import UnreadableImage
-from potstill.predictions import Predictions, Scores, decide, join_scores
+from potstill.predictions import Predictions, Scores, applies, decide, join_scores
 from potstill.progress import progress
 from potstill.runtime.ranges import marked
 from potstill.runtime.runner import Runner
-from potstill.spec import Head, ModelSpec
+from potstill.spec import EMBEDDING_NAME, Head, ModelSpec
 
 Row = dict[str, Any]
 Inputs = ImageSource | Iterable[ImageSource]
@@ -52,21 +53,23 @@ class Predictor:
         """One row per image, in input order. An unreadable image gets an `error`, and None for everything else."""
         return list(self.stream(inputs))
 
-    def stream(self, inputs: Inputs) -> Iterator[Row]:
-        """The rows of `predict` as they become ready, in constant memory."""
-        sources, runner = expand(inputs), self.runner
+    def stream(self, inputs: Inputs, embeddings: bool = False) -> Iterator[Row]:
+        """The rows of `predict` as they become ready, in constant memory. `embeddings` adds `same_room` to them."""
+        sources, runner, label = expand(inputs), self.runner, partial(self.label_batch, embeddings=embeddings)
         first = list(islice(sources, runner.batch_size * runner.callers))
         if len(first) <= 1:
-            yield from self._label(first, alone=True)
+            yield from label(first, alone=True)
             return
         # Even a handful of images is spread over all threads.
         size = -(-len(first) // runner.callers)
-        for rows in parallel_map(self._label, chunks(chain(first, sources), size), runner.callers):
+        for rows in parallel_map(label, chunks(chain(first, sources), size), runner.callers):
             yield from rows
 
     def score(self, photos: Photos) -> Predictions:
         def score_chunk(paths: list[Path]) -> Scores:
-            scores = self.runner.run(np.stack([decode(path, self.spec.input.size) for path in paths]))
+            scores = self.runner.run(
+                np.stack([decode(path, self.spec.input.size, self.spec.input.pad) for path in paths])
+            )
             advance(len(paths))
             return scores
 
@@ -75,7 +78,8 @@ class Predictor:
             scores = join_scores(parallel_map(score_chunk, batches, self.runner.callers))
         return Predictions(photos.ids, self.spec.heads, scores)
 
-    def _label(self, sources: list[ImageSource], alone: bool = False) -> list[Row]:
+    def label_batch(self, sources: Sequence[ImageSource], alone: bool = False, embeddings: bool = False) -> list[Row]:
+        """Decode these images and run the model once, on the calling thread. `alone` is as for `Runner.run`."""
         size, empty = self.spec.input.size, dict.fromkeys(self.columns())
         rows = [empty | {"path": os.fspath(s) if isinstance(s, str | os.PathLike) else None} for s in sources]
         pixels = np.empty((len(sources), size, size, 3), np.uint8)
@@ -83,7 +87,7 @@ class Predictor:
         with marked("decode"):
             for row, source in zip(rows, sources, strict=True):
                 try:
-                    pixels[len(readable)] = decode(source, size)
+                    pixels[len(readable)] = decode(source, size, self.spec.input.pad)
                     readable.append(row)
                 except UnreadableImage as error:
                     row["error"] = str(error)
@@ -91,16 +95,21 @@ class Predictor:
             with marked("model"):
                 scores = self.runner.run(pixels[: len(readable)], alone)
             finite = np.all([np.isfinite(values).all(axis=1) for values in scores.values()], axis=0)
+            answers = {head.name: decide(head, scores[head.name]) for head in self.spec.heads}
             for head in self.spec.heads:
-                self._fill([readable[at] for at in np.flatnonzero(finite)], head, scores[head.name][finite])
+                kept = np.flatnonzero(finite & applies(head, self.spec.heads, answers))
+                self._fill([readable[at] for at in kept], head, scores[head.name][kept], answers[head.name][kept])
+            if embeddings and EMBEDDING_NAME in scores:
+                for row, embedding in zip(readable, scores[EMBEDDING_NAME], strict=True):
+                    row[EMBEDDING_NAME] = embedding
             for at in np.flatnonzero(~finite):
                 readable[at]["error"] = f"the model gave NaN in {self.runner.setup.precision}; use --precision fp32"
         return rows
 
-    def _fill(self, rows: list[Row], head: Head, scores: np.ndarray) -> None:
-        for row, values, chosen in zip(rows, scores.tolist(), decide(head, scores), strict=True):
+    def _fill(self, rows: list[Row], head: Head, scores: np.ndarray, answers: np.ndarray) -> None:
+        for row, values, chosen in zip(rows, scores.tolist(), answers, strict=True):
             picks = sorted(np.flatnonzero(chosen).tolist(), key=lambda at: -values[at])
             labels, confidences = [head.classes[at] for at in picks], [values[at] for at in picks]
-            row[head.name] = labels if head.multi else labels[0]
-            row[f"{head.name}_confidence"] = confidences if head.multi else confidences[0]
+            row[head.name] = labels if head.multi else next(iter(labels), None)
+            row[f"{head.name}_confidence"] = confidences if head.multi else max(values)
             row.update(zip(self._score_columns[head.name], values, strict=True))

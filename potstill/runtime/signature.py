@@ -29,7 +29,7 @@ class Signature:
     @classmethod
     def of(cls, spec: ModelSpec) -> "Signature":
         pixels = Port(INPUT_NAME, (spec.input.size, spec.input.size, 3), np.dtype(np.uint8))
-        return cls(pixels, tuple(Port(head.name, (len(head.classes),), np.dtype(np.float32)) for head in spec.heads))
+        return cls(pixels, tuple(Port(name, (width,), np.dtype(np.float32)) for name, width in spec.outputs.items()))
 
 
 def inspect_file(path: Path) -> tuple[Signature, ModelSpec | None, str]:

@@ -13,14 +13,17 @@ from potstill.data.catalog import Catalog
 from potstill.data.photos import Photos
 from potstill.modeling.ensemble import Ensemble
 from potstill.modeling.features import Embedder, Workbench
-from potstill.modeling.losses import soft_loss
+from potstill.modeling.losses import HeadLoss
 from potstill.modeling.objective import Batch, Objective
 from potstill.modeling.views import WHOLE_PHOTO
+from potstill.spec import Head
 from potstill.store import Rows
 
 
 class Distillation(Objective):
     """Replays what the teachers said about each stored view, so that they never run during training."""
+
+    settings: StudentSettings
 
     def __init__(
         self,
@@ -32,20 +35,15 @@ class Distillation(Objective):
         seed: int,
         bench: Workbench,
     ) -> None:
-        super().__init__(train, extra, student.size, seed, bench)
-        self.ensemble, self.settings = ensemble, settings
-        self.embedders = [teacher.embedder for teacher in ensemble.teachers]
+        super().__init__(train, extra, student, settings, seed, bench)
+        self.ensemble, self.teachers = ensemble, ensemble.embedders
         views = range(1 if settings.online else 1 + settings.views)
-        self.stored = [[embedder.features(self.photos, bench, view) for view in views] for embedder in self.embedders]
+        self.stored = [[teacher.features(self.photos, bench, view) for view in views] for teacher in self.teachers]
         # Dropped at export. Embeddings are centred because most of their length is common to all images.
-        self.projections = nn.ModuleList(nn.Linear(student.width, embedder.width) for embedder in self.embedders)
+        self.projections = nn.ModuleList(nn.Linear(student.width, teacher.width) for teacher in self.teachers)
         for projection, rows in zip(self.projections, self.stored, strict=True):
             total = np.sum([batch.sum(axis=0) for batch in rows[WHOLE_PHOTO].batches(4096)], axis=0)
             projection.register_buffer("centre", torch.from_numpy(total / len(self.photos)))
-
-    def stored_views(self, rows: np.ndarray, epoch: int) -> np.ndarray:
-        """Each image takes its stored answers in turn, from its own starting point."""
-        return (rows + epoch) % len(self.stored[0])
 
     def view_numbers(self, rows: np.ndarray, epoch: int) -> np.ndarray:
         """The answer for the whole photo goes with a fresh view; any other with exactly the view that it is for."""
@@ -56,12 +54,7 @@ class Distillation(Objective):
         return super().batch(rows, epoch) | {"teachers": self.teacher_inputs(rows, epoch)}
 
     def teacher_inputs(self, rows: np.ndarray, epoch: int) -> list[Tensor]:
-        views = self.stored_views(rows, epoch)
-        recalled = [np.empty((len(rows), embedder.width), np.float32) for embedder in self.embedders]
-        for features, by_view in zip(recalled, self.stored, strict=True):
-            for view in np.unique(views):
-                features[views == view] = by_view[view][rows[views == view]]
-        return [torch.from_numpy(features) for features in recalled]
+        return [self.recall(by_view, rows, epoch) for by_view in self.stored]
 
     def teacher_features(self, batch: Batch) -> list[Tensor]:
         return batch["teachers"]
@@ -72,8 +65,10 @@ class Distillation(Objective):
         answers = self.ensemble(taught)
         loss = (1 - settings.alpha) * super().forward(features, logits, batch)
         # On every image and head, labelled or not: the ensemble fills in what the labels leave open.
-        for head in self.catalog.heads:
-            loss = loss + settings.alpha * soft_loss(head, logits[head.name], answers[head.name], settings.temperature)
+        for own in self.losses:
+            assert isinstance(own, HeadLoss)
+            soft = own.soft(logits[own.head.name], answers[own.head.name], settings.temperature)
+            loss = loss + settings.alpha * (soft * self._applies(own.head, answers, batch["targets"])).mean()
         for projection, embedding in zip(self.projections, taught, strict=True):
             similarity = functional.cosine_similarity(
                 projection(features).float(), embedding - projection.get_buffer("centre")
@@ -81,17 +76,29 @@ class Distillation(Objective):
             loss = loss + settings.embedding_weight / len(taught) * (1 - similarity.mean())
         return loss
 
+    def _applies(self, head: Head, answers: dict[str, Tensor], targets: dict[str, Tensor]) -> Tensor | float:
+        """How likely a dependent head is to apply: by its parent's label, or else by the ensemble's answer."""
+        if head.parent is None:
+            return 1.0
+        parent = next(other for other in self.catalog.heads if other.name == head.parent)
+        guess = answers[parent.name].sigmoid() if parent.multi else answers[parent.name].softmax(dim=1)
+        chances = torch.where(targets[parent.name] >= 0, targets[parent.name], guess)[:, parent.columns(head.when)]
+        return chances.sum(dim=1).clamp(max=1) * self._applies(parent, answers, targets)
+
 
 class OnlineDistillation(Distillation):
     """Runs every teacher on every batch: no view is ever repeated, at many times the cost."""
 
     @cached_property
     def teacher_pixels(self) -> list[Rows]:
-        return [embedder.pixels(self.photos, self.bench.store, whole=False) for embedder in self.embedders]
+        return [teacher.inputs(self.photos, self.bench, view=1) for teacher in self.teachers]
 
     @cached_property
     def running(self) -> list[Callable[[Tensor, Tensor | None], Tensor]]:
-        return [embedder.start(self.bench.device) for embedder in self.embedders]
+        return [teacher.start(self.bench.device) for teacher in self.teachers]
+
+    def stored_views(self, rows: np.ndarray, epoch: int) -> np.ndarray:
+        return np.full(len(rows), WHOLE_PHOTO)
 
     def teacher_inputs(self, rows: np.ndarray, epoch: int) -> list[Tensor]:
         return [torch.from_numpy(pixels[rows]) for pixels in self.teacher_pixels]

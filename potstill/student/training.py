@@ -1,34 +1,38 @@
 """Training the student, and its control, which learns from the labels alone."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from potstill.artifact import WEIGHTS_FILE
-from potstill.config import StudentSettings, TrainingSettings
-from potstill.config.recipe import DistillationSettings
+from potstill.config import HeadSettings, StudentSettings, TrainingSettings
+from potstill.config.models import DistillationSettings
 from potstill.data.catalog import Catalog
+from potstill.data.joining import join
 from potstill.data.photos import Photos
-from potstill.evaluation.calibration import calibrate, calibrated_loss, predictions_from
+from potstill.evaluation.calibration import calibrate, calibrated_loss, predictions_from, with_rule
 from potstill.evaluation.metrics import Outcomes
-from potstill.modeling.backbones import Backbone, build_backbone
+from potstill.modeling.backbones import Backbone
 from potstill.modeling.classifier import Classifier, Heads, Served, save_weights
+from potstill.modeling.devices import reusing_memory
 from potstill.modeling.ensemble import Ensemble
-from potstill.modeling.features import Embedder, Workbench, pretrained_embedder, run_batches
+from potstill.modeling.features import Embedder, Workbench, pretrained_backbone, pretrained_embedder, run_batches
 from potstill.modeling.objective import Objective
+from potstill.modeling.partial import training_embedder, tunable
 from potstill.modeling.probes import fit_probe
 from potstill.modeling.sources import Source, fetch
-from potstill.modeling.training import fit
+from potstill.modeling.textures import early_layers, with_textures
+from potstill.modeling.training import History, fit
 from potstill.modeling.views import render
-from potstill.predictions import Predictions, Scores
-from potstill.spec import ModelSpec
+from potstill.predictions import Predictions
+from potstill.spec import ModelSpec, SameRoom
 from potstill.store import make_key
 from potstill.student.distillation import Distillation, OnlineDistillation
-
-# A pretrained transformer forgets what it knows at the rate that suits a small convolutional network.
-_TRANSFORMER_RATE, _CONVOLUTIONAL_RATE = 2e-5, 3e-4
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class StudentPlan:
         )
 
     def backbone(self) -> Backbone:
-        return build_backbone(self.source.folder, self.settings.size, self.settings.blocks)
+        return tunable("The student", pretrained_backbone(self.source, self.settings), self.settings)
 
 
 @dataclass(frozen=True)
@@ -55,30 +59,70 @@ class Student:
     plan: StudentPlan
     key: str
     served: Served
-    val_loss: float
-    val_score: float
+    history: History
+    pad: bool
+    val_loss: float = np.nan
+    val_score: float = np.nan
     """The sum of the heads' main metrics."""
+    same_room: SameRoom | None = None
+    _parts: dict[str, list[Tensor]] = field(default_factory=dict)
 
     @property
     def spec(self) -> ModelSpec:
-        return ModelSpec(input=self.served.classifier.backbone.input, heads=self.served.heads)
+        contract = self.served.classifier.backbone.input
+        contract = contract.model_copy(update={"resize": "pad-bilinear"}) if self.pad else contract
+        return ModelSpec(input=contract, heads=self.served.heads, same_room=self.same_room)
 
+    @torch.no_grad()
+    def describe(self, batches: Iterable[tuple[np.ndarray, Tensor | None]], bench: Workbench) -> list[Tensor]:
+        """Features and textures of pixels or of views of them, in FP32: the reference for every exported file."""
+        backbone = self.served.classifier.backbone.eval().to(bench.device)
+        layers, found = early_layers(backbone), []
+        # cuDNN would otherwise round convolutions to TF32.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), reusing_memory():
+            for pixels, views in batches:
+                views = None if views is None else views.to(bench.device)
+                images = render(torch.from_numpy(pixels).to(bench.device), views, backbone.input.size)
+                found.append([part.cpu() for part in with_textures(backbone, layers, images)])
+        backbone.cpu()
+        return [torch.cat(parts) for parts in zip(*found, strict=True)]
+
+    def parts(self, photos: Photos, bench: Workbench) -> list[Tensor]:
+        if (key := make_key(photos.ids)) not in self._parts:
+            batches = photos.pixels(self.plan.embedder.size, bench.store).batches(bench.batch_size)
+            self._parts[key] = self.describe(((batch, None) for batch in batches), bench)
+        return self._parts[key]
+
+    @torch.no_grad()
     def predict(self, photos: Photos, bench: Workbench) -> Predictions:
-        return predictions_from(photos.ids, self.served.heads, _exact_logits(self.served.classifier, photos, bench))
+        outputs = zip(self.spec.outputs, self.served.from_parts(self.parts(photos, bench)), strict=True)
+        return Predictions(photos.ids, self.served.heads, {name: values.numpy() for name, values in outputs})
+
+    def with_rules(self, rules: Mapping[str, HeadSettings], val: Catalog, bench: Workbench) -> "Student":
+        """With the thresholds that the recipe asks for."""
+        scores = self.predict(val.photos, bench).scores
+        heads = [with_rule(h, rules.get(h.name), scores[h.name], val.targets[h.name]) for h in self.served.heads]
+        return replace(self, served=Served(self.served.classifier, heads))
 
 
 def plan_student(settings: StudentSettings) -> StudentPlan:
     source = fetch(settings.backbone)
-    plan = StudentPlan(settings, source, pretrained_embedder("student", source, settings))
-    rate = settings.learning_rate or (_TRANSFORMER_RATE if plan.backbone().is_transformer else _CONVOLUTIONAL_RATE)
-    return replace(plan, settings=settings.model_copy(update={"size": plan.embedder.size, "learning_rate": rate}))
+    embedder = pretrained_embedder("student", source, settings)
+    backbone = StudentPlan(settings, source, embedder).backbone()
+    if settings.checkpointing:
+        backbone.save_memory()
+    complete = {"size": embedder.size, "learning_rate": settings.learning_rate or backbone.usual_rate}
+    embedder = training_embedder(embedder, settings.tuned_blocks) if settings.store_activations else embedder
+    return StudentPlan(settings.model_copy(update=complete), source, embedder)
 
 
 def untuned_loss(plan: StudentPlan, train: Catalog, val: Catalog, bench: Workbench) -> float:
-    """The validation loss of linear heads on the pretrained backbone: a cheap guide to how well it will train."""
-    heads = fit_probe(plan.embedder, train, val, bench, out_of_fold=False).heads
-    logits = run_batches(heads, plan.embedder.features(val.photos, bench).batches(len(val)))
-    return calibrated_loss(val.heads, logits, val.targets)
+    """The validation loss of heads on the pretrained backbone: a cheap guide to how well it will train."""
+    embedder = replace(plan.embedder, below=None)
+    heads = fit_probe(embedder, train, val, plan.settings, bench).heads
+    return calibrated_loss(
+        val.heads, run_batches(heads, embedder.features(val.photos, bench).batches(4096)), val.targets
+    )
 
 
 def train_student(
@@ -89,57 +133,52 @@ def train_student(
     val: Catalog,
     seed: int,
     bench: Workbench,
+    refit: Student | None = None,
 ) -> Student:
-    """Without an ensemble, this trains on labels alone."""
+    """Without an ensemble, this trains on labels alone. `refit` is the finished model to repeat with `val` added."""
     settings, embedder = plan.settings, plan.embedder
+    keep_epoch = max(1, refit.history.best_epoch) if refit else None
+    name = "student" if ensemble else f"control at rate {settings.learning_rate:g}"
 
     def build(folder: Path) -> None:
-        model = Classifier(plan.backbone(), fit_probe(embedder, train, val, bench, out_of_fold=False).heads)
+        model = Classifier(plan.backbone(), fit_probe(embedder, train, val, settings, bench).heads)
+        lessons = join(train, val) if refit else train
         torch.manual_seed(seed)
         if ensemble is None:
-            name, objective = (
-                f"control at rate {settings.learning_rate:g}",
-                Objective(train, None, embedder.size, seed, bench),
-            )
+            objective = Objective(lessons, None, embedder, settings, seed, bench)
         else:
             kind = OnlineDistillation if settings.online else Distillation
-            name, objective = "student", kind(train, extra, embedder, ensemble, settings, seed, bench)
-        fit(name, model, objective, val, settings, bench, folder)
+            objective = kind(lessons, extra, embedder, ensemble, settings, seed, bench)
+        fit(name + f", seed {seed}" * bool(seed) + ", refit" * bool(refit), model, objective, val, folder, keep_epoch)
         save_weights(model, folder / WEIGHTS_FILE)
 
     taught = (ensemble.key, settings.only(DistillationSettings), extra.ids if extra else []) if ensemble else None
-    key = make_key(
-        embedder.key, settings.only(TrainingSettings), train.digest(), val.digest(), bench.augment, seed, taught
-    )
-    folder = bench.store.entry("students", key, build)
-    model = Classifier(plan.backbone(), Heads(train.heads, embedder.width))
+    training = settings.only(TrainingSettings), bench.augment, bench.costs_key(settings), seed, keep_epoch
+    key = make_key(embedder.key, training, train.digest(), val.digest(), taught)
+    folder = bench.team.entry(bench.store, "students", key, build)
+    model = Classifier(plan.backbone(), Heads(train.heads, embedder.width, settings.hidden))
     model.load_state_dict(load_file(folder / WEIGHTS_FILE))
-    logits = _exact_logits(model, val.photos, bench)
-    served = Served(model, calibrate(val.heads, logits, val.targets))
-    outcomes = Outcomes.by_head(predictions_from(val.photos.ids, served.heads, logits), val)
+    key = bench.store.digest(folder)
+    if refit:
+        # Fitted again on images that it has now learned from, the temperatures would make it overconfident.
+        return replace(refit, key=key, served=Served(model, refit.served.heads), _parts={})
+    student = Student(plan, key, Served(model, train.heads), History.read(folder), train.photos.pad)
+    logits = run_batches(model.heads, iter([student.parts(val.photos, bench)[0].numpy()]))
+    heads = calibrate(val.heads, logits, val.targets)
+    outcomes = Outcomes.by_head(predictions_from(val.photos.ids, heads, logits), val)
     score = sum(own.counted(own.head.main_metric) for own in outcomes.values())
-    return Student(plan, bench.store.digest(folder), served, calibrated_loss(val.heads, logits, val.targets), score)
+    loss = calibrated_loss(val.heads, logits, val.targets)
+    return replace(student, served=Served(model, heads), val_loss=loss, val_score=score)
 
 
 def train_control(plan: StudentPlan, train: Catalog, val: Catalog, seed: int, bench: Workbench) -> Student | None:
     """The best on validation data of one control per learning rate."""
-    rate = plan.settings.learning_rate
-    assert rate is not None
-    tried = (
-        plan.settings.model_copy(update={"learning_rate": rate * factor}) for factor in plan.settings.control_rates
-    )
-    controls = (
-        train_student(replace(plan, settings=settings), None, train, None, val, seed, bench) for settings in tried
-    )
-    return min(controls, key=lambda control: control.val_loss, default=None)
-
-
-def _exact_logits(model: Classifier, photos: Photos, bench: Workbench) -> Scores:
-    """In FP32, as the reference that every exported file is held to."""
-    model.eval().to(bench.device)
-    batches = photos.pixels(model.backbone.input.size, bench.store).batches(bench.batch_size)
-    # cuDNN would otherwise round convolutions to TF32.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        logits = run_batches(lambda pixels: model(render(pixels.to(bench.device))), batches)
-    model.cpu()
-    return logits
+    settings, controls = plan.settings, []
+    assert settings.learning_rate is not None
+    for factor in settings.control_rates:
+        own = {"learning_rate": settings.learning_rate * factor, "views": settings.views * settings.store_activations}
+        tried = replace(plan, settings=settings.model_copy(update=own))
+        controls.append(train_student(tried, None, train.labelled(), None, val, seed, bench))
+    if not controls:
+        return None
+    return controls[bench.team.from_leader(lambda: int(np.argmin([control.val_loss for control in controls])))]

@@ -36,10 +36,10 @@ def add_adapters(name: str, backbone: Backbone, rank: int, blocks: int | None) -
 
     net = backbone.net
     for module in list(net.modules()):
-        if isinstance(getattr(module, "qkv", None), nn.Linear) and module.qkv.out_features % 3 == 0:  # type: ignore[operator, union-attr]
-            module.qkv = _SplitProjection(module.qkv)  # type: ignore[arg-type]
+        if isinstance(getattr(module, "qkv", None), nn.Linear) and module.qkv.out_features % 3 == 0:
+            module.qkv = _SplitProjection(module.qkv)
             if hasattr(module, "qkv_bias_separate"):
-                module.qkv_bias_separate = True  # type: ignore[assignment]  # EVA otherwise reads the weight directly.
+                module.qkv_bias_separate = True  # EVA otherwise reads the weight directly.
     pairs = [
         [f"{path}.{projection}" for projection in projections]
         for path, module in net.named_modules()

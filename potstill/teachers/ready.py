@@ -27,13 +27,15 @@ class _JoinedLogits(nn.Module):
         return torch.cat(list(self.classifier(pixels).values()), dim=1)
 
 
-def ready_teacher(settings: TeacherSettings, heads: Sequence[Head]) -> tuple[Source, Teacher]:
+def ready_teacher(settings: TeacherSettings, heads: Sequence[Head], pad: bool) -> tuple[Source, Teacher]:
     folder = Path(settings.backbone)
     load: Callable[[], nn.Module]
     built: nn.Module
     if (folder / MANIFEST_FILE).exists() or (folder / "model" / MANIFEST_FILE).exists():
         artifact = Artifact.open(folder)
         spec = artifact.manifest.spec
+        if spec.input.pad != pad:
+            raise BadInput(f"Teacher {settings.name!r} was trained with `data.pad: {spec.input.pad}`. Set the same.")
         licences = ", ".join(sorted({backbone["licence"] for backbone in artifact.manifest.backbones}))
         source = Source(settings.backbone, folder, licences, {WEIGHTS_FILE: artifact.manifest.files[WEIGHTS_FILE]})
         size, outputs = spec.input.size, {head.name: head.classes for head in spec.heads}

@@ -10,6 +10,7 @@ from potstill.data.catalog import Catalog
 from potstill.evaluation.calibration import fit_temperature, log_loss
 from potstill.modeling.ensemble import Ensemble, Teacher
 from potstill.modeling.features import Workbench
+from potstill.modeling.probes import enough_rows
 from potstill.spec import Head
 
 # The pull towards equal weights, in nats over all images: it decides when they are few, and fades as they grow.
@@ -31,20 +32,19 @@ def choose_ensemble(
     teachers: Sequence[Teacher], train: Catalog, val: Catalog, bench: Workbench
 ) -> tuple[Ensemble, dict[str, dict[str, float]]]:
     """The ensemble, and each member's share per head."""
-    val_logits = [teacher.logits(val.photos, bench) for teacher in teachers]
     factors, shares = {}, {}
     for head in train.heads:
-        able = [(t, logits[head.name]) for t, logits in zip(teachers, val_logits, strict=True) if head.name in logits]
+        rows = enough_rows(val, head)
+        able = [(t, t.logits(val.photos.take(rows), bench)[head.name]) for t in teachers if head in t.heads.specs]
         if not able:
             continue
-        evidence, temperatures = _calibrated(head, [logits for _, logits in able], val.targets[head.name], np.inf)
+        evidence, temperatures = _calibrated(head, [logits for _, logits in able], val.targets[head.name][rows], np.inf)
         sets = [evidence]
         if all(teacher.out_of_fold for teacher, _ in able):
             # A tuned teacher's out-of-fold logits are those of its untuned self, so they may not outvote validation.
             most = evidence.weight / 2 if any(teacher.tuned for teacher, _ in able) else np.inf
-            sets.append(
-                _calibrated(head, [t.out_of_fold[head.name] for t, _ in able], train.targets[head.name], most)[0]
-            )
+            targets = train.targets[head.name][enough_rows(train, head)]
+            sets.append(_calibrated(head, [t.out_of_fold[head.name] for t, _ in able], targets, most)[0])
         weights = choose_weights(head, sets)
         members = [(able[at][0].name, weights[at], temperatures[at]) for at in np.flatnonzero(weights)]
         factors[head.name] = {name: float(weight / temperature) for name, weight, temperature in members}

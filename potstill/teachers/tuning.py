@@ -1,106 +1,135 @@
-"""From a pretrained backbone to a teacher: linear heads on its stored features, then LoRA if asked for."""
+"""From a pretrained backbone to a teacher: heads on its stored features, then LoRA or full tuning if asked for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from potstill.config import TeacherSettings
+from potstill.config import TrainingSettings
+from potstill.config.models import AuxiliaryTask
 from potstill.data.catalog import Catalog
-from potstill.modeling.backbones import Backbone, build_backbone
 from potstill.modeling.classifier import Classifier, Heads, save_weights
 from potstill.modeling.ensemble import Teacher
-from potstill.modeling.features import Embedder, Workbench, pretrained_embedder
+from potstill.modeling.features import Embedder, Workbench
 from potstill.modeling.objective import Objective
-from potstill.modeling.probes import fit_probe
-from potstill.modeling.sources import Source, fetch
-from potstill.modeling.training import fit
-from potstill.spec import Head
+from potstill.modeling.probes import enough_rows, fit_probe
+from potstill.modeling.training import History, fit
 from potstill.store import make_key
-from potstill.teachers.lora import add_adapters, merge_adapters
-from potstill.teachers.ready import ready_teacher
+from potstill.teachers.auxiliary import with_tags
+from potstill.teachers.lora import merge_adapters
+from potstill.teachers.planning import TeacherPlan
 
-_LORA_LEARNING_RATE = 3e-4
-_HEADS_FILE, _MERGED_FILE, _OUT_OF_FOLD_FILE = "heads.safetensors", "merged.safetensors", "out-of-fold.safetensors"
-
-
-@dataclass(frozen=True)
-class TeacherPlan:
-    """A teacher whose backbone has been fetched and tried, with its settings complete."""
-
-    settings: TeacherSettings
-    source: Source
-    embedder: Embedder
-    ready: Teacher | None = None
-
-    def with_adapters(self) -> Backbone:
-        settings = self.settings
-        backbone = build_backbone(self.source.folder, settings.size, settings.blocks)
-        add_adapters(settings.name, backbone, settings.lora_rank, settings.lora_blocks)
-        return backbone
+_HEADS_FILE, _BACKBONE_FILE, _STAGE_FILE = "heads.safetensors", "backbone.safetensors", "stage.safetensors"
 
 
-def plan_teacher(settings: TeacherSettings, heads: tuple[Head, ...]) -> TeacherPlan:
-    if settings.mode == "ready":
-        source, teacher = ready_teacher(settings, heads)
-        return TeacherPlan(settings, source, teacher.embedder, teacher)
-    source = fetch(settings.backbone)
-    embedder = pretrained_embedder(settings.name, source, settings)
-    rate = (settings.learning_rate or _LORA_LEARNING_RATE) if settings.mode == "lora" else None
-    plan = TeacherPlan(settings.model_copy(update={"size": embedder.size, "learning_rate": rate}), source, embedder)
-    if settings.mode == "lora":
-        plan.with_adapters()
-    return plan
-
-
-def train_teacher(plan: TeacherPlan, train: Catalog, val: Catalog, bench: Workbench) -> Teacher:
+def train_teacher(plan: TeacherPlan, train: Catalog, val: Catalog, bench: Workbench, seed: int = 0) -> Teacher:
+    settings, names = plan.settings, [head.name for head in plan.heads]
     if plan.ready:
         return plan.ready
-    teacher = _frozen(plan.embedder, train, val, bench)
-    return _tuned(plan, teacher, train, val, bench) if plan.settings.mode == "lora" else teacher
+    train, val = train.with_heads(names).labelled(), val.with_heads(names).labelled()
+    if settings.mode == "zero_shot":
+        return _zero_shot(plan, train, bench)
+    embedder, anchors = plan.training_embedder(), plan.zero_shot.weights() if plan.zero_shot else None
+    probe = fit_probe(embedder, train, val, settings, bench, out_of_fold=True, anchors=anchors)
+    frozen = Teacher(probe.key, plan.embedder, probe.heads, probe.out_of_fold, tuned=False)
+    if not settings.tuned:
+        return frozen
+    teacher = _tuned(plan, frozen, embedder, train, val, bench, seed)
+    if not (settings.refit_heads and teacher.tuned):
+        return teacher
+    probe = fit_probe(teacher.embedder, train, val, settings, bench)
+    return replace(teacher, key=probe.key, heads=probe.heads)
 
 
-def _frozen(embedder: Embedder, train: Catalog, val: Catalog, bench: Workbench) -> Teacher:
+def _zero_shot(plan: TeacherPlan, train: Catalog, bench: Workbench) -> Teacher:
+    assert plan.zero_shot is not None
+    key = make_key(plan.embedder.key, [values.round(3).tolist() for values in plan.zero_shot.weights().values()])
+    teacher = Teacher(key, plan.embedder, plan.zero_shot, {}, tuned=False)
+    # It has seen no label, so its answers for the training images are as good as out-of-fold ones.
+    rows = {head.name: train.photos.take(enough_rows(train, head)) for head in train.heads}
+    return replace(teacher, out_of_fold={name: teacher.logits(photos, bench)[name] for name, photos in rows.items()})
+
+
+def _tuned(
+    plan: TeacherPlan, frozen: Teacher, embedder: Embedder, train: Catalog, val: Catalog, bench: Workbench, seed: int
+) -> Teacher:
+    settings, tasks = plan.settings, {task.head: task for task in plan.settings.auxiliary if task.head}
+    judging = val.with_heads([name for name in val.targets if name not in tasks]).labelled()
+
     def build(folder: Path) -> None:
-        probe = fit_probe(embedder, train, val, bench, out_of_fold=True)
-        save_weights(probe.heads, folder / _HEADS_FILE)
-        save_file({name: torch.from_numpy(v) for name, v in probe.out_of_fold.items()}, folder / _OUT_OF_FOLD_FILE)
-
-    key = make_key(embedder.key, train.digest(), val.digest())
-    folder = bench.store.entry("probes", key, build)
-    out_of_fold = {name: values.numpy() for name, values in load_file(folder / _OUT_OF_FOLD_FILE).items()}
-    return Teacher(key, embedder, _load_heads(folder, train, embedder), out_of_fold, tuned=False)
-
-
-def _tuned(plan: TeacherPlan, frozen: Teacher, train: Catalog, val: Catalog, bench: Workbench) -> Teacher:
-    settings = plan.settings
-
-    def build(folder: Path) -> None:
-        torch.manual_seed(0)
-        # Starting from fitted heads spares the adapters the noise of random ones.
-        model = Classifier(plan.with_adapters(), frozen.heads)
-        fit(settings.name, model, Objective(train, None, plan.embedder.size, 0, bench), val, settings, bench, folder)
-        changed = [*merge_adapters(model.backbone), *dict(model.backbone.named_buffers())]
-        state = model.backbone.state_dict()
-        save_file({name: state[name].contiguous() for name in changed if name in state}, folder / _MERGED_FILE)
-        save_weights(model.heads, folder / _HEADS_FILE)
+        tagged, heads, all_tasks = _with_taggers(plan, embedder, train, val, frozen.heads, bench)
+        torch.manual_seed(seed)
+        # Starting from fitted heads spares the backbone the noise of random ones.
+        model = Classifier(plan.trainable(), heads)
+        for at, stage in enumerate(plan.stages):
+            _run_stage(plan, at, model, embedder, stage.with_heads(list(train.targets)), judging, bench, seed, key)
+        objective = Objective(tagged, None, embedder, settings, seed, bench, tasks | all_tasks)
+        fit(settings.name, model, objective, judging, folder)
+        tuned = [name for name, weight in model.backbone.named_parameters() if weight.requires_grad]
+        changed = merge_adapters(model.backbone) if settings.mode == "lora" else tuned
+        state, buffers = model.backbone.state_dict(), dict(model.backbone.named_buffers())
+        save_file({n: state[n].contiguous() for n in (*changed, *buffers) if n in state}, folder / _BACKBONE_FILE)
+        save_weights(model.heads.layers[: len(train.heads)], folder / _HEADS_FILE)
 
     def load() -> nn.Module:
         backbone = plan.embedder.load()
-        backbone.load_state_dict(backbone.state_dict() | load_file(folder / _MERGED_FILE))
+        backbone.load_state_dict(backbone.state_dict() | load_file(folder / _BACKBONE_FILE))
         return backbone
 
-    key = make_key(frozen.key, settings.model_dump(exclude={"name", "backbone"}), bench.augment)
-    folder = bench.store.entry("teachers", key, build)
+    tuning = settings.only(TrainingSettings), settings.mode, settings.lora_rank, plan.tuned_blocks, bench.augment
+    others = tasks, [(task.weight, own.key) for task, own in plan.taggers]
+    stages = [(s.epochs, s.learning_rate, data.digest()) for s, data in zip(settings.stages, plan.stages, strict=True)]
+    key = make_key(frozen.key, tuning, others, stages, seed)
+    folder = bench.team.entry(bench.store, "teachers", key, build)
+    history = History.read(folder)
+    if history.best_epoch == 0 and not plan.stages:
+        return replace(frozen, history=history)  # Nothing has changed, so the stored features still hold.
     # Keyed by the weights themselves, so that stored features cannot outlive a teacher that was trained again.
-    key = make_key(plan.embedder.key, bench.store.digest(folder))
-    embedder = replace(plan.embedder, key=key, load=load)
-    return Teacher(key, embedder, _load_heads(folder, train, embedder), frozen.out_of_fold, tuned=True)
+    embedder = replace(embedder, key=make_key(plan.embedder.key, bench.store.digest(folder)), load=load)
+    if embedder.below:
+        embedder.features(train.photos + val.photos, bench)
+    heads = Heads(train.heads, embedder.width, settings.hidden)
+    heads.layers.load_state_dict(load_file(folder / _HEADS_FILE))
+    return Teacher(embedder.key, replace(embedder, below=None), heads, frozen.out_of_fold, True, history)
 
 
-def _load_heads(folder: Path, train: Catalog, embedder: Embedder) -> Heads:
-    heads = Heads(train.heads, embedder.width)
-    heads.load_state_dict(load_file(folder / _HEADS_FILE))
-    return heads
+def _with_taggers(
+    plan: TeacherPlan, embedder: Embedder, train: Catalog, val: Catalog, fitted: Heads, bench: Workbench
+) -> tuple[Catalog, Heads, dict[str, AuxiliaryTask]]:
+    """The training data and the heads with one more head per tagger, and those heads' tasks."""
+    states = [layer.state_dict() for layer in fitted.layers]
+    for _, own in plan.taggers:
+        train, val = with_tags(own, [train, val], bench)
+        probe = fit_probe(embedder, train.with_heads([own.name]), val.with_heads([own.name]), plan.settings, bench)
+        states.append(probe.heads.layers[0].state_dict())
+    heads = Heads(train.heads, embedder.width, plan.settings.hidden)
+    for layer, state in zip(heads.layers, states, strict=True):
+        layer.load_state_dict(state)
+    return train, heads, {own.name: task for task, own in plan.taggers}
+
+
+def _run_stage(
+    plan: TeacherPlan,
+    at: int,
+    model: Classifier,
+    embedder: Embedder,
+    data: Catalog,
+    val: Catalog,
+    bench: Workbench,
+    seed: int,
+    key: str,
+) -> None:
+    """A store entry of its own, so that a crash in a later stage does not lose it."""
+    stage, teacher = plan.settings.stages[at], plan.settings
+    rate = stage.learning_rate or teacher.learning_rate
+    settings = teacher.model_copy(update={"epochs": stage.epochs, "learning_rate": rate})
+
+    def build(folder: Path) -> None:
+        objective = Objective(data.labelled(), None, embedder, settings, seed, bench)
+        fit(f"{teacher.name}, stage {at + 1}", model, objective, val, folder, keep_epoch=stage.epochs)
+        save_file(model.changing_state(), folder / _STAGE_FILE)
+
+    folder = bench.team.entry(bench.store, "teachers", make_key(key, "stage", at), build)
+    model.load_state_dict(load_file(folder / _STAGE_FILE), strict=False)

@@ -131,3 +131,25 @@ def test_doctor_says_why_a_backend_does_not_work(cli):
         ("torch", "cpu"),
     }
     assert all(row["works"] != bool(row["reason"]) for row in backends)
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+@pytest.mark.parametrize("kept_bytes", [0, 10, 3000])
+def test_an_interrupted_predict_goes_on_after_its_last_whole_row(trained, table, tmp_path, cli, kind, kept_bytes):
+    command = [
+        "predict",
+        trained.model,
+        table.parent / "images",
+        "--threads",
+        1,
+        "--out",
+        out := tmp_path / f"tags.{kind}",
+    ]
+    cli(*command)
+    whole = out.read_bytes()
+    out.write_bytes(whole[:kept_bytes])
+    rows = max(0, whole[:kept_bytes].count(b"\n") - (kind == "csv"))
+    assert f"Labelled {240 - rows} of" in cli(*command, "--resume").err
+    assert [line[:90] for line in out.read_bytes().splitlines()] == [line[:90] for line in whole.splitlines()]
+    other = cli("predict", trained.model, table.parent / "images/0007.jpg", "--out", out, "--resume")
+    assert (other.code, len(out.read_bytes().splitlines())) == (2, len(whole.splitlines()))

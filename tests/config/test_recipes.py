@@ -6,6 +6,7 @@ from potstill.config.files import read_yaml, validate
 from potstill.config.policy import Policy
 from potstill.config.resolve import recipe_yaml, resolve_recipe
 from potstill.errors import BadInput
+from potstill.store import make_key
 from tests.support import ROOT
 
 
@@ -17,7 +18,7 @@ def resolve(source=Path("labels.csv"), *overrides, preset=None):
 def test_a_resolved_recipe_resolves_to_itself(preset, tmp_path):
     recipe = resolve(preset=preset)
     (tmp_path / "recipe.yaml").write_text(recipe_yaml(recipe))
-    assert resolve(tmp_path / "recipe.yaml") == recipe
+    assert make_key(resolve(tmp_path / "recipe.yaml")) == make_key(recipe)
     assert "lora" in [teacher.mode for teacher in recipe.teachers]
 
 

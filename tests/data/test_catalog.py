@@ -6,7 +6,7 @@ from hypothesis import given, strategies
 from PIL import Image
 
 from potstill.config import DataSettings
-from potstill.data.catalog import training_catalog, unlabelled_photos
+from potstill.data.catalog import check_trainable, split_catalog, unlabelled_photos
 from potstill.data.fingerprints import copy_sets, fingerprint
 from potstill.data.splits import NOT_GIVEN, TEST, TRAIN, VAL, assign_splits, tie_together
 from potstill.errors import BadInput
@@ -14,7 +14,9 @@ from tests.support import COLOURS, photo, write_photos, write_table
 
 
 def catalog_of(source, store, **options):
-    return training_catalog(DataSettings(source=source, **options), store)
+    catalog = split_catalog(DataSettings(source=source, **options), store)
+    check_trainable(catalog, source)
+    return catalog
 
 
 def splits_by_name(catalog):

@@ -38,7 +38,7 @@ def test_the_resolved_recipe_repeats_the_run_without_training(trained, tmp_path,
     forbid(
         monkeypatch,
         "teachers.tuning.fit",
-        "teachers.tuning.fit_probe",
+        "modeling.regression.Regression.fit",
         "student.training.fit",
         "pipeline.assembly.export_fp32",
     )
@@ -50,7 +50,7 @@ def test_a_changed_student_reuses_all_teacher_work_and_keeps_the_previous_model(
     trained, recipe, store, tmp_path, monkeypatch
 ):
     out = shutil.copytree(trained.out, tmp_path / "run")
-    forbid(monkeypatch, "teachers.tuning.fit", "teachers.tuning.fit_probe")
+    forbid(monkeypatch, "teachers.tuning.fit")
     features = set(store.root.glob("features/*/*.npy"))
     for _ in ("changed", "repeated"):
         potstill.run(recipe, out, overrides={"student.heads": "colour", "export.sample_images": 0})
@@ -74,7 +74,7 @@ def test_a_control_that_wins_on_validation_data_ships(trained, recipe, tmp_path,
             patch.setattr("potstill.modeling.training.calibrated_loss", lambda *_: -next(epochs))
             return train_student(replace(plan, settings=settings), ensemble, *rest)
 
-    monkeypatch.setattr("potstill.pipeline.stages.train_student", spoiled)
+    monkeypatch.setattr("potstill.pipeline.fitting.train_student", spoiled)
     summary = potstill.run(recipe, tmp_path, until="student")
     assert summary["shipped"] == "control"
     assert "labels alone" in summary["notes"][-1]
@@ -193,7 +193,7 @@ def test_a_folder_that_no_run_made_is_never_overwritten(recipe, tmp_path):
     ],
 )
 def test_bad_input_is_reported_before_training(recipe, tmp_path, cli, monkeypatch, override, message):
-    forbid(monkeypatch, "pipeline.stages.train_teacher")
+    forbid(monkeypatch, "pipeline.fitting.train_teacher")
     result = cli("run", recipe, "--out", tmp_path / "run", "--set", override)
     assert (result.code, result.out) == (2, "")
     assert message in result.err
@@ -208,7 +208,7 @@ def test_one_class_is_too_few(table, tmp_path, cli):
 
 
 def test_a_dry_run_prints_the_plan_and_trains_nothing(recipe, tmp_path, cli, monkeypatch):
-    forbid(monkeypatch, "pipeline.stages.train_teacher")
+    forbid(monkeypatch, "pipeline.fitting.train_teacher")
     result = cli("run", recipe, "--out", tmp_path / "run", "--dry-run")
     assert result.code == 0
     assert re.search(r"teacher vit.*lora.*student.*total\s+\d+ (s|min)\s+\d+", result.out, re.DOTALL)

@@ -9,6 +9,7 @@ from potstill.modeling.ensemble import Ensemble, Teacher
 from potstill.modeling.features import Embedder
 from potstill.modeling.views import render
 from potstill.student.distillation import Distillation, OnlineDistillation
+from potstill.student.training import plan_student
 
 
 class Thumbnail(torch.nn.Module):
@@ -40,7 +41,7 @@ def objective(plan, kind=Distillation, **settings):
 def gap_to_teacher(lessons, rows, epoch):
     batch = lessons.batch(rows, epoch)
     return (
-        (Thumbnail()(render(batch["pixels"], batch["views"], 32)) - lessons.teacher_features(batch)[0])
+        (Thumbnail()(render(batch["inputs"], batch["views"], 32)) - lessons.teacher_features(batch)[0])
         .abs()
         .mean(dim=1)
     )
@@ -71,3 +72,15 @@ def test_unlabelled_images_teach_through_the_ensemble_alone(plan, alpha):
     logits = {name: torch.zeros(targets.shape, requires_grad=True) for name, targets in batch["targets"].items()}
     lessons(torch.ones(len(batch["views"]), plan.students[0].plan.embedder.width), logits, batch).backward()
     assert all(bool(values.grad.any()) == bool(alpha) for values in logits.values())
+
+
+def test_stored_activations_are_of_the_view_that_the_teachers_saw(plan, backbones):
+    settings = {"backbone": str(backbones / "vit"), "tuned_blocks": 1, "store_activations": True, "views": 1}
+    student = plan_student(plan.recipe.student.model_copy(update=settings))
+    teacher = Teacher("key", replace(student.embedder, key="twin", below=None), Heads((), 64), {}, tuned=False)
+    lessons = Distillation(
+        plan.data.train, None, student.embedder, Ensemble([teacher], {}), student.settings, 0, plan.bench
+    )
+    first, second = (lessons.batch(np.arange(20), epoch) for epoch in (0, 1))
+    own = student.embedder.apply(student.backbone(), first["inputs"], first["views"])
+    assert (own - first["teachers"][0]).abs().mean() < 0.2 * (own - second["teachers"][0]).abs().mean()

@@ -13,13 +13,14 @@ from potstill.modeling.views import render
 from potstill.spec import Head
 from potstill.store import Store
 from potstill.teachers.lora import add_adapters, merge_adapters
+from potstill.teachers.planning import plan_teacher
 from potstill.teachers.selection import Evidence, choose_weights
-from potstill.teachers.tuning import plan_teacher, train_teacher
+from potstill.teachers.tuning import train_teacher
 
 HEAD = Head(name="h", kind="single", classes=tuple("abcde"))
 
 
-@pytest.mark.parametrize("name", ["vit", "eva", "siglip", "dinov2"])
+@pytest.mark.parametrize("name", ["vit", "eva", "siglip", "dinov2", "ijepa", "radio"])
 def test_merged_adapters_equal_unmerged_ones_and_touch_only_queries_and_values(backbones, name):
     backbone, pixels = build_backbone(backbones / name, 112, None), 255 * torch.rand(2, 3, 112, 112)
     before, plain = {key: value.clone() for key, value in backbone.state_dict().items()}, backbone(pixels)
@@ -44,7 +45,7 @@ def test_merged_adapters_equal_unmerged_ones_and_touch_only_queries_and_values(b
 
 def test_adapters_that_match_no_layer_are_refused_before_training(backbones):
     with pytest.raises(BadInput, match="no query and value projections"):
-        plan_teacher(TeacherSettings(backbone=str(backbones / "cnn"), mode="lora"), (HEAD,))
+        plan_teacher(TeacherSettings(backbone=str(backbones / "cnn"), mode="lora"), (HEAD,), Store())
 
 
 def test_adapters_that_get_no_gradient_are_refused(backbones):
@@ -56,7 +57,7 @@ def test_adapters_that_get_no_gradient_are_refused(backbones):
 
 def test_a_reloaded_lora_teacher_scores_as_it_did_when_training_ended(plan, tmp_path, monkeypatch):
     val, bench, at_the_end = plan.data.val, replace(plan.bench, store=Store(tmp_path)), {}
-    planned = plan_teacher(plan.teachers[1].settings.model_copy(update={"learning_rate": 0.01}), val.heads)
+    planned = plan_teacher(plan.teachers[1].settings.model_copy(update={"learning_rate": 0.01}), val.heads, bench.store)
     losses = iter([3.0, 2.0, 1.0])
 
     def fit_and_score(name, model, *rest):
@@ -77,12 +78,12 @@ def test_a_reloaded_lora_teacher_scores_as_it_did_when_training_ended(plan, tmp_
 
 def test_a_finished_classifier_teaches_with_classes_matched_by_name(plan, backbones):
     settings = TeacherSettings(backbone=str(backbones / "classifier"), mode="ready")
-    teacher, photos = plan_teacher(settings, plan.data.val.heads).ready, plan.data.val.photos
+    teacher, photos = plan_teacher(settings, plan.data.val.heads, Store()).ready, plan.data.val.photos
     logits = teacher.logits(photos, plan.bench)
     assert list(logits) == ["colour"]
     assert logits["colour"] == pytest.approx(teacher.embedder.features(photos, plan.bench)[:][:, [2, 3, 0]])
     with pytest.raises(BadInput, match="knows all classes of no head"):
-        plan_teacher(settings, (HEAD,))
+        plan_teacher(settings, (HEAD,), Store())
 
 
 def evidence(seed, images, noises):

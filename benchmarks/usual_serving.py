@@ -36,25 +36,33 @@ def fastest(servers, paths):
     return max(speeds, key=speeds.get)
 
 
-def timm_servers(artifact, scratch, batch_size):
-    """timm's transform, a DataLoader and ONNX Runtime, on the same graph cut after its normalisation."""
+def float_model(artifact, scratch):
+    """The student's graph cut after its normalisation and without its embedding, its input's name, and a transform."""
     spec, source = artifact.manifest.spec, artifact.file(onnx_file("fp32"))
-    first = next(node for node in onnx.load(source).graph.node if node.op_type == "Conv")
-    onnx.utils.extract_model(source, scratch / "float.onnx", [first.input[0]], [head.name for head in spec.heads])
-    transform = timm.data.create_transform(
-        spec.input.size, interpolation="bicubic", mean=spec.input.mean, std=spec.input.std
-    )
+    name = next(node for node in onnx.load(source).graph.node if node.op_type == "Conv").input[0]
+    onnx.utils.extract_model(source, scratch / "float.onnx", [name], [head.name for head in spec.heads])
+    options = {"interpolation": "bicubic", "mean": spec.input.mean, "std": spec.input.std}
+    return scratch / "float.onnx", name, timm.data.create_transform(spec.input.size, **options)
+
+
+def plain_session(path, threads):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def timm_servers(artifact, scratch, batch_size):
+    """timm's transform, a DataLoader and ONNX Runtime, on the same student."""
+    path, name, transform = float_model(artifact, scratch)
 
     def server(workers, threads):
         def make(paths):
-            options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads = threads
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-            session = onnxruntime.InferenceSession(scratch / "float.onnx", options, providers=["CPUExecutionProvider"])
+            session = plain_session(path, threads)
             loader = DataLoader(
                 Files(paths, transform), batch_size, num_workers=workers, persistent_workers=workers > 0
             )
-            return lambda: [session.run(None, {first.input[0]: batch.numpy()})[0].argmax(1) for batch in loader]
+            return lambda: [session.run(None, {name: batch.numpy()})[0].argmax(1) for batch in loader]
 
         return make
 

@@ -1,0 +1,131 @@
+"""The label audit, and labels from class names: python benchmarks/labels.py PART...
+
+swaps    finds training labels that were swapped at random, beside cleanlab (pip install cleanlab)
+kinds    finds photos of no class, and copies
+zero     labels places16 from its class names, with and without self-training
+student  labels the houses photos, trains on that, and scores the student on the true labels
+"""
+
+import argparse
+import hashlib
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from common import DATA, RUNS, planned, publish, timed
+from PIL import Image
+from tables import read, swapped, write
+
+import potstill
+from potstill.labelling.judges import FOLDS, make_judges
+from potstill.labelling.suspects import NO_CLASS, WRONG, cross_predict
+from potstill.modeling.probes import folds_of
+
+FAR_FROM_HOME = {"highway", "coast", "mountain", "desert", "skyscraper", "supermarket", "river", "bakery"}
+
+
+def found(result, *kinds):
+    return {row["path"] for row in result["suspects"] if row["kind"] in kinds}
+
+
+def shares(flagged, planted):
+    return [f"{100 * len(flagged & planted) / max(1, len(whole)):.1f}" for whole in (planted, flagged)]
+
+
+def swaps():
+    from cleanlab.filter import find_label_issues
+
+    clean, rows = read("places16"), []
+    training = {row["path"] for row in clean if row["split"] == "train"}
+    with tempfile.TemporaryDirectory() as scratch:
+        for seed in (10, 11, 12):
+            noisy = swapped(clean, 0.1, seed)
+            planted = {row["path"] for row, own in zip(clean, noisy, strict=True) if row != own}
+            table = write("labels", noisy, folder=scratch)
+            result = potstill.audit(table, Path(scratch) / "audit")
+            plan = planned(table, {})
+            catalog, head = plan.data.catalog, plan.data.catalog.heads[0]
+            judges, targets = make_judges(plan.teachers, head, catalog.photos, plan.bench), catalog.targets[head.name]
+            scores = cross_predict(head, judges, targets, folds_of(catalog.groups, FOLDS))[0]
+            issues = find_label_issues(targets.argmax(axis=1), scores, n_jobs=1)
+            theirs = {str(catalog.photos.paths[row]) for row in np.flatnonzero(issues)}
+            sides = (found(result, WRONG), found(result, WRONG, NO_CLASS), theirs)
+            rows.append([seed, *(share for flagged in sides for share in shares(flagged & training, planted))])
+        command = [sys.executable, "-m", "potstill", "audit", table, "--out", RUNS / "places16-audit"]
+        seconds = timed(lambda: subprocess.run(command, check=True, capture_output=True))[1]
+    header = [f"{side}: {what}" for side in (WRONG, f"with {NO_CLASS}", "cleanlab") for what in ("recall", "precision")]
+    publish(f"10% of training labels swapped, in %; the command takes {seconds:.0f} s", ["seed", *header], rows)
+
+
+def kinds():
+    random, places, houses = np.random.default_rng(1), read("places16"), read("houses")
+    with tempfile.TemporaryDirectory() as scratch:
+        far = [row for row in read("objects") if row["scene"] in FAR_FROM_HOME]
+        strangers = [
+            row | {"split": "train", "scene": random.choice(places)["scene"]} for row in random.choice(far, 20, False)
+        ]
+        result = potstill.audit(write("places", places + strangers, folder=scratch), Path(scratch) / "places")
+        rows = [["photos of no class", 20, *shares(found(result, NO_CLASS), {row["path"] for row in strangers})]]
+        digests = {row["path"]: hashlib.sha256(Path(row["path"]).read_bytes()).digest() for row in houses}
+        counts, copies = Counter(digests.values()), []
+        for at, row in enumerate(random.choice(houses, 40, False)):
+            image, scale = Image.open(row["path"]), random.uniform(0.3, 1.5)
+            copies.append(row | {"path": str(Path(scratch).resolve() / f"{at}.{('jpg', 'webp')[at % 2]}")})
+            resized = image.resize([round(scale * side) for side in image.size])
+            resized.save(copies[-1]["path"], quality=int(random.integers(50, 95)))
+        result = potstill.audit(
+            write("houses", houses + copies, folder=scratch), Path(scratch) / "houses", group="listing"
+        )
+    twins = {path for path, digest in digests.items() if counts[digest] > 1}
+    rows.append(["byte-identical files", len(twins), *shares(found(result, "exact_copy"), twins)])
+    rows.append(
+        ["resized, re-saved copies", 40, shares(found(result, "near_copy"), {row["path"] for row in copies})[0], ""]
+    )
+    publish("Other findings, in %", ["kind", "images", "recall", "precision"], rows)
+
+
+def agreement(result, truth, column):
+    labels = {Path(row["path"]).name: row["label"] for row in result["rows"]}
+    return f"{100 * np.mean([labels[Path(row['path']).name] == row[column] for row in truth]):.1f}"
+
+
+def zero():
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, column in (("places16", "scene"), ("houses", "room")):
+            truth = read(name)
+            classes, scored = (
+                sorted({row[column] for row in truth}),
+                [row for row in truth if row.get("split", "test") == "test"],
+            )
+            labelled = [
+                potstill.label(DATA / name / "images", classes, f"{scratch}/{own}.csv", refine=own)
+                for own in (False, True)
+            ]
+            rows.append([name, len(scored), *(agreement(result, scored, column) for result in labelled)])
+    publish("Labels from bare class names: accuracy in %", ["data", "images scored", "zero-shot", "self-trained"], rows)
+
+
+def student():
+    table, classes = RUNS / "tables/houses-model-labelled.csv", sorted({row["room"] for row in read("houses")})
+    potstill.label(DATA / "houses/images", classes, table)
+    potstill.run(table, RUNS / "houses-model-labelled")
+    result = potstill.evaluate(RUNS / "houses-model-labelled", DATA / "houses/labels.csv", labels="room")
+    score = result["heads"]["label"]
+    row = [result["images"], *(f"{100 * score[key]:.1f}" for key in ("value", "low", "high"))]
+    publish("A student that saw no true label, on unseen photos", ["images", "accuracy %", "from", "to"], [row])
+
+
+def main():
+    parts = {part.__name__: part for part in (swaps, kinds, zero, student)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    for name in parser.parse_args().parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,187 @@
+"""The worked recipes and their methods, cut to what two cores allow: python benchmarks/recipes.py PART [NAME...]
+
+recipes   runs each team's recipe from photos to model
+methods   each method beside its baseline, with three seeds where training draws any
+lora      LoRA from stored activations beside plain peft
+"""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import CONFIGS, DATA, RUNS, planned, publish, timed
+from tables import TABLES, write_all
+
+import potstill
+from potstill.evaluation.calibration import calibrate, predictions_from
+from potstill.evaluation.metrics import Outcomes
+from potstill.modeling.classifier import Classifier, Heads
+from potstill.modeling.devices import autocast, fast_dtype, reusing_memory
+from potstill.modeling.features import pretrained_backbone
+from potstill.modeling.objective import Objective
+from potstill.modeling.training import fit
+from potstill.modeling.views import render
+from potstill.pipeline.fitting import prepare
+from potstill.report.tables import results_table
+from potstill.store import Store
+from potstill.teachers.tuning import train_teacher
+
+PLACES, OBJECTS, SWAPPED = DATA / "places16/labels.csv", DATA / "objects/labels.csv", TABLES / "places16-swapped.csv"
+SMALL = {"backbone": "facebook/dinov2-small", "size": 84}
+TOP = {"tuned_blocks": 4, "store_activations": True, "epochs": 2}
+LORA = SMALL | TOP | {"mode": "lora", "learning_rate": 1e-3}
+FULL = SMALL | TOP | {"mode": "full", "learning_rate": 1e-4}
+SIGLIP = {"backbone": "google/siglip-base-patch16-224"}
+STUDENT = {"backbone": "mobilenetv3_large_100.ra_in1k", "size": 64, "epochs": 1, "views": 0, "control_rates": []}
+CUTS = {
+    "short-stay": {"teachers.staged": LORA, "teachers.with-objects": LORA, "data.unlabelled": []},
+    "property-portal": {"teachers.dinov2": SMALL, "teachers.lora": LORA},
+    "newspaper-archive": {"teachers.siglip2": TOP | {"tuned_blocks": 1, "epochs": 1}, "seeds": 2},
+    "rental-search": {
+        "teachers.vit": {"backbone": "vit_tiny_patch16_224.augreg_in21k_ft_in1k", "size": 64, "epochs": 1},
+        "teachers.efficientnet": {"size": 64, "epochs": 1},
+    },
+    "noisy-labels": {"teachers.dinov2": LORA},
+}
+WITH_OBJECTS = {"data.others": {"source": OBJECTS, "labels": "objects", "empty": "unknown"}}
+TAGS, SCENES = {"data.labels": "objects", "data.empty": "unknown"}, {"data.labels": "scene"}
+BY_PLACE = {"data.labels": ["place", "room"], "heads": {"room": {"parent": "place", "when": "inside"}}}
+STRONG = {"augment": {"perspective": 0.15, "rotation": 10, "colour": 0.3}}
+# Each method's data, its one teacher, and other changes to the recipe.
+METHODS = {
+    "frozen": (PLACES, SMALL, {}),
+    "mean pooling": (PLACES, SMALL | {"pooling": "mean"}, {}),
+    "MLP head": (PLACES, SMALL | {"hidden": 256}, {}),
+    "LoRA": (PLACES, LORA, {}),
+    "noisy first stage": (PLACES, LORA | {"stages": {"data": {"source": TABLES / "noisy-stage.csv"}}}, {}),
+    "objects as auxiliary": (PLACES, LORA | {"auxiliary": {"head": "objects"}}, WITH_OBJECTS),
+    "ImageNet-21k as auxiliary": (PLACES, LORA | {"auxiliary": {"backbone": "vit_small_patch16_224.augreg_in21k"}}, {}),
+    "refitted heads": (PLACES, LORA | {"refit_heads": True}, {}),
+    "SAM": (PLACES, LORA | {"sam_radius": 0.05}, {}),
+    "step schedule": (PLACES, LORA | {"schedule": "step"}, {}),
+    "label smoothing": (PLACES, LORA | {"label_smoothing": 0.1}, {}),
+    "fresh crops": (PLACES, LORA | {"store_activations": False}, {}),
+    "strong augmentation": (PLACES, LORA | {"store_activations": False}, STRONG),
+    "full tuning": (PLACES, FULL, {}),
+    "layer decay": (PLACES, FULL | {"layer_decay": 0.7}, {}),
+    "SigLIP": (PLACES, SIGLIP | {"text_start": False}, {}),
+    "text start": (PLACES, SIGLIP, {}),
+    "zero-shot": (PLACES, SIGLIP | {"mode": "zero_shot"}, {}),
+    "swapped labels": (SWAPPED, SIGLIP | {"text_start": False}, {}),
+    "transport by prototypes": (SWAPPED, SIGLIP | {"text_start": False, "transport_weight": 0.5}, {}),
+    "transport by text": (
+        SWAPPED,
+        SIGLIP | {"text_start": False, "transport_weight": 0.5},
+        {"heads.scene.costs": "text"},
+    ),
+    "suspects dropped": (SWAPPED, SIGLIP | {"text_start": False}, {"data.drop_suspects": True}),
+    "dependent head": (TABLES / "places16-by-place.csv", SMALL, BY_PLACE),
+    "long tail": (OBJECTS, SMALL, SCENES),
+    "class weights": (OBJECTS, SMALL | {"balance": "loss"}, SCENES),
+    "frozen tags": (OBJECTS, SMALL, TAGS),
+    "LoRA tags": (OBJECTS, LORA, TAGS),
+    "stretched": (DATA / "houses/labels.csv", SMALL, {"data.group": "listing"}),
+    "padded": (DATA / "houses/labels.csv", SMALL, {"data.group": "listing", "data.pad": True}),
+}
+
+
+def recipes(names):
+    for name in names or CUTS:
+        cut = CUTS[name] | {"student": STUDENT, "export.precisions": "fp32"}
+        summary = potstill.run(CONFIGS / f"{name}.yaml", RUNS / name, overrides=cut)
+        table = results_table(summary["results"])
+        publish(name, table.header, table.rows)
+        print(summary["learning_curve"])
+
+
+def methods(names):
+    rows = []
+    for name in names or METHODS:
+        source, teacher, changes = METHODS[name]
+        plan = prepare(planned(source, {"teachers": [teacher], "student": STUDENT} | changes))
+        head, data, bench = plan.recipe.student.heads[-1], plan.data, plan.bench
+        val, test, outcomes = data.val.with_heads([head]).labelled(), data.test.with_heads([head]).labelled(), []
+        for seed in range(3 if plan.teachers[0].settings.tuned else 1):
+            trained = train_teacher(plan.teachers[0], data.train, data.val, bench, seed)
+            heads = calibrate(val.heads, trained.logits(val.photos, bench), val.targets)
+            answers = predictions_from(test.photos.ids, heads, trained.logits(test.photos, bench))
+            outcomes.append(Outcomes.by_head(answers, test)[head])
+        scores, first = [100 * own.counted(own.head.main_metric) for own in outcomes], outcomes[0].headline()
+        spread = (
+            f"± {np.std(scores, ddof=1):.1f}" if scores[1:] else f"({100 * first['low']:.1f}–{100 * first['high']:.1f})"
+        )
+        others = np.mean([[own.counted("macro_f1"), 1 - own.coverage()] for own in outcomes], axis=0)
+        rows.append([name, f"{np.mean(scores):.1f} {spread}", *(f"{100 * value:.1f}" for value in others)])
+        print(*rows[-1], sep=" | ", flush=True)
+    publish("One teacher on test images, in %", ["method", "accuracy or micro-F1", "macro-F1", "without a label"], rows)
+
+
+def lora(_, images=320, epochs=5, blocks=2):
+    """Every side has the same images, precision and batches, and validates before and after each epoch."""
+    from peft import LoraConfig, get_peft_model
+
+    teacher = {"backbone": "facebook/dinov2-small", "size": 168, "mode": "lora", "epochs": epochs, "batch_size": 16}
+    plan = planned(PLACES, {"teachers": [teacher | {"tuned_blocks": blocks, "store_activations": True}]})
+    own, train, val = (
+        plan.teachers[0],
+        plan.data.train.take(np.arange(images)),
+        plan.data.val.take(np.arange(images // 4)),
+    )
+    pixels, held_out = (torch.from_numpy(part.photos.pixels(168, plan.bench.store)[:]) for part in (train, val))
+    labels = torch.from_numpy(train.targets["scene"].argmax(axis=1))
+
+    def stored(model, embedder):
+        with tempfile.TemporaryDirectory() as scratch:
+            bench = replace(plan.bench, store=Store(Path(scratch)))
+            fit("LoRA", model, Objective(train, None, embedder, own.settings, 0, bench), val, Path(scratch))
+
+    def plain(model, layers):
+        names = "|".join(map(str, layers))
+        get_peft_model(
+            model.backbone.net, LoraConfig(r=8, lora_alpha=16, target_modules=rf".*\.({names})\..*[qv]_proj")
+        )
+        optimiser = torch.optim.AdamW(
+            [weight for weight in model.parameters() if weight.requires_grad], 3e-4, fused=True
+        )
+        device = torch.device("cpu")
+        with reusing_memory():
+            for epoch in range(1 + epochs):
+                for rows in torch.randperm(images).split(16) if epoch else ():
+                    with autocast(device, fast_dtype(model, device)):
+                        loss = torch.nn.functional.cross_entropy(model(render(pixels[rows]))["scene"], labels[rows])
+                    optimiser.zero_grad()
+                    loss.backward()
+                    optimiser.step()
+                with torch.no_grad(), autocast(device, fast_dtype(model, device)):
+                    [model(render(batch)) for batch in held_out.split(16)]
+
+    def fresh(backbone=None):
+        return Classifier(
+            backbone or pretrained_backbone(own.source, own.settings), Heads(train.heads, own.embedder.width)
+        )
+
+    sides = {
+        f"potstill, last {blocks} blocks": (stored, fresh(own.trainable()), own.training_embedder()),
+        f"peft, last {blocks} blocks": (plain, fresh(), range(12 - blocks, 12)),
+        "peft, all blocks": (plain, fresh(), range(12)),
+    }
+    seconds = {name: timed(lambda side=side: side[0](*side[1:]))[1] for name, side in sides.items()}
+    rows = [[name, f"{value:.1f}", f"{value / min(seconds.values()):.2f}"] for name, value in seconds.items()]
+    publish(f"{epochs} epochs of LoRA on DINOv2-S at 168 px, {images} images", ["tuned by", "seconds", "ratio"], rows)
+
+
+def main():
+    parts = {part.__name__: part for part in (recipes, methods, lora)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("names", nargs="*")
+    arguments = parser.parse_args()
+    write_all()
+    parts[arguments.part](arguments.names)
+
+
+if __name__ == "__main__":
+    main()

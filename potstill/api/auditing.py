@@ -1,0 +1,61 @@
+"""`potstill.audit`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from potstill.api import PathLike
+from potstill.api.recipes import default_folder, likely_recipe, recipe_options, training_recipe
+from potstill.config.resolve import Overrides
+from potstill.data.catalog import check_classes, read_catalog
+from potstill.pipeline.folder import RunFolder
+from potstill.report.galleries import KINDS, write_audit
+from potstill.runtime.writing import write_csv
+from potstill.store import Store
+
+SUSPECTS, PAGE = "suspects.csv", "audit.html"
+COLUMNS = ("path", "kind", "label", "suggestion", "score", "head", "detail", "related")
+
+
+def audit(
+    data: PathLike,
+    out: PathLike | None = None,
+    *,
+    preset: str | None = None,
+    overrides: Overrides = (),
+    device: str | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Find doubtful labels, copies, leaks and unreadable files. Writes a table and a page, and changes no image.
+
+    `data` may be a recipe, whose teachers then judge. `options` are the data keys that `run` takes.
+    """
+    source, options = Path(data), recipe_options(options, device)
+    folder, store = RunFolder(Path(out) if out else default_folder(source, "-audit")), Store()
+    folder.check([SUSPECTS, PAGE])
+    recipe = likely_recipe(source, preset, options, overrides)
+    settings = recipe.data.model_copy(update={"skip_missing": True})
+    catalog, _, unreadable = read_catalog(settings, store, rules=recipe.heads, pad=settings.pad)
+    check_classes(catalog, settings.source)
+    recipe = training_recipe(source, preset, options, overrides)
+    from potstill.labelling.copies import find_copies
+    from potstill.labelling.suspects import find_suspects
+    from potstill.pipeline.plan import untuned_teachers
+
+    catalog = catalog.in_content_order()
+    paths = catalog.photos.paths
+    found = [*find_suspects(catalog, *untuned_teachers(recipe, catalog.heads, store)), *find_copies(catalog)]
+    rows: list[dict[str, Any]] = [
+        vars(own) | {"path": str(paths[own.row]), "related": "" if own.related is None else str(paths[own.related])}
+        for own in found
+    ]
+    rows += [{"path": str(path), "kind": "unreadable", "score": 1.0, "detail": cause} for path, cause in unreadable]
+    rows = [{column: row.get(column, "") for column in COLUMNS} for row in rows]
+    # Copies all score 1, and sorting them by their first file keeps each set together.
+    rows.sort(key=lambda row: (list(KINDS).index(row["kind"]), -row["score"], min(row["path"], row["related"])))
+    result = {"out": str(folder.path), "images": len(catalog) + len(unreadable), "notes": catalog.notes}
+    result |= {"counts": dict(Counter(row["kind"] for row in rows)), "suspects": rows}
+    with folder.claimed():
+        write_csv(folder.path / SUSPECTS, COLUMNS, rows)
+        write_audit(folder.path / PAGE, result)
+    return result

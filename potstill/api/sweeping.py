@@ -1,0 +1,39 @@
+"""`potstill.sweep`."""
+
+from pathlib import Path
+from typing import Any
+
+from potstill.api import PathLike
+from potstill.api.recipes import default_folder, likely_recipe, recipe_options, training_recipe
+from potstill.config import Recipe
+from potstill.config.resolve import Overrides, as_mapping
+from potstill.errors import BadInput, require_extra
+from potstill.pipeline.folder import BEST, JOURNAL, TRIALS, RunFolder
+from potstill.store import Store
+
+
+def sweep(
+    recipe: PathLike,
+    out: PathLike | None = None,
+    *,
+    trials: int | None = None,
+    overrides: Overrides = (),
+    device: str | None = None,
+) -> dict[str, Any]:
+    """Search the ranges under the recipe's `sweep.search`, and write the best recipe. A second call goes on."""
+    source, options = Path(recipe), recipe_options({}, device) | {"sweep.trials": trials}
+    settings = likely_recipe(source, None, options, overrides).sweep
+    if not settings.search:
+        raise BadInput(
+            f"{source} names nothing to search. Add, for example:\n"
+            "sweep:\n  search:\n    student.learning_rate: {low: 1e-5, high: 1e-3, log: true}"
+        )
+    folder = RunFolder(Path(out) if out else default_folder(source, "-sweep"))
+    folder.check([BEST, JOURNAL, TRIALS])
+    require_extra("train", "optuna")
+    from potstill.pipeline.search import search
+
+    def with_values(values: dict[str, Any]) -> Recipe:
+        return training_recipe(source, None, options, as_mapping(overrides) | values)
+
+    return search(with_values, folder, Store())

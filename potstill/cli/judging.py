@@ -1,0 +1,72 @@
+"""Commands about labels: audit and label."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import potstill
+from potstill.cli import options as shared
+from potstill.errors import BadInput
+from potstill.progress import say
+
+_SHOWN = 10
+
+
+def audit(
+    data: Annotated[Path, Argument(help="Class folders, a label table, or a recipe (YAML).", show_default=False)],
+    out: Annotated[Path | None, Option(help="For suspects.csv and audit.html. By default runs/NAME-audit.")] = None,
+    preset: shared.Preset = None,
+    overrides: shared.Overrides = None,
+    device: shared.Device = None,
+    labels: shared.Labels = None,
+    group: shared.Group = None,
+    root: shared.Root = None,
+    empty: shared.Empty = None,
+    skip_missing: shared.SkipMissing = False,
+) -> None:
+    """Find wrong labels, copies, leaks and unreadable files."""
+    from potstill.report.galleries import KINDS
+    from potstill.report.tables import Table
+
+    options = shared.data_options(labels, group, root, empty, skip_missing)
+    result = potstill.audit(data, out, preset=preset, overrides=overrides or (), device=device, **options)
+    rows = [[kind, f"{count:,}", KINDS[kind]] for kind, count in result["counts"].items()]
+    Table(f"{len(result['suspects']):,} findings among {result['images']:,} images.", ["kind", "rows", ""], rows).show()
+    say(f"Wrote suspects.csv and audit.html to {result['out']}.")
+
+
+def label(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A folder of photos.", show_default=False)],
+    classes: Annotated[str, Option(metavar="A,B,...", help="The class names.", show_default=False)],
+    out: Annotated[Path | None, Option(help="The table to write. By default DIR-labels.csv.")] = None,
+    describe: Annotated[
+        list[str] | None, Option(metavar="CLASS=TEXT", help="What a class looks like. Repeatable.")
+    ] = None,
+    column: Annotated[str, Option(help="The label column's name.")] = "label",
+    refine: Annotated[bool, Option(help="Improve the zero-shot labels by self-training.")] = True,
+    url: Annotated[str | None, Option(help="Send the photos to this OpenAI-compatible API instead.")] = None,
+    model: Annotated[str | None, Option(help="The vision-language model at that URL.")] = None,
+    preset: shared.Preset = None,
+    overrides: shared.Overrides = None,
+    device: shared.Device = None,
+) -> None:
+    """Label photos from class names alone, for `run` to learn from."""
+    from potstill.report.tables import Table, percent
+
+    descriptions = defaultdict(list)
+    for text in describe or ():
+        name, _, words = text.partition("=")
+        if not words.strip():
+            raise BadInput(f'--describe {text} has no text. Write CLASS=TEXT, as in "frontal=house exterior".')
+        descriptions[name].append(words.strip())
+    options: dict[str, Any] = {"column": column, "refine": refine, "url": url, "model": model}
+    options |= {"preset": preset, "device": device}
+    result = potstill.label(folder, classes, out, descriptions=descriptions, overrides=overrides or (), **options)
+    counts = Counter(row[column] for row in result["rows"]).most_common()
+    Table("Model-made labels.", ["class", "images"], [[name, f"{count:,}"] for name, count in counts]).show()
+    if rows := [[row["path"], row[column], percent(row[f"{column}_confidence"])] for row in result["review"]]:
+        title = f"Most worth a look. The table's `review` column ranks {len(rows):,}."
+        Table(title, ["path", column, "confidence %"], rows[:_SHOWN]).show()
+    say(f"Wrote {result['out']}. Next: potstill run {result['out']}")

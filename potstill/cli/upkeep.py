@@ -1,0 +1,31 @@
+"""Commands about this machine: doctor and store."""
+
+from typing import Annotated
+
+from typer import Option
+
+from potstill.cli import options as shared
+from potstill.progress import say
+
+
+def doctor(as_json: shared.AsJson = False) -> None:
+    """List the backends that work here, and why the others do not."""
+    from potstill.api.doctor import examine
+    from potstill.report.measurements import doctor_tables
+
+    shared.show(examine(), as_json, doctor_tables)
+
+
+def store(
+    prune: Annotated[bool, Option("--prune", help="Delete stored work. Runs compute again what they need.")] = False,
+    keep_days: Annotated[float, Option(help="With --prune, keep what was used in this many days.")] = 0,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Show the store's size, or prune it."""
+    from potstill import store_usage
+    from potstill.report.measurements import store_tables
+    from potstill.store import Store
+
+    if prune:
+        say(f"Freed {store_usage.prune(Store(), keep_days) / 1e6:,.1f} MB.")
+    shared.show(store_usage.usage(Store()), as_json, store_tables)

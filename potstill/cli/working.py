@@ -1,0 +1,65 @@
+"""Commands that put a model to work: serve and tour."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import potstill
+from potstill.cli import options as shared
+from potstill.progress import say
+
+
+def serve(
+    model: shared.Model,
+    port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
+    host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    token: Annotated[str | None, Option(help="Require this bearer token. By default POTSTILL_TOKEN.")] = None,
+    queue: Annotated[int, Option(help="Images that may wait. Beyond that the answer is 503.")] = 256,
+    backend: shared.Backend = None,
+    precision: shared.Precision = None,
+    device: shared.Device = None,
+    threads: shared.Threads = None,
+) -> None:
+    """Label uploaded images over HTTP."""
+    # After its orderly shutdown, uvicorn raises the signal again.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    running = shared.running_options(backend, precision, device, threads)
+    token = os.environ.get("POTSTILL_TOKEN") if token is None else token
+    potstill.serve(model, host=host, port=port, token=token, queue=queue, **running)
+
+
+def tour(
+    model: shared.Model,
+    photos: Annotated[Path, Argument(metavar="DIR", help="One listing's photos, or a table.", show_default=False)],
+    out: Annotated[
+        list[Path] | None, Option(help="FILE.json, FILE.csv or FILE.html. Repeatable. By default JSON is printed.")
+    ] = None,
+    count: Annotated[list[str] | None, Option(metavar="TYPE=N", help="A known number of rooms. Repeatable.")] = None,
+    other: Annotated[list[str] | None, Option(help="A class that is no room. Repeatable.")] = None,
+    head: Annotated[str | None, Option(help="The head of room types. By default `room`, or the first.")] = None,
+    min_confidence: Annotated[float, Option(help="Less sure photos go to Unassigned.")] = 0.5,
+    group: Annotated[str | None, Option(help="The table's column of listings. By default `listing`.")] = None,
+    root: shared.Root = None,
+    backend: shared.Backend = None,
+    precision: shared.Precision = None,
+    device: shared.Device = None,
+    threads: shared.Threads = None,
+) -> None:
+    """Group a listing's photos into rooms."""
+    from potstill.touring.grouping import parse_counts
+
+    options = shared.running_options(backend, precision, device, threads)
+    options |= {"counts": parse_counts(count or ()), "other": other or (), "min_confidence": min_confidence}
+    options |= {"head": head, "group": group, "root": root}
+    result = potstill.tour(model, photos, out or (), **options)
+    for photo in (photo for listing in result["listings"] for photo in listing["photos"] if photo["error"]):
+        say(f"  {photo['path']}: {photo['error']}")
+    if out:
+        say(f"Wrote {', '.join(map(str, out))}.")
+    else:
+        print(json.dumps(result, indent=1))

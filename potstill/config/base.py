@@ -1,0 +1,21 @@
+"""What all settings share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | Path | dict) else value)
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Settings(BaseModel):
+    # Defaults are validated so that 0 and 0.0 give one store key.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, validate_default=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    def only(self, part: type["Settings"]) -> dict[str, Any]:
+        """The values that `part` declares: a store key must not change with settings that it does not depend on."""
+        return self.model_dump(include=set(part.model_fields))

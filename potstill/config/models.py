@@ -1,0 +1,203 @@
+"""Settings for the teachers and the student."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from potstill.config.base import AnyCase, OneOrMany, Settings, Share
+from potstill.config.data import TableSettings
+
+Pooling = Literal["own", "mean"]
+
+
+class BackboneSettings(Settings):
+    backbone: str = Field(min_length=1)
+    """A timm name, a Hugging Face repository, or a folder with `config.json` and safetensors weights."""
+    size: int | None = Field(None, ge=16, le=1024)
+    """The side of the square input in pixels. By default the backbone's own."""
+    blocks: int | None = Field(None, ge=1)
+    """Keep only this many of a vision transformer's first blocks."""
+    pooling: Annotated[Pooling, AnyCase] = "own"
+    """The backbone's own summary of an image, or the mean of its patch tokens."""
+
+
+class HeadFitting(Settings):
+    hidden: int | None = Field(None, ge=1, le=16_384)
+    """Make each head a two-layer MLP of this width. By default heads are linear."""
+    label_smoothing: float = Field(0, ge=0, lt=1)
+    """The share of each label that is spread over all classes."""
+    balance: Annotated[Literal["loss", "sampling"] | None, AnyCase] = None
+    """Give all classes equal weight, in the loss or by drawing rare ones more often."""
+    transport_weight: Share = 0
+    """The optimal-transport loss's share in a single-label head. It makes mistaking a class for a near one cheaper."""
+    transport_blur: float = Field(0.1, ge=0.01, le=10)
+    """The strength of that loss's entropy term."""
+
+
+class TrainingSettings(HeadFitting):
+    epochs: int = Field(10, ge=1, le=10_000)
+    """Passes over the training images. The best one on validation data is kept."""
+    batch_size: int = Field(32, ge=2, le=8192)
+    """Images per forward pass, over all processes together."""
+    learning_rate: float | None = Field(None, gt=0, le=1)
+    """The peak of AdamW's schedule. By default chosen for the kind of backbone and tuning."""
+    weight_decay: float = Field(0.05, ge=0, le=1)
+    """AdamW's decay, for weight matrices only."""
+    update_batch_norm: bool = False
+    """Normalise with each batch's statistics instead of the pretrained ones. For images unlike photos."""
+    schedule: Annotated[Literal["cosine", "step"], AnyCase] = "cosine"
+    """After a warm-up the rate follows a cosine, or drops tenfold at half and at three quarters of the steps."""
+    layer_decay: float = Field(1, gt=0, le=1)
+    """Each block learns at this share of the rate of the block above it."""
+    sam_radius: float = Field(0, ge=0, le=10)
+    """Sharpness-aware minimisation: take each gradient this far uphill, at twice the cost. 0.05 is usual."""
+    accumulate: int = Field(1, ge=1, le=4096)
+    """Batches per optimiser step."""
+    checkpointing: bool = False
+    """Compute activations again in the backward pass, which saves memory."""
+    tuned_blocks: int | None = Field(None, ge=1)
+    """Tune only this many of a vision transformer's last blocks. By default all."""
+    store_activations: bool = False
+    """Run the blocks below the tuned ones once and store their output. Training then sees only the whole photo and
+    `views` fixed views of it."""
+    views: int = Field(0, ge=0, le=1000)
+    """Augmented views per image that are stored once and replayed. For the student, the ensemble labels each of them;
+    with 0, every fresh view takes the answer for the whole photo."""
+
+
+class AugmentSettings(Settings):
+    min_crop: float = Field(0.5, gt=0, le=1)
+    """The smallest share of a photo's area that a training view shows."""
+    flip: bool = True
+    """Mirror half of the views. Turn it off where left and right matter, as in text."""
+    jitter: float = Field(0.2, ge=0, lt=1)
+    """The largest relative change of brightness and contrast."""
+    colour: float = Field(0, ge=0, lt=1)
+    """The largest relative change of saturation. White balance shifts by a quarter as much."""
+    rotation: float = Field(0, ge=0, le=180)
+    """The largest turn, in degrees."""
+    perspective: float = Field(0, ge=0, le=0.4)
+    """The largest tilt: the relative change of scale from a view's centre to its edge."""
+
+
+class AuxiliaryTask(Settings):
+    head: str | None = None
+    """A head of the data. Only teachers that list it learn it, and the student only if `student.heads` names it."""
+    backbone: str | None = None
+    """Or a pretrained classifier, whose top answers for each training image are the labels."""
+    weight: float = Field(0.5, gt=0, le=100)
+    """The weight of this task's loss. A main head has 1."""
+    ratio: float = Field(1, gt=0, le=100)
+    """Per epoch and image of the main heads, how many images are drawn that have only this task's labels."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.head) == bool(self.backbone):
+            raise ValueError("an auxiliary task needs either `head` or `backbone`; give one")
+        return self
+
+
+class Stage(Settings):
+    data: TableSettings
+    """Labels for some of the classes. They may be noisy, since none is used for validation or testing."""
+    epochs: int = Field(1, ge=1, le=10_000)
+    """Passes over these images. The last one is kept."""
+    learning_rate: float | None = Field(None, gt=0, le=1)
+    """By default the teacher's."""
+
+
+class TeacherSettings(BackboneSettings, TrainingSettings):
+    name: str = Field(pattern=r"^[^.=]+$")
+    """The teacher's name in results and in `--set teachers.NAME.KEY=VALUE`. By default from the backbone's."""
+    mode: Annotated[Literal["frozen", "lora", "full", "zero_shot", "ready"], AnyCase] = "frozen"
+    """Fit heads only; also tune LoRA adapters, or all weights; score class names with a SigLIP model's text tower;
+    or use a finished classifier or potstill model as it is."""
+    lora_rank: int = Field(8, ge=1, le=512)
+    """The rank of the adapters on the query and value projections."""
+    lora_blocks: int | None = Field(None, ge=1)
+    """Adapt only this many of the last blocks. By default `tuned_blocks`."""
+    text_start: bool | None = None
+    """Start linear heads from the zero-shot scores of the class names, and keep them near those as far as the labels
+    bear them out. By default wherever the backbone is a whole SigLIP model."""
+    auxiliary: Annotated[list[AuxiliaryTask], OneOrMany] = Field([], max_length=32)
+    """More tasks to learn beside the main heads. They do not choose the epoch."""
+    stages: Annotated[list[Stage], OneOrMany] = Field([], max_length=32)
+    """Data to tune on first, in order. Each stage starts from the weights of the one before."""
+    refit_heads: bool = False
+    """After tuning, fit each head again on the tuned, frozen backbone."""
+    save: bool = False
+    """Write the teacher to `teachers/NAME/HEAD` in the run's folder, for plain transformers or timm."""
+
+    @property
+    def tuned(self) -> bool:
+        return self.mode in ("lora", "full")
+
+    @property
+    def reads_text(self) -> bool:
+        return self.mode == "zero_shot" or bool(self.text_start)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.hidden and (self.text_start or self.save):
+            raise ValueError("`text_start` and `save` need linear heads; leave out `hidden`")
+        if self.reads_text and (self.blocks or self.pooling != "own"):
+            raise ValueError("text matches only the whole model's own pooling; leave out `blocks` and `pooling`")
+        if self.save and self.mode in ("zero_shot", "ready"):
+            raise ValueError(f"a {self.mode} teacher is not trained, so there is nothing to `save`")
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_after_backbone(cls, values: Any) -> Any:
+        if isinstance(values, str):
+            values = {"backbone": values}
+        if isinstance(values, dict) and not values.get("name"):
+            return values | {
+                "name": Path(str(values.get("backbone"))).name.split(".")[0].replace("=", "-") or "teacher"
+            }
+        return values
+
+
+class Candidate(BackboneSettings):
+    learning_rate: float | None = Field(None, gt=0, le=1)
+    """As for the student."""
+
+
+class DistillationSettings(Settings):
+    alpha: float = Field(0.8, ge=0, le=1)
+    """The ensemble's share of the loss. The labels have the rest."""
+    temperature: float = Field(2.0, gt=0, le=100)
+    """Softens both sides of the KL term."""
+    embedding_weight: float = Field(2.0, ge=0, le=100)
+    """The weight of the cosine loss between the student's projected embedding and each teacher's."""
+    online: bool = False
+    """Run the teachers on a fresh view in every step, instead of storing their answers."""
+
+
+class StudentSettings(BackboneSettings, TrainingSettings, DistillationSettings):
+    heads: Annotated[list[str], OneOrMany] = []
+    """The heads that the student keeps. By default all but the auxiliary ones."""
+    control_rates: list[Annotated[float, Field(gt=0)]] = [1.0, 0.3]
+    """The control learns from labels alone, once at each of these multiples of the learning rate. `[]` skips it."""
+    view_minutes: float | None = Field(None, gt=0)
+    """Set `views` to as many as the teachers can label in this time on this machine."""
+    min_images_per_second: float | None = Field(None, gt=0)
+    """A speed budget for the model alone on this machine. The student is then chosen among `candidates`."""
+    max_latency_ms: float | None = Field(None, gt=0)
+    """The same, for one call with one image."""
+    candidates: list[Candidate] = Field([], max_length=64)
+    """Backbones that take the place of the one above. With a budget, the default is `presets/candidates.yaml`."""
+    finalists: int = Field(2, ge=1)
+    """How many of the candidates within budget are trained. The best on validation data ships."""
+    refit: bool = False
+    """Train the shipped model again on training and validation images, up to the chosen epoch. It keeps the
+    temperatures and thresholds of the first fit, which had not seen the validation images."""
+    same_room: bool = True
+    """Give the model one more output: the embedding by which `tour` tells rooms apart."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.online and self.store_activations:
+            raise ValueError("`online` needs fresh views, and `store_activations` fixed ones; keep one")
+        return self

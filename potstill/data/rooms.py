@@ -1,0 +1,58 @@
+"""Which photos show one room, from a column of room ids or a table of pairs."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from potstill.config import TableSettings
+from potstill.data.cells import read_cells
+from potstill.data.fingerprints import connect
+from potstill.data.labels import FLAGS, NOT_LABELLED
+from potstill.data.tables import Table, image_path
+from potstill.errors import BadInput
+from potstill.spec import name_key
+
+NO_ROOM = -1
+UNASSIGNED = "Unassigned"
+
+_SAME_COLUMN = "same"
+
+
+def read_rooms(table: Table, settings: TableSettings, listings: list[str]) -> np.ndarray:
+    """Per row, a number that the photos of one room share, or `NO_ROOM`."""
+    count = len(table.paths)
+    known, links = np.zeros(count, bool), []
+    if settings.rooms:
+        first: dict[tuple[str, str], int] = {}
+        for row, cell in enumerate(table.columns[table.require(settings.rooms)]):
+            if name_key(cell) not in ("", NOT_LABELLED, name_key(UNASSIGNED)):
+                known[row] = True
+                links.append((row, first.setdefault((listings[row], name_key(cell)), row)))
+    pairs = _read_pairs(settings.pairs, table, settings.root) if settings.pairs else []
+    links += [rows for rows, same, _ in pairs if same]
+    rooms = connect(count, np.array(links, int).reshape(-1, 2))
+    for (one, other), same, place in pairs:
+        known[[one, other]] = True
+        if not same and rooms[one] == rooms[other]:
+            raise BadInput(f"{place}: other rows tie these photos to one room, and this one parts them. Correct one.")
+    return np.where(known, rooms, NO_ROOM)
+
+
+def _read_pairs(source: Path, table: Table, root: Path | None) -> list[tuple[tuple[int, int], bool, str]]:
+    header, rows, lines = read_cells(source, _SAME_COLUMN)
+    keys = list(map(name_key, header))
+    sides = [at for at, key in enumerate(keys) if key and key != _SAME_COLUMN]
+    if _SAME_COLUMN not in keys or len(sides) != 2:
+        raise BadInput(f"{source} needs two path columns and a 0/1 column. Start it with: first,second,same")
+    row_of = {os.path.abspath(path): row for row, path in enumerate(table.paths)}  # noqa: PTH100
+    pairs = []
+    for cells, line in zip(rows, lines, strict=True):
+        place, same = f"{source}, line {line}", cells[keys.index(_SAME_COLUMN)]
+        paths = [os.path.abspath(image_path(root or source.parent, cells[at])) for at in sides]  # noqa: PTH100
+        if FLAGS.get(same.lower()) not in (0, 1):
+            raise BadInput(f"{place}: `same` is {same!r}. Write 0 or 1.")
+        if strangers := [path for path in paths if path not in row_of]:
+            raise BadInput(f"{place}: {strangers[0]} is not in {table.source}. Add it there, or delete the pair.")
+        pairs.append(((row_of[paths[0]], row_of[paths[1]]), bool(FLAGS[same.lower()]), place))
+    return pairs

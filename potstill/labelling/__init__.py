@@ -1,0 +1,1 @@
+"""Judging labels, and making them where there are none."""

@@ -1,0 +1,61 @@
+"""Untuned teachers' opinions of each image's labels, each from a fit that saw nothing of that image's group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.stats import median_abs_deviation
+from torch import Tensor
+
+from potstill.config import HeadFitting
+from potstill.data.photos import Photos
+from potstill.errors import BadInput
+from potstill.modeling.ensemble import Teacher
+from potstill.modeling.features import Workbench
+from potstill.modeling.losses import HeadLoss
+from potstill.modeling.regression import Regression, Scaling
+from potstill.spec import Head
+from potstill.teachers.planning import TeacherPlan
+
+FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Judge:
+    """One backbone's scaled features of the images, and what its text tower says, if it has one."""
+
+    features: Tensor
+    text_weights: Tensor | None
+    zero_shot: np.ndarray | None
+
+    def regression(self, head: Head, targets: Tensor, folds: np.ndarray) -> tuple[Regression, float]:
+        """With the penalty that suits the first fold."""
+        regression, first = Regression(HeadLoss(head, HeadFitting())), torch.from_numpy(folds == 0)
+        if self.text_weights is not None:
+            regression = regression.anchored(self.text_weights, self.features, targets)
+        held_out = self.features[first], targets[first].cpu().numpy()
+        return regression, regression.fit_best(self.features[~first], targets[~first], *held_out)[1]
+
+    def strangeness(self, classes: np.ndarray) -> np.ndarray:
+        """How much farther than usual each image is from the nearest centre of a class, in standard deviations."""
+        members = torch.from_numpy(classes[:, classes.any(axis=0)]).to(self.features)
+        centres = members.T @ self.features / members.sum(dim=0)[:, None]
+        distances = torch.cdist(self.features, centres).amin(dim=1).cpu().numpy()
+        return (distances - np.median(distances)) / max(1e-6, median_abs_deviation(distances, scale="normal"))
+
+
+def make_judges(teachers: Sequence[TeacherPlan], head: Head, photos: Photos, bench: Workbench) -> list[Judge]:
+    # Of teachers that share a backbone, one with a text tower has the last word.
+    ordered = sorted((plan for plan in teachers if not plan.ready), key=lambda plan: plan.zero_shot is not None)
+    if not ordered:
+        raise BadInput("Finished classifiers may have learned these very labels. Add a teacher with `mode: frozen`.")
+    judges = []
+    for plan in {plan.embedder.key: plan for plan in ordered}.values():
+        raw = torch.from_numpy(plan.embedder.features(photos, bench)[:]).to(bench.device)
+        scaling, weights, zero_shot = Scaling.of(raw), None, None
+        if plan.zero_shot and head in plan.zero_shot.specs:
+            weights = scaling.of_unit_weights(plan.zero_shot.weights()[head.name])
+            zero_shot = Teacher("", plan.embedder, plan.zero_shot, {}, False).logits(photos, bench)[head.name]
+        judges.append(Judge(scaling(raw), weights, zero_shot))
+    return judges

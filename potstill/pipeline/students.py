@@ -1,0 +1,57 @@
+"""The student stage: finalists, the control, further seeds, and the model that ships."""
+
+from typing import Any
+
+from potstill.modeling.ensemble import Ensemble
+from potstill.pipeline.fitting import train_finalists
+from potstill.pipeline.results import ENSEMBLE, Scoreboard
+from potstill.progress import say
+from potstill.student.training import Student, train_control, train_student
+
+
+def student_stage(board: Scoreboard, ensembles: list[Ensemble], summary: dict[str, Any]) -> tuple[Student, Student]:
+    """The best distilled student, and the one that ships: that student or its control, refitted if asked for."""
+    plan = board.plan
+    (train, val), bench, recipe = plan.lessons, plan.bench, plan.recipe
+    students, best = train_finalists(plan, ensembles[0])
+    control = train_control(best.plan, train, val, recipe.seed, bench)
+    control_wins = bench.team.from_leader(lambda: control is not None and control.val_score > best.val_score)
+    shipped = control if control and control_wins else best
+    if control_wins:
+        plan.data.catalog.notes.append(
+            "The control, trained on labels alone, beat the student on validation data, so it ships."
+        )
+        say(f"  {plan.data.catalog.notes[-1]}")
+
+    def again(model: Student, repeat: int, refit: Student | None = None) -> Student:
+        if model is control:
+            return train_student(model.plan, None, train.labelled(), None, val, recipe.seed + repeat, bench, refit)
+        return train_student(
+            model.plan, ensembles[repeat], train, plan.data.extra, val, recipe.seed + repeat, bench, refit
+        )
+
+    def by_seed(model: Student) -> list[Student]:
+        repeats = range(1, recipe.seeds) if model is best or model is control else ()
+        return [own.with_rules(recipe.heads, val, bench) for own in (model, *(again(model, at) for at in repeats))]
+
+    def ships(model: Student) -> str:
+        return ", shipped" * (model is shipped and not recipe.student.refit)
+
+    speeds = [finalist.speed.images_per_second if finalist.speed else None for finalist in plan.students]
+    for student, speed in zip(students, speeds, strict=True):
+        name, note = "student", "distilled"
+        if speed:
+            faster = (other for other, theirs in zip(students, speeds, strict=True) if theirs and theirs > speed)
+            on_frontier = all(other.val_score < student.val_score for other in faster)
+            name, note = f"student {student.plan.title}", "distilled, as ONNX" + ", on the frontier" * on_frontier
+        board.add_student("student", name, by_seed(student), speed, note + ships(student))
+    if control:
+        board.add_student("control", "control", by_seed(control), None, "labels alone" + ships(control))
+    final = shipped.with_rules(recipe.heads, val, bench)
+    if recipe.student.refit:
+        final = again(shipped, 0, refit=final)
+        board.add_student("refit", "refit", [final], None, "with the validation images, shipped")
+    summary["shipped"] = "control" if control_wins else "student"
+    answers = final.predict(plan.data.reported[1].photos, bench)
+    summary["lost_to_ensemble"] = board.gaps(board.predictions[ENSEMBLE], answers)
+    return best, final

@@ -1,0 +1,140 @@
+"""The report's plots, each as the address of an SVG picture."""
+
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from itertools import cycle
+from typing import Any, Concatenate, ParamSpec
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+
+from potstill.data.images import data_address
+from potstill.evaluation.curves import threshold_curves
+from potstill.evaluation.metrics import Outcomes
+from potstill.report.tables import metric_name, printable
+
+Arguments = ParamSpec("Arguments")
+
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "potstill",
+    "text.parse_math": False,
+    "font.size": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e8ebef",
+    "axes.axisbelow": True,
+    "legend.frameon": False,
+}
+_MARKERS = {"teacher": "^", "ensemble": "*", "student": "o", "control": "s", "refit": "P", "export": "D"}
+_MOST_NAMED_CLASSES, _MOST_NUMBERED_CLASSES = 40, 20
+_LONGEST_NAME = 32
+
+
+def _plot(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Arguments, str]:
+    @wraps(draw)
+    def as_address(*arguments: Arguments.args, **options: Arguments.kwargs) -> str:
+        # The browser sets the text in its own fonts, so glyphs that Matplotlib lacks do not matter.
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
+            figure, file = Figure((5.4, 3.4)), io.BytesIO()
+            draw(figure.add_subplot(), *arguments, **options)
+            figure.savefig(file, format="svg", bbox_inches="tight", metadata={"Date": None})
+        return data_address("image/svg+xml", file.getvalue())
+
+    return as_address
+
+
+def _short(name: str) -> str:
+    return printable(name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…")
+
+
+def _finish(axes: Axes, across: str, up: str, legend: bool = True, share: bool = True) -> None:
+    axes.set(xlabel=across, ylabel=up)
+    if share:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if legend:
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+
+@_plot
+def frontier(axes: Axes, rows: Sequence[Mapping[str, Any]], head: str) -> None:
+    rows = [row for row in rows if head in row["heads"] and row["images_per_second"]]
+    for row, colour in zip(rows, cycle(matplotlib.color_sequences["tab10"])):
+        score, marker = row["heads"][head], _MARKERS[row["role"]]
+        bars = [[score["value"] - score["low"]], [score["high"] - score["value"]]]
+        style: Any = {"fmt": marker, "color": colour, "elinewidth": 0.8, "markersize": 11 if marker == "*" else 6}
+        axes.errorbar(row["images_per_second"], score["value"], bars, label=_short(row["name"]), **style)
+    axes.set_xscale("log")
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter=NullFormatter())
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    _finish(axes, "images a second, model alone", metric_name(rows[0]["heads"][head]["metric"]))
+
+
+@_plot
+def training_curves(axes: Axes, rows: Sequence[Mapping[str, Any]]) -> None:
+    for row in rows:
+        losses, kept = row["history"]["val_loss"], row["history"]["best_epoch"]
+        axes.plot(losses, marker="o", markevery=[kept], label=_short(row["name"]))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _finish(axes, "epoch (a dot marks the one kept)", "validation loss", share=False)
+
+
+@_plot
+def learning_curve(axes: Axes, points: Sequence[Mapping[str, Any]], metric: str) -> None:
+    images, error, low, high = ([point[key] for point in points] for key in ("images", "error", "low", "high"))
+    axes.fill_between(images, low, high, alpha=0.15, linewidth=0)
+    axes.plot(images, error, marker="o")
+    axes.set_xscale("log")
+    axes.set_xticks(images, [f"{point['images']:,}\n{point['share']:.0%}" for point in points])
+    axes.minorticks_off()
+    axes.set_ylim(bottom=0)
+    _finish(axes, "labelled training images", f"1 - {metric_name(metric)}", legend=False)
+
+
+@_plot
+def reliability(axes: Axes, sides: Mapping[str, Outcomes]) -> None:
+    axes.plot([0, 1], [0, 1], color="#98a2ad", linewidth=1, linestyle="--")
+    for name, outcomes in sides.items():
+        answers, confidence, right = outcomes.reliability()
+        used = answers > 0
+        across, up = confidence[used] / answers[used], right[used] / answers[used]
+        (line,) = axes.plot(across, up, linewidth=1, label=f"{name}\nerror {outcomes.calibration_error():.1%}")
+        axes.scatter(across, up, 8 + 120 * np.sqrt(answers[used] / max(1, answers.sum())), color=line.get_color())
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    _finish(axes, "confidence (larger dots hold more answers)", "right")
+
+
+@_plot
+def thresholds(axes: Axes, outcomes: Outcomes, chosen: float) -> None:
+    curves = threshold_curves(outcomes)
+    across = curves.pop("threshold")
+    for name, values in curves.items():
+        axes.plot(across, values, label=metric_name(name))
+    if outcomes.head.multi:
+        axes.axhline((outcomes.targets == 0).all(axis=1).mean(), color="C3", linestyle=":", label="truly have none")
+    axes.axvline(chosen, color="#1c2430", linestyle="--", linewidth=1, label=f"threshold {chosen:.2f}")
+    axes.set_xlim(0, 1)
+    _finish(axes, "threshold", "")
+
+
+@_plot
+def confusion(axes: Axes, counts: np.ndarray, classes: Sequence[str]) -> None:
+    shares, count = counts / counts.sum(axis=1, keepdims=True).clip(1), len(classes)
+    assert isinstance(axes.figure, Figure)
+    axes.figure.set_size_inches((side := min(7, 2.6 + 0.2 * count)), side)
+    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="none")
+    axes.grid(False)
+    if count <= _MOST_NAMED_CLASSES:
+        axes.set_xticks(range(count), list(map(_short, classes)), rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(count), list(map(_short, classes)))
+    for true, answer in np.argwhere(counts) if count <= _MOST_NUMBERED_CLASSES else ():
+        colour = "white" if shares[true, answer] > 0.35 else "#1c2430"
+        axes.text(answer, true, str(counts[true, answer]), ha="center", va="center", color=colour, size=8)
+    numbered = " (by class number)" * (count > _MOST_NAMED_CLASSES)
+    _finish(axes, f"answer{numbered}", f"label{numbered}", legend=False, share=False)

@@ -1,0 +1,133 @@
+"""The server's endpoints."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, Any
+
+from fastapi import FastAPI, HTTPException, Query, Request
+from fastapi.responses import HTMLResponse, JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from potstill import __version__
+from potstill.data.images import MAX_DECODED_PIXELS, MAX_PIXELS
+from potstill.errors import BadInput
+from potstill.report.pages import render
+from potstill.runtime.predictor import Predictor, Row
+from potstill.server.batching import Batcher
+from potstill.server.metrics import Metrics
+from potstill.server.uploads import MAX_IMAGES, MAX_REQUEST_BYTES, Intake, busy
+from potstill.spec import EMBEDDING_NAME
+from potstill.touring.grouping import MIN_CONFIDENCE, Guide, parse_counts
+
+_FILE = {"type": "string", "format": "binary"}
+_FORM = {"type": "object", "properties": {"files": {"type": "array", "items": _FILE, "maxItems": MAX_IMAGES}}}
+_UPLOAD: dict[str, Any] = {
+    "openapi_extra": {
+        "requestBody": {
+            "required": True,
+            "content": {"multipart/form-data": {"schema": _FORM}, "image/*": {"schema": _FILE}},
+        }
+    },
+    "responses": {
+        400: {"description": "No image, a damaged form or a bad option."},
+        401: {"description": "The bearer token is missing or wrong."},
+        413: {"description": "Too many bytes or images."},
+        503: {"description": "The queue is full. See Retry-After."},
+    },
+}
+
+
+def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
+    metrics, intake = Metrics(), Intake()
+    batcher = Batcher(predictor, queue, metrics.batches.observe)
+    metrics.queued.set_function(lambda: batcher.pending)
+    page = render("drop.html.jinja", tours=predictor.spec.same_room is not None, needs_token=bool(token))
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        batcher.start()
+        yield
+        await asyncio.to_thread(batcher.stop)
+
+    # The interactive documentation would load its scripts from another host.
+    app = FastAPI(title="potstill", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
+
+    def authorise(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if token and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), token.encode())
+        ):
+            raise HTTPException(401, "Send the header `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"})
+
+    async def label(request: Request, endpoint: str) -> list[Row]:
+        started, status = time.perf_counter(), 500
+        try:
+            authorise(request)
+            if not batcher.has_room(1):
+                raise busy()
+            with intake.holding(request):
+                uploads = await intake.read(request)
+                if not batcher.has_room(len(uploads)):
+                    raise busy()
+                rows = await batcher.label([upload.take() for upload in uploads])
+            status = 200
+        except HTTPException as error:
+            status = error.status_code
+            raise
+        finally:
+            metrics.requests.labels(endpoint, status).inc()
+        metrics.seconds.observe(time.perf_counter() - started)
+        for row, upload in zip(rows, uploads, strict=True):
+            row["path"] = upload.name
+            metrics.images.labels("unreadable" if row["error"] else "labelled").inc()
+        return rows
+
+    @app.post("/predict", **_UPLOAD)
+    async def predict(request: Request) -> Response:
+        """`predictions` has one row per image, in order: each head's answer, confidence and scores, or an `error`."""
+        rows = await label(request, "predict")
+        for row in rows:
+            row.pop(EMBEDDING_NAME, None)
+        return JSONResponse({"predictions": rows})
+
+    @app.post("/tour", **_UPLOAD)
+    async def tour(
+        request: Request,
+        count: Annotated[list[str] | None, Query(description="A known number of rooms, as bedroom=3.")] = None,
+        other: Annotated[list[str] | None, Query(description="A class that is no room.")] = None,
+        head: str | None = None,
+        min_confidence: float = MIN_CONFIDENCE,
+    ) -> Response:
+        """One listing's photos, grouped into `rooms`. `photos` has a row for each, in order."""
+        authorise(request)
+        try:
+            guide = Guide.of(predictor.spec, head, other or (), parse_counts(count or ()), min_confidence)
+        except BadInput as error:
+            raise HTTPException(400, str(error)) from None
+        return JSONResponse(guide.tour(await label(request, "tour")))
+
+    @app.get("/model")
+    async def model(request: Request) -> dict[str, Any]:
+        """The heads and their classes, how the model runs, and the limits of a request."""
+        authorise(request)
+        limits = {"images": MAX_IMAGES, "bytes": MAX_REQUEST_BYTES, "queue": queue}
+        limits |= {"jpeg_pixels": MAX_PIXELS, "other_pixels": MAX_DECODED_PIXELS}
+        return predictor.spec.model_dump() | {"setup": vars(predictor.runner.setup), "limits": limits}
+
+    @app.get("/metrics")
+    async def prometheus(request: Request) -> Response:
+        authorise(request)
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/", include_in_schema=False)
+    async def drop_page() -> HTMLResponse:
+        return HTMLResponse(page)
+
+    return app

@@ -1,0 +1,51 @@
+"""`potstill.serve`."""
+
+import ipaddress
+import socket
+from typing import Any
+
+from potstill.api import PathLike
+from potstill.api.loading import load
+from potstill.errors import BadInput, CannotMeasure, require_extra
+from potstill.progress import say
+
+_LAST_PORT = 65_535
+
+
+def serve(
+    model: PathLike,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    token: str | None = None,
+    queue: int = 256,
+    **running: Any,
+) -> None:
+    """Serve a model over HTTP until SIGINT or SIGTERM, and finish what was accepted. `running` is as for `load`."""
+    require_extra("serve", "fastapi", "uvicorn", "python_multipart", "prometheus_client")
+    import uvicorn
+
+    from potstill.server.app import make_app
+
+    if not 0 <= port <= _LAST_PORT or queue < 1:
+        raise BadInput(
+            f"--port is {port} and --queue is {queue}. Give a port up to {_LAST_PORT}, and a queue of 1 or more."
+        )
+    if token is not None and not token.strip():
+        raise BadInput("The token is empty, which would let everyone in. Give one, or leave it out.")
+    predictor = load(model, **running)
+    app = make_app(predictor, token and token.strip(), queue)
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise CannotMeasure(
+            f"Cannot listen on {host}, port {port} ({error}). Give another --port or --host."
+        ) from error
+    with listener:
+        # Without it, asyncio lets each answer's body wait 40 ms for the client to acknowledge its header.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        address, port = listener.getsockname()[:2]
+        say(f"Serving with {predictor.runner.setup} at http://{f'[{address}]' if ':' in address else address}:{port}")
+        if not token and not ipaddress.ip_address(address).is_loopback:
+            say("  Anyone who reaches this address can use it. Set POTSTILL_TOKEN to require a token.")
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none")).run([listener])

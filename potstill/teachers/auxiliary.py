@@ -1,0 +1,53 @@
+"""Auxiliary labels from nothing: a pretrained classifier's top answers, as the tags of a multi-label head."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor, nn
+
+from potstill.data.catalog import Catalog
+from potstill.errors import BadInput
+from potstill.modeling.backbones import Backbone, build_backbone
+from potstill.modeling.features import Embedder, Workbench, weight_bytes
+from potstill.modeling.sources import fetch
+from potstill.spec import Head
+from potstill.store import make_key
+
+_ANSWERS_PER_IMAGE = 5
+# Of ImageNet-21k's classes, few occur in any one collection of photos.
+_MOST_TAGS = 256
+
+
+class _TopAnswers(nn.Module):
+    def __init__(self, classifier: Backbone) -> None:
+        super().__init__()
+        self.classifier, self.count = classifier, min(_ANSWERS_PER_IMAGE, (classifier.width + 1) // 2)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.classifier(pixels).topk(self.count).indices
+
+
+def tagger(name: str) -> Embedder:
+    """Its features are the numbers of the classes that it answers with."""
+    source = fetch(name)
+
+    def load() -> _TopAnswers:
+        return _TopAnswers(build_backbone(source.folder, None, None, keep_classifier=True))
+
+    built = load()
+    if getattr(built.classifier.net, "num_classes", None) == 0:
+        raise BadInput(f"{name} has no classifier, so it gives no auxiliary labels. Name a model that has one.")
+    key = make_key(source.key, "top answers", built.count)
+    return Embedder(f"tags by {name}", key, built.classifier.input.size, built.count, weight_bytes(built), load)
+
+
+def with_tags(embedder: Embedder, catalogs: Sequence[Catalog], bench: Workbench) -> list[Catalog]:
+    """Each catalog with one more head, named as the embedder. The first one's commonest answers are its classes."""
+    answers = [embedder.features(catalog.photos, bench)[:].astype(int) for catalog in catalogs]
+    found, counts = np.unique(answers[0], return_counts=True)
+    tags = found[np.argsort(-counts, kind="stable")[:_MOST_TAGS]]
+    head = Head(name=embedder.name, kind="multi", classes=tuple(map(str, tags)))
+    return [
+        catalog.with_head(head, (own[:, :, None] == tags).any(axis=1).astype(np.int8))
+        for catalog, own in zip(catalogs, answers, strict=True)
+    ]

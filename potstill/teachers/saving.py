@@ -1,0 +1,100 @@
+"""A teacher as a plain transformers or timm classifier, one for each head."""
+
+import json
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from potstill.config import TeacherSettings
+from potstill.errors import BadInput
+from potstill.modeling.backbones import Backbone, TransformersBackbone
+from potstill.modeling.classifier import Heads
+from potstill.modeling.ensemble import Teacher
+from potstill.modeling.sources import Source
+from potstill.spec import Head
+
+Saver = Callable[[Path], None]
+
+
+def save_teacher(settings: TeacherSettings, source: Source, teacher: Teacher, folder: Path, pad: bool) -> None:
+    backbone = teacher.embedder.load()
+    assert isinstance(backbone, Backbone)
+    for at, head in enumerate(teacher.heads.specs):
+        name = quote(head.name, safe=" ").replace(".", "%2E")
+        plain_model(settings, source, backbone, teacher.heads, at, pad)(folder / quote(settings.name, safe=" ") / name)
+
+
+@torch.no_grad()
+def plain_model(
+    settings: TeacherSettings, source: Source, backbone: Backbone, heads: Heads, at: int, pad: bool
+) -> Saver:
+    """What writes the library's own classifier, once that has given the teacher's logits."""
+    size, head = backbone.input.size, heads.specs[at]
+    normalised = torch.linspace(-1, 1, 3 * size**2).view(1, 3, size, size)
+    try:
+        if isinstance(backbone, TransformersBackbone):
+            classify, save = _transformers(backbone, head, heads.layers[at], pad)
+        else:
+            classify, save = _timm(source, backbone, head, heads.layers[at], pad)
+        expected = heads(backbone.embed(normalised))[head.name]
+        torch.testing.assert_close(classify(normalised), expected, rtol=1e-3, atol=1e-3)
+    except Exception as error:  # Each architecture would fail in its own way.
+        raise BadInput(
+            f"Teacher {settings.name!r} cannot be saved: its library's classifier pools or sizes images otherwise. "
+            "Leave out `size`, and set `pooling` to mean for SigLIP and to own for others; or turn off `save`."
+        ) from error
+    return save
+
+
+def _timm(
+    source: Source, backbone: Backbone, head: Head, layer: nn.Module, pad: bool
+) -> tuple[Callable[[Tensor], Tensor], Saver]:
+    size, options = backbone.input.size, dict[str, Any]()
+    if backbone.net.pretrained_cfg.get("fixed_input_size"):
+        options["img_size"] = size
+    if hasattr(backbone.net, "patch_embed") and hasattr(backbone.net, "blocks"):
+        options["depth"] = len(backbone.net.blocks)
+    if backbone.pooling == "mean" and hasattr(backbone.net, "num_prefix_tokens"):
+        options |= {"global_pool": "avg", "fc_norm": False}
+    options = json.loads((source.folder / "config.json").read_text()).get("model_args", {}) | options
+    options["num_classes"] = len(head.classes)
+    net = timm.create_model(f"local-dir:{source.folder}", **options).eval()
+    net.load_state_dict(backbone.net.state_dict(), strict=False)
+    net.get_classifier().load_state_dict(layer.state_dict())
+    net.pretrained_cfg |= {"input_size": (3, size, size), "num_classes": len(head.classes), "custom_load": False}
+    net.pretrained_cfg |= {"crop_pct": 1.0, "crop_mode": "border" if pad else "squash", "interpolation": "bilinear"}
+    config = {"label_names": list(head.classes)}
+    return net, partial(timm.models.save_for_hf, net, model_config=config, model_args=options, safe_serialization=True)
+
+
+def _transformers(
+    backbone: Backbone, head: Head, layer: nn.Module, pad: bool
+) -> tuple[Callable[[Tensor], Tensor], Saver]:
+    import transformers
+
+    config, contract = deepcopy(backbone.net.config), backbone.input
+    if config.model_type == "dinov2":
+        config.image_size = contract.size  # Its position table has been resized.
+    if config.model_type == "siglip_vision_model":
+        config = transformers.SiglipConfig(vision_config=config.to_dict())
+    config.id2label, config.label2id = dict(enumerate(head.classes)), {name: at for at, name in enumerate(head.classes)}
+    config.problem_type = f"{head.kind}_label_classification"
+    model = transformers.AutoModelForImageClassification.from_config(config).eval()
+    getattr(model, "vision_model", model.base_model).load_state_dict(backbone.net.state_dict())
+    [part for part in model.classifier.modules() if isinstance(part, nn.Linear)][-1].load_state_dict(layer.state_dict())
+    size = {"height": contract.size, "width": contract.size}
+    processor = transformers.ViTImageProcessor(size=size, image_mean=contract.mean, image_std=contract.std)
+
+    def save(folder: Path) -> None:
+        model.save_pretrained(folder)
+        if not pad:  # No processor of the library pads as potstill does, and a wrong one is worse than none.
+            processor.save_pretrained(folder)
+
+    return lambda pixels: model(pixel_values=pixels).logits, save

@@ -1,0 +1,1 @@
+"""From the photos of a listing to its rooms."""

@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import potstill
+from potstill.artifact import Artifact
+from potstill.predictions import Predictions
+from potstill.report.findings import write_report
+from potstill.spec import Head
+
+
+def check_layout(page):
+    assert not page.requests
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+
+
+def test_the_first_screen_answers_the_four_questions(trained, page):
+    page.goto((trained.out / "report.html").as_uri())
+    check_layout(page)
+    cards = page.locator(".card").all()
+    assert all(card.bounding_box()["y"] + card.bounding_box()["height"] < 720 for card in cards)
+    good, fast, lost, parity = (card.inner_text() for card in cards)
+    assert f"{100 * trained.summary['results'][-2]['heads']['tags']['value']:.1f}%" in good
+    assert f"{trained.summary['serving']['files_per_second']:,.0f}" in fast
+    assert f"{0 - 100 * trained.summary['lost_to_ensemble']['tags']['value']:+.1f} points" in lost
+    assert "Passed" in parity
+
+
+@pytest.mark.parametrize(("classes", "kind"), [(4, "single"), (173, "single"), (173, "multi")])
+def test_any_number_of_classes_is_readable_and_names_stay_text(trained, plan, page, tmp_path, classes, kind):
+    random, catalog = np.random.default_rng(0), plan.data.catalog
+    names = ("<script>alert(1)</script>", "$x^$ 台所", *map(str, range(classes - 3, 0, -1)), "never seen")
+    head = Head(name="colour", kind=kind, classes=names, temperature=1.5, threshold=0.05, abstain_below=0.3)
+    targets = np.eye(classes, dtype=np.int8)[np.arange(len(catalog)) % (classes - 1)]
+    catalog = replace(catalog, heads=(head,), targets={"colour": targets})
+    rows = [row | {"heads": {"colour": row["heads"]["colour"]}} for row in trained.summary["results"]]
+    scores = {row["name"]: softmax(4 * targets + random.normal(0, 2, targets.shape), axis=1) for row in rows}
+    scores["control"] = targets.astype(float)
+    models = {name: Predictions(catalog.photos.ids, (head,), {"colour": own}) for name, own in scores.items()}
+    summary = trained.summary | {"results": rows, "learning_curve": {}}
+    write_report(tmp_path / "report.html", Artifact.open(trained.model).manifest, summary, catalog, models)
+    assert (tmp_path / "report.html").stat().st_size < 3e6
+    page.goto((tmp_path / "report.html").as_uri())
+    check_layout(page)
+    assert "Not evaluated, for want of images: never seen." in page.inner_text("body")
+    page.locator("select").nth(1).select_option("control")
+    cells = [row.split("\t") for row in page.locator(".by-class tbody tr").all_inner_texts()]
+    assert [row[0] for row in cells] == list(names[:-1])
+    assert {tuple(row[5:8]) for row in cells} == {("100.0",) * 3}
+    assert page.locator(".gallery img").count() == 24
+
+
+def test_evaluate_gives_the_same_for_new_data(trained, table, tmp_path, page):
+    result = potstill.evaluate(trained.model, table, report=tmp_path / "new/report.html")
+    page.goto((tmp_path / "new/report.html").as_uri())
+    check_layout(page)
+    assert f"{100 * result['heads']['tags']['metrics']['auroc']:.1f}" in page.inner_text("body")
+    assert {"Reliability", "Confusion matrix", "Against the threshold"} == set(
+        page.locator("figcaption.title").all_inner_texts()
+    )
