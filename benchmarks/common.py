@@ -1,5 +1,6 @@
 """What the benchmark scripts share: the data folder, and printing a table for docs/performance.md."""
 
+import argparse
 import os
 import time
 from functools import partial
@@ -23,6 +24,14 @@ def publish(title, header, rows):
     where = ", ".join([f"{hardware['cores']} cores of {hardware['cpu']}", *hardware["gpus"]])
     table = Table(title, header, [list(map(str, row)) for row in rows])
     print(f"\n{title} ({where})\n\n{table.markdown()}", flush=True)
+
+
+def run_parts(description, *functions):
+    parts = {part.__name__: part for part in functions}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    for name in parser.parse_args().parts:
+        parts[name]()
 
 
 def timed(work):

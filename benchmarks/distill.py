@@ -2,13 +2,13 @@
 
 ablation   what each part of the loss adds, on validation data of two data sets
 finalists  trains two places16 students with three seeds each
-speed      times those beside SigLIP-B
+objects    a student and its control on a multi-label head
+speed      times the finalists beside SigLIP-B
 online     stored answers against online teachers, on 400 images
 loop       the share of a training loop that is the student's forward and backward pass
 fast       the `fast` run on places16, from an empty store
 """
 
-import argparse
 import os
 import tempfile
 import time
@@ -19,7 +19,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from common import CONFIGS, DATA, RUNS, compare_serving, planned, publish, timed
+from common import CONFIGS, DATA, RUNS, compare_serving, planned, publish, run_parts, timed
 from usual_serving import siglip_server
 
 import potstill
@@ -73,6 +73,18 @@ def finalists(sizes=SIZES):
             for name, own in scores
         ]
         publish(f"places16 test accuracy, student at {size} px", ["model", "%", "by seed"], rows)
+
+
+def objects():
+    summary = potstill.run(CONFIGS / "objects.yaml", RUNS / "objects")
+    plan, rows = planned(RUNS / "objects/recipe.yaml", {}), []
+    test = plan.data.test
+    for name, ensemble in (("student", taught(plan)), ("control", None)):
+        outcomes = Outcomes.by_head(student(plan, ensemble).predict(test.photos, plan.bench), test)
+        tags = outcomes["objects"].details()["metrics"]
+        scores = outcomes["scene"].counted("accuracy"), tags["micro_f1"], tags["map"]
+        rows.append([name, *(f"{100 * score:.1f}" for score in scores)])
+    publish(f"objects in %; the {summary['shipped']} ships", ["model", "scene accuracy", "micro-F1", "mAP"], rows)
 
 
 def speed():
@@ -177,13 +189,5 @@ def fast():
     publish(f"The fast preset on places16: {summary['seconds']}", ["step", "minutes"], rows)
 
 
-def main():
-    parts = {part.__name__: part for part in (ablation, finalists, speed, online, loop, fast)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=parts)
-    for name in parser.parse_args().parts:
-        parts[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, ablation, finalists, objects, speed, online, loop, fast)

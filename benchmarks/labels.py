@@ -6,7 +6,6 @@ zero     labels places16 from its class names, with and without self-training
 student  labels the houses photos, trains on that, and scores the student on the true labels
 """
 
-import argparse
 import hashlib
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from common import DATA, RUNS, planned, publish, timed
+from common import DATA, RUNS, planned, publish, run_parts, timed
 from PIL import Image
 from tables import read, swapped, write
 
@@ -119,13 +118,5 @@ def student():
     publish("A student that saw no true label, on unseen photos", ["images", "accuracy %", "from", "to"], [row])
 
 
-def main():
-    parts = {part.__name__: part for part in (swaps, kinds, zero, student)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=parts)
-    for name in parser.parse_args().parts:
-        parts[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, swaps, kinds, zero, student)

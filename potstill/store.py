@@ -7,9 +7,11 @@ import os
 import shutil
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -143,19 +145,20 @@ class Store:
         """One array per id. `compute` gets the positions of the ids not yet stored, and yields batches of rows."""
         folder = self._folder(kind, key)
         # Shards never change, so a run that finds all its rows need not wait for one that is adding others.
-        shards, places = _index(folder)
-        if not all(image in places for image in ids):
+        wanted = set(ids)
+        shards, places = _index(folder, wanted)
+        if len(places) < len(wanted):
             folder.mkdir(parents=True, exist_ok=True)
             # Each process starts with its own part, and then does any part that no other process has taken.
             for turn in range(self.processes):
                 part = (self.rank + turn) % self.processes
                 with locked(folder / f"part-{part}-of-{self.processes}"):
-                    places = _index(folder)[1]
+                    places = _index(folder, wanted)[1]
                     own = list(enumerate(ids))[part :: self.processes]
                     if missing := {image: position for position, image in own if image not in places}:
                         with progress(label, len(missing)) as advance:
                             _write_shards(folder, list(missing), compute(np.array(list(missing.values()))), advance)
-            shards, places = _index(folder)
+            shards, places = _index(folder, wanted)
         found = np.array([places[image] for image in ids], np.int64).reshape(-1, 2)
         return Rows(shards, found[:, 0], found[:, 1])
 
@@ -216,24 +219,38 @@ def _is_intact(folder: Path) -> bool:
         return False
 
 
-def _index(folder: Path) -> tuple[list[Path], dict[str, tuple[int, int]]]:
+def _index(folder: Path, wanted: set[str]) -> tuple[list[Path], dict[str, tuple[int, int]]]:
+    """The shards that hold wanted ids, and each such id's shard and row."""
     shards: list[Path] = []
     places: dict[str, tuple[int, int]] = {}
     for listing in sorted(folder.glob("*.ids")):
         shard = listing.with_suffix(".npy")
         try:
             ids = listing.read_text().split()
-            whole = len(np.load(shard, mmap_mode="r")) == len(ids)
+            if wanted.isdisjoint(ids):
+                continue
+            whole = _is_whole(shard, "\n".join(ids), shard.stat().st_mtime_ns)
         except (OSError, ValueError, EOFError):
             whole = False
         if whole:
-            places |= {image: (len(shards), offset) for offset, image in enumerate(ids)}
+            places |= {image: (len(shards), offset) for offset, image in enumerate(ids) if image in wanted}
             shards.append(shard)
         else:
             say(f"Redoing a damaged store entry: {shard}")
             listing.unlink(missing_ok=True)
             shard.unlink(missing_ok=True)
     return shards, places
+
+
+@cache
+def _is_whole(shard: Path, listing: str, _changed: int) -> bool:
+    """A shard's name ends in the checksum of its rows and ids. Those of release 0.1 have none."""
+    rows, checksum = np.load(shard, mmap_mode="r"), shard.stem.partition("-")[2]
+    return len(rows) == len(listing.split()) and (not checksum or checksum == _checksum(rows, listing))
+
+
+def _checksum(rows: np.ndarray, listing: str) -> str:
+    return f"{zlib.crc32(rows.tobytes(), zlib.crc32(listing.encode())):08x}"
 
 
 def _write_shards(folder: Path, ids: list[str], batches: Iterable[np.ndarray], advance: Callable[[int], None]) -> None:
@@ -244,11 +261,13 @@ def _write_shards(folder: Path, ids: list[str], batches: Iterable[np.ndarray], a
         nonlocal written, opened
         rows = np.concatenate(pending)
         pending.clear()
-        shard = folder / f"{uuid.uuid4().hex}.npy"
-        np.save(shard, rows)
+        own_ids = "\n".join(ids[written : written + len(rows)])
+        shard = folder / f"{uuid.uuid4().hex}-{_checksum(rows, own_ids)}.npy"
+        with replacing(shard) as partial, partial.open("wb") as file:
+            np.save(file, rows)
         # A shard counts only once its list of ids is there.
         with replacing(shard.with_suffix(".ids")) as listing:
-            listing.write_text("\n".join(ids[written : written + len(rows)]))
+            listing.write_text(own_ids)
         written, opened = written + len(rows), time.monotonic()
 
     try:

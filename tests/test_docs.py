@@ -1,12 +1,15 @@
 import re
 import shlex
+import shutil
+from copy import deepcopy
 
 import pytest
 import typer
 
 from docs.generate_reference import pages
 from potstill.cli.main import app
-from tests.support import ROOT
+from potstill.config.files import read_yaml
+from tests.support import ROOT, photo, read_rows, write_photos, write_rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -24,3 +27,22 @@ def test_links_lead_somewhere_and_commands_parse(page):
     for line in re.findall(r"^potstill ([a-z]+ (?:.*\\\n)*.*--.*)$", text, re.MULTILINE):
         name, *arguments = shlex.split(line.replace("\\\n", ""), comments=True)
         assert commands[name].make_context(name, arguments).params
+
+
+def test_the_readmes_commands_and_code_run(recipe, tmp_path, cli, monkeypatch):
+    """On made-up photos, with tiny backbones in place of the preset's."""
+    tiny = {key: value for key, value in read_yaml(recipe).items() if key != "data"}
+    monkeypatch.setattr("potstill.config.resolve.packaged_settings", lambda _: deepcopy(tiny))
+    monkeypatch.chdir(tmp_path)
+    for first, name in ((0, "photos"), (1000, "holdout"), (2000, "new-photos")):
+        rows = [row | {"room": row["colour"]} for row in read_rows(write_photos(tmp_path / name, 150, first))]
+        write_rows(tmp_path / name / "labels.csv", rows, ["path", "listing", "room"])
+    photo(1).save("kitchen.jpg")
+    text = (ROOT / "README.md").read_text("utf-8")
+    for line in re.findall(r"^potstill (?!turns|serve)(.*)$", text, re.MULTILINE):
+        if line.startswith("gate"):
+            shutil.copytree("runs/rooms/model", "runs/rooms/previous")
+        # The gate's speed checks depend on the machine, so it may also be undecided.
+        assert cli(*shlex.split(line, comments=True)).code in ((0, 3) if line.startswith("gate") else (0,)), line
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names := {})
+    assert names["rows"][0]["room"] == "red"

@@ -77,3 +77,12 @@ def test_pruning_frees_old_work_and_nothing_else(tmp_path, cli, monkeypatch):
         assert (cli("store", "--prune").code, used.exists()) == (3, True)
         process.kill()
     assert (cli("store", "--prune").code, used.exists(), paid.exists()) == (0, False, True)
+
+
+def test_a_changed_byte_in_a_shard_is_found(tmp_path):
+    store, computed = Store(tmp_path), []
+    squares(store, [1, 2, 3], computed)
+    (shard,) = tmp_path.glob("features/key/*.npy")
+    shard.write_bytes(shard.read_bytes()[:-1] + b"\x01")
+    os.utime(shard, (0, 0))
+    assert squares(store, [1, 2, 3], computed)[:].ravel().tolist() == [1, 4, 9]

@@ -72,7 +72,9 @@ def evaluate(
     model: shared.Model,
     data: Annotated[Path, Argument(help="Class folders or a label table.", show_default=False)],
     as_json: shared.AsJson = False,
-    report: Annotated[Path | None, Option(help="Also write FILE.html, with plots and thumbnails.")] = None,
+    report: Annotated[
+        Path | None, Option("--report", "--out", help="Also write FILE.html, with plots and thumbnails.")
+    ] = None,
     labels: shared.Labels = None,
     group: shared.Group = None,
     root: shared.Root = None,

@@ -164,8 +164,13 @@ def read_catalog(
             f"{by_model.sum():,} of {len(by_model):,} images are model-labelled. Scores on them measure agreement "
             "with that model, not accuracy."
         )
-    group_names = [listed[row] or image for row, image in zip(rows, photos.ids, strict=True)]
-    groups, rooms = tie_together(group_names, copy_sets(photos.fingerprints)), rooms[rows]
+    # A room's photos share one draw for their split. With one each, the highest would nearly always mean training.
+    rooms = rooms[rows]
+    of_room = {room: image for image, room in sorted(zip(photos.ids, rooms.tolist(), strict=True)) if room != NO_ROOM}
+    group_names = [
+        listed[row] or of_room.get(room, own) for row, room, own in zip(rows, rooms, photos.ids, strict=True)
+    ]
+    groups = tie_together(group_names, copy_sets(photos.fingerprints))
     groups = tie_together(groups, np.where(rooms == NO_ROOM, len(table.paths) + np.arange(len(rows)), rooms))
     listings = np.unique(listed, return_inverse=True)[1][rows]
     targets = {name: values[rows] for name, values in targets.items()}

@@ -79,8 +79,8 @@ def _header_position(rows: list[list[str]], key: str) -> tuple[bool, int]:
 
 def _no_header(source: Path, key: str) -> BadInput:
     return BadInput(
-        f"{source} has no header row with a {key!r} column. Start it with a line such as: {key},label "
-        "(cells separated by commas, semicolons or tabs)."
+        f"{source} has no header row with a {key!r} column. Start it with the columns' names, separated by commas, "
+        "semicolons or tabs."
     )
 
 
@@ -124,7 +124,7 @@ def _names_image_on_later_line(cell: str) -> bool:
 def _text(value: Any) -> str:
     """A typed cell as a CSV file would hold it."""
     if isinstance(value, str):
-        return (value[1:] if value[:1] == "'" and FORMULA.match(value) else value).strip()
+        return (value[1:] if value[:1] == "'" and FORMULA.match(value) else value).strip().strip("\0")
     if isinstance(value, list):
         return "|".join(map(_text, value)) + "|" if value else "-"
     if value is None or value != value:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from potstill.config import TableSettings
-from potstill.data.cells import read_cells
+from potstill.data.cells import is_image_name, read_cells
 from potstill.data.fingerprints import connect
 from potstill.data.labels import FLAGS, NOT_LABELLED
 from potstill.data.tables import Table, image_path
@@ -43,6 +43,7 @@ def _read_pairs(source: Path, table: Table, root: Path | None) -> list[tuple[tup
     header, rows, lines = read_cells(source, _SAME_COLUMN)
     keys = list(map(name_key, header))
     sides = [at for at, key in enumerate(keys) if key and key != _SAME_COLUMN]
+    sides = [at for at in sides if len(sides) == 2 or is_image_name(rows[0][at])]
     if _SAME_COLUMN not in keys or len(sides) != 2:
         raise BadInput(f"{source} needs two path columns and a 0/1 column. Start it with: first,second,same")
     row_of = {os.path.abspath(path): row for row, path in enumerate(table.paths)}  # noqa: PTH100

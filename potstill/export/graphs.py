@@ -14,6 +14,8 @@ Rounding = Callable[[NodeProto, int, str], Sequence[NodeProto]]
 """Given a node, the position of one of its inputs and a new tensor's name: the nodes that round that input into it."""
 
 _BATCH = 8
+# About how far the log-odds of one room move with an element of the embedding.
+_EMBEDDING_SLOPE = 20
 _IMAGES_FOR_RANKING = 8
 _KEPT_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4)
 
@@ -79,16 +81,19 @@ def _rank_by_harm(
     probe.graph.input.extend(helper.make_tensor_value_info(f"switch/{part}", TensorProto.BOOL, []) for part in parts)
     session = cpu_session(probe.SerializeToString())
 
-    heads = [output.name for output in model.graph.output if output.name != EMBEDDING_NAME]
+    names = [output.name for output in model.graph.output]
 
-    def log_odds(rounded_part: str | None) -> np.ndarray:
+    def log_odds(rounded_part: str | None) -> list[np.ndarray]:
         switches = {f"switch/{part}": np.array(part == rounded_part) for part in parts}
-        scores = np.hstack(session.run(heads, {INPUT_NAME: pixels, **switches})).clip(1e-6, 1 - 1e-6)
-        return np.log(scores / (1 - scores))
+        outputs = dict(zip(names, session.run(names, {INPUT_NAME: pixels, **switches}), strict=True))
+        embedding = [_EMBEDDING_SLOPE * outputs.pop(EMBEDDING_NAME)] if EMBEDDING_NAME in outputs else []
+        scores = np.hstack(list(outputs.values())).clip(1e-6, 1 - 1e-6)
+        return [np.log(scores / (1 - scores)), *embedding]
 
     exact, harm = log_odds(None), {}
     with progress("Finding sensitive layers", len(parts)) as advance:
         for part in parts:
-            harm[part] = np.nan_to_num(np.square(log_odds(part) - exact).mean(), nan=np.inf)
+            changes = [np.square(own - before).mean() for own, before in zip(log_odds(part), exact, strict=True)]
+            harm[part] = np.nan_to_num(sum(changes), nan=np.inf)
             advance(1)
     return sorted(parts, key=lambda part: -harm[part])

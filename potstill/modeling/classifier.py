@@ -1,10 +1,10 @@
 """A backbone with its heads: one class for teachers and students."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from potstill.artifact import BACKBONE_FOLDER, WEIGHTS_FILE, Artifact
@@ -79,7 +79,12 @@ class Served(nn.Module):
 
 
 def save_weights(module: nn.Module, path: Path) -> None:
-    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in module.state_dict().items()}, path)
+    save_tensors(module.state_dict(), path)
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    # Written by Python, so that a full disk raises an OSError.
+    path.write_bytes(save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}))
 
 
 def load_served(artifact: Artifact) -> Served:

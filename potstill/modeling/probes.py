@@ -86,7 +86,7 @@ def fit_probe(
                 heads.layers[at] = scaling.fold_into(layer)
                 advance(1)
         save_weights(heads, folder / _HEADS_FILE)
-        numpy_files.save_file(held_out, folder / _OUT_OF_FOLD_FILE)
+        (folder / _OUT_OF_FOLD_FILE).write_bytes(numpy_files.save(held_out))
 
     started_from = {name: values.round(3).tolist() for name, values in (anchors or {}).items()}
     fitting = settings.only(HeadFitting), bench.costs_key(settings), started_from

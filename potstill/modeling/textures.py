@@ -18,15 +18,17 @@ def early_layers(backbone: Backbone) -> tuple[str, ...]:
     path, blocks = find_blocks(backbone)
     if blocks:
         return tuple(f"{path}.{at}" for at in (0, 2) if at < len(blocks))
-    return tuple(f"net.{s['module']}" for s in getattr(backbone.net, "feature_info", ()) if s["reduction"] in _STRIDES)
+    stages = getattr(backbone.net, "feature_info", ())
+    paths = [f"net.{stage.get('module')}" for stage in stages if stage["reduction"] in _STRIDES]
+    return tuple(path for path, _ in backbone.named_modules() if path in paths)
 
 
 def with_textures(backbone: nn.Module, layers: Sequence[str], pixels: Tensor) -> list[Tensor]:
     """The features, and for each layer its channels' mean and mean deviation over the image, from one pass."""
     found, caller = {}, threading.get_ident()
 
-    def keep(layer: nn.Module, _: object, output: Tensor) -> None:
-        if threading.get_ident() == caller:
+    def keep(layer: nn.Module, _: object, output: object) -> None:
+        if threading.get_ident() == caller and isinstance(output, Tensor) and output.ndim in (3, 4):
             places = (2, 3) if output.ndim == 4 else (1,)
             mean = output.mean(dim=places, keepdim=True)
             found[layer] = torch.cat([mean.flatten(1), (output - mean).abs().mean(dim=places)], dim=1)

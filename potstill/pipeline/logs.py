@@ -15,6 +15,9 @@ _MODULES = {"tensorboard": "tensorboardX", "mlflow": "mlflow", "wandb": "wandb"}
 
 def make_loggers(kinds: Sequence[str], folder: Path) -> Callable[[str], list[Logger]]:
     """A function from a model's name to its loggers."""
+    # Beside the curves that were asked for, these two would report on themselves to their makers.
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     for kind in set(kinds) & _MODULES.keys():
         require_extra(kind, _MODULES[kind])
 

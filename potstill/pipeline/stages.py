@@ -21,11 +21,12 @@ from potstill.pipeline.fitting import prepare, train_teachers
 from potstill.pipeline.folder import LOGS, MODEL, RECIPE, REPORT, SUMMARY, TEACHERS, RunFolder
 from potstill.pipeline.logs import make_loggers
 from potstill.pipeline.plan import Plan, make_plan
-from potstill.pipeline.results import Scoreboard
+from potstill.pipeline.results import ENSEMBLE, Scoreboard
 from potstill.pipeline.students import student_stage
 from potstill.progress import duration, say
 from potstill.report.card import write_card
 from potstill.report.findings import write_report
+from potstill.report.tables import export_name
 from potstill.runtime.onnx_cpu import OnnxCpuRunner
 from potstill.runtime.predictor import Predictor
 from potstill.store import Store
@@ -79,7 +80,7 @@ def _stages(plan: Plan, out: RunFolder, summary: Summary) -> Iterator[tuple[str,
     ensembles, shares = zip(*(choose_ensemble(own, data.train, data.val, bench) for own in teachers), strict=True)
     for head, members in shares[0].items():
         say(f"Ensemble for {head}: {', '.join(f'{name} {share:.0%}' for name, share in members.items())}")
-    board.add_ensemble(ensembles)
+    board.add_ensemble(ensembles if any(settings.tuned for settings in recipe.teachers) else ensembles[:1])
     summary |= {"ensemble": shares[0], "lost_without_teacher": board.contributions(ensembles[0])}
     summary["learning_curve"] = learning_curve(plan.teachers, *plan.lessons, recipe.report.learning_curve, bench)
     yield "ensemble", recipe
@@ -110,6 +111,8 @@ def _publish(artifact: Artifact, board: Scoreboard, out: RunFolder, summary: Sum
     summary["passed"] = all(variant.passed for variant in manifest.variants.values() if variant.precision != "int8")
     if manifest.variants["fp32"].passed:
         summary["serving"] = _time_serving(artifact, board.plan)
+        served = board.predictions[export_name(summary["serving"]["precision"])]
+        summary["lost_to_ensemble"] = board.gaps(board.predictions[ENSEMBLE], served)
         write_card(artifact)
         artifact.save()
         out.publish(artifact)

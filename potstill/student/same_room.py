@@ -67,7 +67,7 @@ def _fit(
 ) -> SameRoomHead:
     parts, rooms = _described(student, lessons, by_ids, bench)
     # Each layer gets the same say, however many channels it has.
-    scales = torch.cat([part.var(dim=0).sum().clamp(min=1e-12).rsqrt().expand(part.shape[1]) for part in parts])
+    scales = torch.cat([_spread(part).rsqrt().expand(part.shape[1]) for part in parts])
     centre = torch.cat(parts, dim=1).mean(dim=0)
     centred = ((torch.cat(parts, dim=1) - centre) * scales).double()
     weights = _whitened(centred, rooms)
@@ -77,6 +77,11 @@ def _fit(
     head = SameRoomHead(layers, *weights.shape)
     head.load_state_dict({"centre": centre, "projection.weight": weights.T * scales})
     return head
+
+
+def _spread(part: Tensor) -> Tensor:
+    """Never so small that FP16's rounding of a layer that hardly varies would be blown up."""
+    return part.var(dim=0).sum() + 1e-3 * (part.mean(dim=0).square().sum() + 1)
 
 
 def _pairs(rooms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

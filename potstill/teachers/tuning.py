@@ -4,13 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 
 from potstill.config import TrainingSettings
 from potstill.config.models import AuxiliaryTask
 from potstill.data.catalog import Catalog
-from potstill.modeling.classifier import Classifier, Heads, save_weights
+from potstill.modeling.classifier import Classifier, Heads, save_tensors, save_weights
 from potstill.modeling.ensemble import Teacher
 from potstill.modeling.features import Embedder, Workbench
 from potstill.modeling.objective import Objective
@@ -70,7 +70,7 @@ def _tuned(
         tuned = [name for name, weight in model.backbone.named_parameters() if weight.requires_grad]
         changed = merge_adapters(model.backbone) if settings.mode == "lora" else tuned
         state, buffers = model.backbone.state_dict(), dict(model.backbone.named_buffers())
-        save_file({n: state[n].contiguous() for n in (*changed, *buffers) if n in state}, folder / _BACKBONE_FILE)
+        save_tensors({n: state[n] for n in (*changed, *buffers) if n in state}, folder / _BACKBONE_FILE)
         save_weights(model.heads.layers[: len(train.heads)], folder / _HEADS_FILE)
 
     def load() -> nn.Module:
@@ -129,7 +129,7 @@ def _run_stage(
     def build(folder: Path) -> None:
         objective = Objective(data.labelled(), None, embedder, settings, seed, bench)
         fit(f"{teacher.name}, stage {at + 1}", model, objective, val, folder, keep_epoch=stage.epochs)
-        save_file(model.changing_state(), folder / _STAGE_FILE)
+        save_tensors(model.changing_state(), folder / _STAGE_FILE)
 
     folder = bench.team.entry(bench.store, "teachers", make_key(key, "stage", at), build)
     model.load_state_dict(load_file(folder / _STAGE_FILE), strict=False)

@@ -106,3 +106,14 @@ def test_folders_are_walked_by_name_without_clutter_or_circles(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "b/loop").symlink_to(tmp_path)
     assert [path.name for path in find_images(tmp_path)] == ["1.png", "2.JPG"]
+
+
+def test_heic_is_read_with_its_extra_and_named_without(monkeypatch):
+    import pillow_heif
+
+    image, file = photo(2), io.BytesIO()
+    pillow_heif.from_pillow(image).save(file, quality=95)
+    assert distance(decode(file.getvalue(), 32), decode(image, 32)) < 4
+    monkeypatch.setattr("potstill.data.images.find_spec", lambda _: None)
+    with pytest.raises(UnreadableImage, match=r"\[heic\] extra"):
+        decode(file.getvalue(), 32)

@@ -5,6 +5,7 @@ import onnx
 import pytest
 import torch
 
+import potstill
 from potstill.artifact import Artifact, Manifest, onnx_file
 from potstill.config import ExportSettings
 from potstill.export.fp16 import rounded_like_a_gpu, to_fp16
@@ -105,3 +106,11 @@ def test_a_near_tie_may_turn_but_nan_never_passes(after, failed):
     reference, candidate = (Predictions([""], (head,), {"h": np.array([row])}) for row in ([0.501, 0.499], after))
     parity = compare(reference, candidate, None, LIMITS["fp16"], "fp16")
     assert (parity.changed, bool(parity.failures)) == (1, failed)
+
+
+@pytest.mark.parametrize("student", ["dinov2", "siglip", "vit"])
+def test_a_transformers_embedding_is_exported_with_its_early_layers(recipe, backbones, tmp_path, student):
+    own = {"backbone": str(backbones / student), "epochs": 1, "control_rates": [], "pooling": "mean"}
+    summary = potstill.run(recipe, tmp_path, overrides={"student": own})
+    assert summary["passed"]
+    assert potstill.load(tmp_path, backend="torch", device="cpu").spec.same_room.layers

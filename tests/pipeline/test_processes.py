@@ -2,6 +2,8 @@
 
 import json
 import os
+import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -66,3 +68,23 @@ def test_runs_killed_in_each_stage_end_in_the_unbroken_runs_model(trained, recip
         finish(process)
     for out in ("run", "other"):
         assert Artifact.open(tmp_path / out).manifest.files == Artifact.open(trained.model).manifest.files
+
+
+def test_a_full_disk_stops_with_a_message_keeps_the_earlier_model_and_a_rerun_goes_on(
+    trained, recipe, tmp_path, cli, monkeypatch
+):
+    """A limit on the size of files makes writes fail as a full disk does, at ever later points of the run."""
+    out = shutil.copytree(trained.out, tmp_path / "run")
+    monkeypatch.setenv("POTSTILL_STORE", str(tmp_path / "store"))
+    assert cli("run", recipe, "--out", tmp_path / "data", "--until", "data").code == 0
+    unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for most in (100_000, 1_000_000, 2_500_000):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most, unlimited[1]))
+        try:
+            result = cli("run", recipe, "--out", out)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+        assert (result.code, "free disk space" in result.err) == (3, True)
+        assert Artifact.open(out).manifest == Artifact.open(trained.model).manifest
+    assert cli("run", recipe, "--out", out).code == 0
+    assert Artifact.open(out).manifest.files == Artifact.open(trained.model).manifest.files

@@ -139,3 +139,10 @@ def test_pairs_tie_photos_into_rooms_and_into_one_split(table, tmp_path):
     write_table(tmp_path / "pairs.csv", [*pairs, [paths[0], paths[9], 0]])
     with pytest.raises(BadInput, match="line 23: other rows tie"):
         split_catalog(settings, Store())
+
+
+def test_rooms_without_listings_still_fill_every_split(with_ids, tmp_path):
+    rows = [row | {"room_id": at // 3} for at, row in enumerate(read_rows(with_ids[1].parents[1] / "known/labels.csv"))]
+    table = write_rows(tmp_path / "rooms.csv", rows, ["path", "colour", "room_id"])
+    splits = split_catalog(DataSettings(source=table, rooms="room_id"), Store()).splits
+    assert np.bincount(splits) / len(splits) == pytest.approx([0.7, 0.15, 0.15], abs=0.08)
