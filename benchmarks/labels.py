@@ -1,7 +1,7 @@
 """The label audit, and labels from class names: python benchmarks/labels.py PART...
 
 swaps    finds training labels that were swapped at random, beside cleanlab (pip install cleanlab)
-kinds    finds photos of no class, and copies
+kinds    finds photos of no class and of two, and copies
 zero     labels places16 from its class names, with and without self-training
 student  labels the houses photos, trains on that, and scores the student on the true labels
 """
@@ -20,7 +20,7 @@ from tables import read, swapped, write
 
 import potstill
 from potstill.labelling.judges import FOLDS, make_judges
-from potstill.labelling.suspects import NO_CLASS, WRONG, cross_predict
+from potstill.labelling.suspects import NO_CLASS, SEVERAL, WRONG, cross_predict
 from potstill.modeling.probes import folds_of
 
 FAR_FROM_HOME = {"highway", "coast", "mountain", "desert", "skyscraper", "supermarket", "river", "bakery"}
@@ -59,6 +59,18 @@ def swaps():
     publish(f"10% of training labels swapped, in %; the command takes {seconds:.0f} s", ["seed", *header], rows)
 
 
+def two_rooms(houses, random, folder, count=40):
+    """Each is half of one photo beside half of another room's, under the first one's label."""
+    rows = []
+    for at, row in enumerate(random.choice(houses, count, False)):
+        other = random.choice([own for own in houses if own["room"] != row["room"]])
+        image, beside = (Image.open(own["path"]).resize((640, 480)) for own in (row, other))
+        image.paste(beside.crop((160, 0, 480, 480)), (320 * (at % 2), 0))
+        rows.append(row | {"path": str(folder / f"two-{at}.jpg")})
+        image.save(rows[-1]["path"])
+    return rows
+
+
 def kinds():
     random, places, houses = np.random.default_rng(1), read("places16"), read("houses")
     with tempfile.TemporaryDirectory() as scratch:
@@ -75,14 +87,19 @@ def kinds():
             copies.append(row | {"path": str(Path(scratch).resolve() / f"{at}.{('jpg', 'webp')[at % 2]}")})
             resized = image.resize([round(scale * side) for side in image.size])
             resized.save(copies[-1]["path"], quality=int(random.integers(50, 95)))
+        joined = two_rooms(houses, random, Path(scratch).resolve())
         result = potstill.audit(
-            write("houses", houses + copies, folder=scratch), Path(scratch) / "houses", group="listing"
+            write("houses", houses + copies + joined, folder=scratch), Path(scratch) / "houses", group="listing"
         )
     twins = {path for path, digest in digests.items() if counts[digest] > 1}
     rows.append(["byte-identical files", len(twins), *shares(found(result, "exact_copy"), twins)])
     rows.append(
         ["resized, re-saved copies", 40, shares(found(result, "near_copy"), {row["path"] for row in copies})[0], ""]
     )
+    rows.append(
+        ["two rooms side by side", len(joined), *shares(found(result, SEVERAL), {row["path"] for row in joined})]
+    )
+    print("Of those, taken for wrong:", len(found(result, WRONG, NO_CLASS) & {row["path"] for row in joined}))
     publish("Other findings, in %", ["kind", "images", "recall", "precision"], rows)
 
 

@@ -194,7 +194,7 @@ class StudentSettings(BackboneSettings, TrainingSettings, DistillationSettings):
     """Train the shipped model again on training and validation images, up to the chosen epoch. It keeps the
     temperatures and thresholds of the first fit, which had not seen the validation images."""
     same_room: bool = True
-    """Give the model one more output: the embedding by which `tour` tells rooms apart."""
+    """Give the model one more output: the embedding by which `tour` tells rooms apart. Needs a single-label head."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

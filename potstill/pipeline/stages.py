@@ -90,7 +90,7 @@ def _stages(plan: Plan, out: RunFolder, summary: Summary) -> Iterator[tuple[str,
     yield "student", plan.recipe
 
     say("Exporting, and checking parity")
-    if recipe.student.same_room:
+    if recipe.student.same_room and not all(head.multi for head in shipped.served.heads):
         shipped = with_same_room(shipped, ensembles[0], *plan.lessons, bench)
     _publish(assemble(board, shipped, out.staging(MODEL)), board, out, summary)
     yield "export", plan.recipe

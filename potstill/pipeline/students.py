@@ -1,7 +1,9 @@
 """The student stage: finalists, the control, further seeds, and the model that ships."""
 
+from contextlib import suppress
 from typing import Any
 
+from potstill.errors import CannotMeasure
 from potstill.modeling.ensemble import Ensemble
 from potstill.pipeline.fitting import train_finalists
 from potstill.pipeline.results import ENSEMBLE, Scoreboard
@@ -30,9 +32,15 @@ def student_stage(board: Scoreboard, ensembles: list[Ensemble], summary: dict[st
             model.plan, ensembles[repeat], train, plan.data.extra, val, recipe.seed + repeat, bench, refit
         )
 
+    def ruled(model: Student) -> Student:
+        """A precision that is out of reach stops the run only for the model that ships."""
+        with suppress(CannotMeasure):
+            return model.with_rules(recipe.heads, val, bench)
+        return model
+
     def by_seed(model: Student) -> list[Student]:
         repeats = range(1, recipe.seeds) if model is best or model is control else ()
-        return [own.with_rules(recipe.heads, val, bench) for own in (model, *(again(model, at) for at in repeats))]
+        return [ruled(own) for own in (model, *(again(model, at) for at in repeats))]
 
     def ships(model: Student) -> str:
         return ", shipped" * (model is shipped and not recipe.student.refit)

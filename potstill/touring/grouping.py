@@ -40,9 +40,9 @@ class Guide:
         min_confidence: float = MIN_CONFIDENCE,
     ) -> "Guide":
         """`other` are classes that are no room, and `counts` the known number of rooms of some types."""
+        chosen = _room_head(spec, head)
         if spec.same_room is None:
             raise BadInput("The model has no same-room embedding. Run its recipe with --set student.same_room=true.")
-        chosen = _room_head(spec, head)
         for name in (*other, *(counts or {})):
             if name_key(name) not in chosen.positions():
                 raise BadInput(f"{name!r} is no class of {chosen.name!r}. {suggest(name, chosen.classes)}")
