@@ -45,10 +45,15 @@ def student(plan, ensemble, seed=0, **settings):
     return train_student(own, ensemble, data.train, data.extra if ensemble else None, data.val, seed, plan.bench)
 
 
-def ablation():
+def small_plans():
+    """For places16 and objects, with one teacher and a student that trains in a minute."""
     small = {"teachers": [{"backbone": "facebook/dinov2-small", "size": 168}], "student": {"epochs": 3, "size": 96}}
     objects = {"data.labels": ["scene", "objects"], "data.empty": "unknown"}
-    plans = [planned(PLACES, small | UNLABELLED), planned(DATA / "objects/labels.csv", small | objects)]
+    return [planned(PLACES, small | UNLABELLED), planned(DATA / "objects/labels.csv", small | objects)]
+
+
+def ablation():
+    plans = small_plans()
     variants = {
         "labels alone": None,
         "soft labels": {"embedding_weight": 0},
@@ -76,15 +81,14 @@ def finalists(sizes=SIZES):
 
 
 def objects():
-    summary = potstill.run(CONFIGS / "objects.yaml", RUNS / "objects")
-    plan, rows = planned(RUNS / "objects/recipe.yaml", {}), []
+    plan, rows = small_plans()[1], []
     test = plan.data.test
     for name, ensemble in (("student", taught(plan)), ("control", None)):
         outcomes = Outcomes.by_head(student(plan, ensemble).predict(test.photos, plan.bench), test)
         tags = outcomes["objects"].details()["metrics"]
         scores = outcomes["scene"].counted("accuracy"), tags["micro_f1"], tags["map"]
         rows.append([name, *(f"{100 * score:.1f}" for score in scores)])
-    publish(f"objects in %; the {summary['shipped']} ships", ["model", "scene accuracy", "micro-F1", "mAP"], rows)
+    publish("objects, test images, in %", ["model", "scene accuracy", "micro-F1", "mAP"], rows)
 
 
 def speed():

@@ -1,6 +1,7 @@
 """The worked recipes and their methods, cut to what two cores allow: python benchmarks/recipes.py PART [NAME...]
 
 recipes   runs each team's recipe from photos to model
+sweep     searches two loss settings of a frozen teacher
 methods   each method beside its baseline, with three seeds where training draws any
 lora      LoRA from stored activations beside plain peft
 """
@@ -90,11 +91,23 @@ METHODS = {
 
 def recipes(names):
     for name in names or CUTS:
-        cut = CUTS[name] | {"student": STUDENT, "export.precisions": "fp32"}
+        cut = CUTS[name] | {"student": STUDENT | {"same_room": False}, "export.precisions": "fp32"}
+        cut |= {} if name == "short-stay" else {"report.learning_curve": []}
         summary = potstill.run(CONFIGS / f"{name}.yaml", RUNS / name, overrides=cut)
         table = results_table(summary["results"])
         publish(name, table.header, table.rows)
         print(summary["learning_curve"])
+
+
+def sweep(_):
+    search = {"teachers.0.transport_weight": {"low": 0, "high": 0.95}, "teachers.0.label_smoothing": [0, 0.1, 0.3]}
+    overrides = {"teachers": [SMALL], "student": STUDENT, "heads.scene": {"costs": "prototypes"}}
+    overrides |= {"student.transport_weight": 0, "sweep": {"judge": "ensemble", "search": search}}
+    result = potstill.sweep(CONFIGS / "noisy-labels.yaml", RUNS / "sweep", trials=8, overrides=overrides)
+    rows = [
+        [*(f"{float(v):.2f}" for v in row["values"].values()), f"{row['val_loss']:.3f}"] for row in result["trials"]
+    ]
+    publish("A sweep on swapped labels", [*search, "validation loss"], rows)
 
 
 def methods(names):
@@ -174,7 +187,7 @@ def lora(_, images=320, epochs=5, blocks=2):
 
 
 def main():
-    parts = {part.__name__: part for part in (recipes, methods, lora)}
+    parts = {part.__name__: part for part in (recipes, sweep, methods, lora)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("names", nargs="*")

@@ -52,7 +52,7 @@ def write_all():
     write("noisy-stage", swapped(shared, 0.2), ["path", "scene"])
     write("places16-swapped", swapped(places, 0.2))
     write("places16-by-place", by_place(places, "scene"), ["path", "split", "place", "room"])
-    write("houses-by-place", by_place(read("houses"), "room"))
+    write("houses-by-place", by_place(read("houses")[:400], "room"))
 
 
 if __name__ == "__main__":

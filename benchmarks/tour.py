@@ -5,6 +5,8 @@ Each room is one photo, and its views are synthetic: parts that overlap little, 
 """
 
 import argparse
+import io
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +71,10 @@ def with_counts(model, table, rows):
     for listing in range(LISTINGS):
         own = [row for row in rows if row["listing"] == listing]
         counts = {kind: len({row["room_id"] for row in own if kind in row.values()}) for kind in ROOMS}
-        photos = potstill.tour(model, write("one", own, folder=table.parent), counts=counts)["listings"][0]["photos"]
+        with redirect_stderr(io.StringIO()):
+            photos = potstill.tour(model, write("one", own, folder=table.parent), counts=counts)["listings"][0][
+                "photos"
+            ]
         names = sorted({photo["room"] for photo in photos} - {"Unassigned"})
         toured = [names.index(photo["room"]) if photo["room"] in names else -1 for photo in photos]
         moved += corrections(np.array(toured), np.array([row["room_id"] for row in own]))

@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import traceback
+import warnings
 from typing import Annotated
 
 import typer
@@ -53,6 +54,8 @@ def _program(
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    # The decoder refuses such an image with a message of its own.
+    warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds limit")
     try:
         app(arguments, prog_name="potstill")
     except PotstillError as error:

@@ -146,7 +146,7 @@ def _sheet(source: Path, key: str) -> Iterator[Record]:
             _check_size(source, sum(part.file_size for part in archive.infolist()))
         with CalamineWorkbook.from_path(source) as book:
             for sheet in (sheet for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible):
-                records = list(_typed(book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)))
+                records = list(_typed(_unmerged(book.get_sheet_by_name(sheet.name, load_merged_cells=True))))
                 if (at := _header_position([row for _, row in records[:_HEADER_WITHIN_ROWS]], key)[1]) >= 0:
                     found[sheet.name] = records[at:]
     except (CalamineError, zipfile.BadZipFile) as error:
@@ -156,6 +156,15 @@ def _sheet(source: Path, key: str) -> Iterator[Record]:
     if len(found) > 1:
         raise BadInput(f"{source} has a table on several sheets: {some(list(found))}. Join them, or hide all but one.")
     return iter(*found.values())
+
+
+def _unmerged(sheet: Any) -> list[list[Any]]:
+    """A label in cells that are merged down a column holds for each of their rows."""
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[column : column + 1] = rows[top][column : column + 1]
+    return rows
 
 
 def _json_lines(source: Path, key: str) -> Iterator[Record]:

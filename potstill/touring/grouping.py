@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.cluster.hierarchy import cut_tree, fcluster, linkage
 from scipy.spatial.distance import pdist
+from scipy.special import softmax
 
 from potstill.data.rooms import NO_ROOM, UNASSIGNED
 from potstill.errors import BadInput, suggest
@@ -17,6 +18,7 @@ OTHER = "Other"
 MAX_PHOTOS = 5000
 MIN_CONFIDENCE = 0.5
 
+_SURE_OF_TYPE = 0.7
 _NO_ROOM_CLASSES = ("other", "others", "none", "-")
 
 
@@ -55,10 +57,11 @@ class Guide:
     def rooms(self, scores: np.ndarray, embeddings: np.ndarray) -> tuple[np.ndarray, list[tuple[str, str | None]]]:
         """Each photo's room number or `NO_ROOM`, and each room's name and type."""
         check_size(len(scores))
-        # A close-up that shows little of its room borrows from the photos that are probably of the same one.
-        votes = np.tanh((self.same_room.slope * embeddings @ embeddings.T + self.same_room.offset) / 2).clip(min=0)
-        np.fill_diagonal(votes, 1)
-        scores = votes @ scores / votes.sum(axis=1, keepdims=True)
+        # A close-up that shows little takes its type from all photos like it. A sure photo keeps its own, since the
+        # rooms of one house also look alike.
+        alike = self._cluster(embeddings, None)
+        pooled = softmax((alike[:, None] == alike) @ np.log(scores + 1e-6), axis=1)
+        scores = np.where(scores.max(axis=1, keepdims=True) < _SURE_OF_TYPE, pooled, scores)
         scores = scores * [self.counts.get(kind) != 0 for kind in range(scores.shape[1])]
         kinds = np.where(scores.max(axis=1) >= max(self.min_confidence, self.head.cut), scores.argmax(axis=1), NO_ROOM)
         numbers, names = np.full(len(kinds), NO_ROOM), list[tuple[str, str | None]]()

@@ -29,6 +29,7 @@ def write_workbook(path, sheets=1):
         for row in (["Labels, March"], [], list(COLUMNS), *(list(row.values()) for row in FLAT), []):
             sheet.append(row)
         sheet["C7"].data_type = "s"
+        sheet.merge_cells("B6:B7")
     book.save(path)
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import onnx
 import pytest
+import torch
 
 from potstill.data.images import decode
 from potstill.errors import CannotMeasure
@@ -15,8 +16,9 @@ from potstill.export.int8 import int8_attempts
 from potstill.export.tracing import export_fp32
 from potstill.modeling.backbones import build_backbone
 from potstill.modeling.classifier import Classifier, Heads, Served
+from potstill.modeling.textures import SameRoomHead, early_layers, with_textures
 from potstill.runtime.signature import Signature, inspect_file
-from potstill.spec import Head, ModelSpec
+from potstill.spec import Head, ModelSpec, SameRoom
 from potstill.store import Store
 from tests.support import photo, pretrained
 
@@ -50,9 +52,14 @@ def test_pretrained_models_compile_in_fp16_and_int8_with_fused_attention(
         build_backbone(pretrained(name).folder, size, blocks),
         (Head(name="room", kind="single", classes=tuple("abcd")),),
     )
-    spec = ModelSpec(input=backbone.input, heads=heads)
+    layers = early_layers(backbone)
+    inputs = sum(part.shape[1] for part in with_textures(backbone, layers, torch.zeros(1, 3, size, size)))
+    same_room = SameRoom(layers=layers, width=32, slope=1, offset=0, learned_from="teachers")
+    spec = ModelSpec(input=backbone.input, heads=heads, same_room=same_room)
     export_fp32(
-        Served(Classifier(backbone, Heads(heads, backbone.width)), heads), spec, path := tmp_path / "model.onnx"
+        Served(Classifier(backbone, Heads(heads, backbone.width), SameRoomHead(layers, inputs, 32)), heads),
+        spec,
+        path := tmp_path / "model.onnx",
     )
     model, pixels = onnx.load(path), np.stack([decode(photo(seed), size) for seed in range(4)])
     sizes = []

@@ -47,7 +47,7 @@ def test_the_contract_of_every_runner(runner, trained):
         shift = size % len(pixels)
         scores = runner.run(filled(np.roll(pixels, shift, 0), size), alone)
         runner.run(pixels[::-1])  # What was returned must not change with later calls.
-        assert list(scores) == ["colour", "tags"]
+        assert list(scores) == ["colour", "tags", "same_room"]
         for head, values in scores.items():
             assert values.dtype == np.float32
             assert values == pytest.approx(filled(np.roll(expected[head], shift, 0), size), abs=tolerance)

@@ -27,7 +27,10 @@ SPEC = ModelSpec(
 def rooms(photos, **options):
     """Each photo is its class, its confidence, and the angle of its embedding in degrees."""
     kinds, confidences, angles = np.array(photos).T
-    scores, turned = np.eye(4)[kinds.astype(int)] * confidences[:, None], np.radians(angles)
+    scores, turned = (
+        np.where(np.eye(4)[kinds.astype(int)], confidences[:, None], (1 - confidences[:, None]) / 3),
+        np.radians(angles),
+    )
     numbers, names = Guide.of(SPEC, **options).rooms(scores, np.stack([np.cos(turned), np.sin(turned)], axis=1))
     return [names[number][0] if number >= 0 else "Unassigned" for number in numbers]
 
@@ -47,6 +50,7 @@ def test_photos_are_grouped_within_their_type():
         "Unassigned",
     ]
     assert rooms([(0, 0.99, 0), (0, 0.99, 5), (1, 0.6, 10)]) == ["Bedroom"] * 3
+    assert rooms([(0, 0.99, 0), (0, 0.99, 5), (1, 0.8, 10)]) == ["Bedroom", "Bedroom", "Living room"]
     with pytest.raises(BadInput, match="Did you mean 'bedroom'"):
         rooms(photos, counts={"bedrooms": 2})
 
