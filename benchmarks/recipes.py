@@ -146,10 +146,11 @@ def lora(_, images=320, epochs=5, blocks=2):
     pixels, held_out = (torch.from_numpy(part.photos.pixels(168, plan.bench.store)[:]) for part in (train, val))
     labels = torch.from_numpy(train.targets["scene"].argmax(axis=1))
 
-    def stored(model, embedder):
+    def stored(model, embedder, rows=None):
+        lessons, judging = (part if rows is None else part.take(rows) for part in (train, val))
         with tempfile.TemporaryDirectory() as scratch:
             bench = replace(plan.bench, store=Store(Path(scratch)))
-            fit("LoRA", model, Objective(train, None, embedder, own.settings, 0, bench), val, Path(scratch))
+            fit("LoRA", model, Objective(lessons, None, embedder, own.settings, 0, bench), judging, Path(scratch))
 
     def plain(model, layers):
         names = "|".join(map(str, layers))
@@ -181,6 +182,8 @@ def lora(_, images=320, epochs=5, blocks=2):
         f"peft, last {blocks} blocks": (plain, fresh(), range(12 - blocks, 12)),
         "peft, all blocks": (plain, fresh(), range(12)),
     }
+    # The first training in a process pays for imports and for compiling kernels, whichever side it is.
+    stored(fresh(own.trainable()), own.training_embedder(), np.arange(16))
     seconds = {name: timed(lambda side=side: side[0](*side[1:]))[1] for name, side in sides.items()}
     rows = [[name, f"{value:.1f}", f"{value / min(seconds.values()):.2f}"] for name, value in seconds.items()]
     publish(f"{epochs} epochs of LoRA on DINOv2-S at 168 px, {images} images", ["tuned by", "seconds", "ratio"], rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +12,21 @@ from potstill.modeling.backbones import Backbone, has_attention
 
 # A network without one stack of blocks is cut into this many, by the order of its weights.
 _DEPTHS = 12
+# Searching a model anew would cost a few milliseconds of every training step.
+_STACKS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
 
 def find_blocks(model: nn.Module) -> tuple[str, list[nn.Module]]:
     """The path of the one stack of attention blocks, and the blocks. Both are empty if there is none, or several."""
-    stacks = [
-        (path, list(module))
-        for path, module in model.named_modules()
-        if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) and all(map(has_attention, module))
-    ]
-    return stacks[0] if len(stacks) == 1 else ("", [])
+    if model not in _STACKS:
+        stacks = [
+            path
+            for path, module in model.named_modules()
+            if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) and all(map(has_attention, module))
+        ]
+        _STACKS[model] = stacks[0] if len(stacks) == 1 else ""
+    path = _STACKS[model]
+    return path, list(model.get_submodule(path).children()) if path else []
 
 
 def first_tuned_block(name: str, backbone: nn.Module, tuned_blocks: int | None) -> int:

@@ -84,6 +84,7 @@ class _Training(pl.LightningModule):
     ) -> None:
         super().__init__()
         self.model, self.objective, self.settings = model, objective, objective.settings
+        self.strict_loading = False
         self.judge, self.keep_last, self.logs = judge, last, logs
         self.advance: Callable[[int], None] = lambda _: None
         self.val_losses: list[float] = []
@@ -147,6 +148,10 @@ class _Training(pl.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["potstill"] = (self.val_losses, self.best_state)
+        # With LoRA, the frozen weights would be nearly all of the file.
+        for name, weight in self.named_parameters():
+            if not weight.requires_grad:
+                del checkpoint["state_dict"][name]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.val_losses, self.best_state = checkpoint["potstill"]
