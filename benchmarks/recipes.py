@@ -3,12 +3,15 @@
 recipes   runs each team's recipe from photos to model
 sweep     searches two loss settings of a frozen teacher
 methods   each method beside its baseline, with three seeds where training draws any
+dependent a head that depends on another, beside two that do not
+refit     students before and after the refit with validation images
 lora      LoRA from stored activations beside plain peft
 """
 
 import argparse
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,16 +21,18 @@ from tables import TABLES, write_all
 
 import potstill
 from potstill.evaluation.calibration import calibrate, predictions_from
-from potstill.evaluation.metrics import Outcomes
+from potstill.evaluation.metrics import Outcomes, share_estimate
 from potstill.modeling.classifier import Classifier, Heads
 from potstill.modeling.devices import autocast, fast_dtype, reusing_memory
 from potstill.modeling.features import pretrained_backbone
 from potstill.modeling.objective import Objective
 from potstill.modeling.training import fit
 from potstill.modeling.views import render
-from potstill.pipeline.fitting import prepare
-from potstill.report.tables import results_table
+from potstill.pipeline.fitting import prepare, train_teachers
+from potstill.report.tables import results_table, with_interval
 from potstill.store import Store
+from potstill.student.training import train_student
+from potstill.teachers.selection import choose_ensemble
 from potstill.teachers.tuning import train_teacher
 
 PLACES, OBJECTS, SWAPPED = DATA / "places16/labels.csv", DATA / "objects/labels.csv", TABLES / "places16-swapped.csv"
@@ -49,7 +54,6 @@ CUTS = {
 }
 WITH_OBJECTS = {"data.others": {"source": OBJECTS, "labels": "objects", "empty": "unknown"}}
 TAGS, SCENES = {"data.labels": "objects", "data.empty": "unknown"}, {"data.labels": "scene"}
-BY_PLACE = {"data.labels": ["place", "room"], "heads": {"room": {"parent": "place", "when": "inside"}}}
 STRONG = {"augment": {"perspective": 0.15, "rotation": 10, "colour": 0.3}}
 # Each method's data, its one teacher, and other changes to the recipe.
 METHODS = {
@@ -70,6 +74,7 @@ METHODS = {
     "layer decay": (PLACES, FULL | {"layer_decay": 0.7}, {}),
     "SigLIP": (PLACES, SIGLIP | {"text_start": False}, {}),
     "text start": (PLACES, SIGLIP, {}),
+    "SigLIP 2": (PLACES, {"backbone": "google/siglip2-base-patch16-224", "text_start": False}, {}),
     "zero-shot": (PLACES, SIGLIP | {"mode": "zero_shot"}, {}),
     "swapped labels": (SWAPPED, SIGLIP | {"text_start": False}, {}),
     "transport by prototypes": (SWAPPED, SIGLIP | {"text_start": False, "transport_weight": 0.5}, {}),
@@ -79,7 +84,6 @@ METHODS = {
         {"heads.scene.costs": "text"},
     ),
     "suspects dropped": (SWAPPED, SIGLIP | {"text_start": False}, {"data.drop_suspects": True}),
-    "dependent head": (TABLES / "places16-by-place.csv", SMALL, BY_PLACE),
     "long tail": (OBJECTS, SMALL, SCENES),
     "class weights": (OBJECTS, SMALL | {"balance": "loss"}, SCENES),
     "frozen tags": (OBJECTS, SMALL, TAGS),
@@ -132,6 +136,34 @@ def methods(names):
     publish("One teacher on test images, in %", ["method", "accuracy or micro-F1", "macro-F1", "without a label"], rows)
 
 
+def dependent(_):
+    """Without the rule, `n/a` is one more class of rooms. A photo counts as right if place and room both are."""
+    rows = []
+    for name, rules in (("dependent", {"room": {"parent": "place", "when": "inside"}}), ("independent", {})):
+        changes = {"teachers": [SMALL], "student": STUDENT, "data.labels": ["place", "room"], "heads": rules}
+        plan = planned(TABLES / "places16-by-place.csv", changes)
+        test, teacher = plan.data.test, train_teacher(plan.teachers[0], plan.data.train, plan.data.val, plan.bench)
+        answers = {head: logits.argmax(axis=1) for head, logits in teacher.logits(test.photos, plan.bench).items()}
+        place, room = (test.targets[head][np.arange(len(test)), answers[head]] != 0 for head in ("place", "room"))
+        inside = test.targets["place"][:, test.heads[0].positions()["inside"]] == 1
+        shares = (share_estimate(right, np.ones(len(right))) for right in (room[inside], place & room))
+        rows.append([name, *(with_interval(vars(share)) for share in shares)])
+    publish("Frozen DINOv2-S on test images, in %", ["heads", "room, of photos inside", "place and room"], rows)
+
+
+def refit(_):
+    plan = planned(CONFIGS / "quick.yaml", {})
+    (train, val), test, bench, scores = plan.lessons, plan.data.test, plan.bench, []
+    ensemble = choose_ensemble(train_teachers(plan), train, val, bench)[0]
+    for seed in range(3):
+        learn = partial(train_student, plan.students[0].plan, ensemble, train, None, val, seed, bench)
+        first = learn()
+        outcomes = (Outcomes.by_head(own.predict(test.photos, bench), test) for own in (first, learn(first)))
+        scores.append([100 * own["scene"].counted("accuracy") for own in outcomes])
+    cells = [f"{own.mean():.1f} ± {own.std(ddof=1):.1f}" for own in np.transpose(scores)]
+    publish("The quick recipe's student on test images, in %", ["first fit", "refit"], [cells])
+
+
 def lora(_, images=320, epochs=5, blocks=2):
     """Every side has the same images, precision and batches, and validates before and after each epoch."""
     from peft import LoraConfig, get_peft_model
@@ -178,19 +210,19 @@ def lora(_, images=320, epochs=5, blocks=2):
         )
 
     sides = {
-        f"potstill, last {blocks} blocks": (stored, fresh(own.trainable()), own.training_embedder()),
+        f"potstill, last {blocks} blocks": (stored, fresh(own.trainable()), own.training_embedder),
         f"peft, last {blocks} blocks": (plain, fresh(), range(12 - blocks, 12)),
         "peft, all blocks": (plain, fresh(), range(12)),
     }
     # The first training in a process pays for imports and for compiling kernels, whichever side it is.
-    stored(fresh(own.trainable()), own.training_embedder(), np.arange(16))
+    stored(fresh(own.trainable()), own.training_embedder, np.arange(16))
     seconds = {name: timed(lambda side=side: side[0](*side[1:]))[1] for name, side in sides.items()}
     rows = [[name, f"{value:.1f}", f"{value / min(seconds.values()):.2f}"] for name, value in seconds.items()]
     publish(f"{epochs} epochs of LoRA on DINOv2-S at 168 px, {images} images", ["tuned by", "seconds", "ratio"], rows)
 
 
 def main():
-    parts = {part.__name__: part for part in (recipes, sweep, methods, lora)}
+    parts = {part.__name__: part for part in (recipes, sweep, methods, dependent, refit, lora)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("names", nargs="*")

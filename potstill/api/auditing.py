@@ -40,11 +40,13 @@ def audit(
     recipe = training_recipe(source, preset, options, overrides)
     from potstill.labelling.copies import find_copies
     from potstill.labelling.suspects import find_suspects
+    from potstill.modeling.devices import explaining_lack_of_memory
     from potstill.pipeline.plan import untuned_teachers
 
     catalog = catalog.in_content_order()
     paths = catalog.photos.paths
-    found = [*find_suspects(catalog, *untuned_teachers(recipe, catalog.heads, store)), *find_copies(catalog)]
+    with explaining_lack_of_memory():
+        found = [*find_suspects(catalog, *untuned_teachers(recipe, catalog.heads, store)), *find_copies(catalog)]
     rows: list[dict[str, Any]] = [
         vars(own) | {"path": str(paths[own.row]), "related": "" if own.related is None else str(paths[own.related])}
         for own in found

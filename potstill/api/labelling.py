@@ -119,6 +119,7 @@ def _from_text(
     recipe = training_recipe(folder, preset, {"device": device}, overrides)
     from potstill.labelling.judges import make_judges
     from potstill.labelling.zero_shot import label_scores
+    from potstill.modeling.devices import explaining_lack_of_memory
     from potstill.pipeline.plan import untuned_teachers
 
     recipe = recipe.model_copy(update={"heads": {head.name: HeadSettings(words=words)}})
@@ -126,6 +127,7 @@ def _from_text(
     readers = [teacher for teacher in teachers if teacher.zero_shot]
     if not readers:
         raise BadInput("No teacher has a text tower to read the classes with. Add a SigLIP teacher, or give --url.")
-    judges = make_judges(teachers if refine else readers, head, photos, bench)
-    scores = label_scores(head, judges, copy_sets(photos.fingerprints), refine)
+    with explaining_lack_of_memory():
+        judges = make_judges(teachers if refine else readers, head, photos, bench)
+        scores = label_scores(head, judges, copy_sets(photos.fingerprints), refine)
     return Path(readers[0].settings.backbone).name, scores

@@ -7,7 +7,7 @@ from typing import Any
 from potstill.api import PathLike
 from potstill.api.recipes import default_folder, likely_recipe, recipe_options, training_recipe
 from potstill.config.resolve import Overrides, packaged_settings
-from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra, suggest
+from potstill.errors import BadInput, CheckFailed, require_extra, suggest
 from potstill.pipeline.folder import LOGS, RUN_FILES, TEACHERS, RunFolder
 from potstill.store import Store, make_key
 
@@ -41,8 +41,7 @@ def run(
     folder.check([*RUN_FILES, *(name for name, written in more.items() if written)])
     require_extra("cpu", "onnxruntime")
     recipe = training_recipe(source, preset, options, overrides)
-    import torch
-
+    from potstill.modeling.devices import explaining_lack_of_memory
     from potstill.modeling.team import Team
     from potstill.pipeline.data import read_data
     from potstill.pipeline.estimate import estimate
@@ -51,17 +50,12 @@ def run(
 
     team = Team.join()
     store = Store(rank=team.rank, processes=team.size)
-    try:
+    with explaining_lack_of_memory():
         if dry_run:
             plan = make_plan(recipe, read_data(recipe, store), store, team)
             facts = {"recipe": plan.recipe.model_dump(mode="json"), "data": plan.data.summary()}
             return facts | {"device": str(plan.bench.device), "store": str(store.root), "steps": estimate(plan)}
         summary = run_stages(recipe, folder, store, until, team)
-    except torch.OutOfMemoryError as error:
-        raise CannotMeasure(
-            "The GPU ran out of memory. Lower `batch_size` for the model named last, "
-            "as in --set student.batch_size=16, and run again: finished work is kept."
-        ) from error
     if not summary["passed"]:
         failed = [name for name, variant in summary["variants"].items() if not variant["passed"]]
         raise CheckFailed(

@@ -71,6 +71,9 @@ def main(arguments: list[str] | None = None) -> None:
             error, FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError | PermissionError
         )
         sys.exit(PotstillError.exit_code if bad_path else CannotMeasure.exit_code)
+    except MemoryError:
+        say("Error: This machine ran out of memory. Close other programs, or give fewer images at once.", always=True)
+        sys.exit(CannotMeasure.exit_code)
     except Exception:
         # Python's own exit code would be 1, which a CI job reads as a model that failed its gate.
         traceback.print_exc()

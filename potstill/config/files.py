@@ -1,5 +1,6 @@
 """Reading settings from YAML, with errors that name the key."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -11,11 +12,21 @@ from potstill.errors import BadInput, suggest
 Model = TypeVar("Model", bound=BaseModel)
 
 MAX_YAML_BYTES = 2**20
-_MAX_ALIASES = 20
+_MAX_VALUES = 2**19
+"""Counting what aliases stand for. No file within the size limit has more without them."""
 
 
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars as text for the schema to convert, since YAML reads a class `no` as false and `010` as 8."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        nodes = [node]
+        for own in nodes:
+            if isinstance(own, yaml.CollectionNode):
+                nodes += chain.from_iterable(own.value) if isinstance(own, yaml.MappingNode) else own.value
+            if len(nodes) > _MAX_VALUES:
+                raise yaml.YAMLError(f"its aliases stand for more than {_MAX_VALUES:,} values")
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -35,8 +46,6 @@ _TextLoader.yaml_implicit_resolvers = {
 
 def parse_yaml(text: str, origin: str) -> Any:
     try:
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > _MAX_ALIASES:
-            raise BadInput(f"{origin} uses more than {_MAX_ALIASES} aliases. Write the values out.")
         return yaml.load(text, _TextLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)

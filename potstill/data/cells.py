@@ -17,6 +17,8 @@ from potstill.spec import name_key
 
 MAX_TABLE_BYTES = 512 * 2**20
 MAX_ROWS = 5_000_000
+MAX_CELLS = MAX_TABLE_BYTES // 2
+"""Empty ones included. A full text file within the size limit has no more."""
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".ndjson", ".parquet")
 FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]*$))")
 """The start of a cell that a spreadsheet would run. Such a cell is written with an apostrophe before it."""
@@ -38,7 +40,7 @@ def read_cells(source: Path, key: str = "path") -> tuple[list[str], list[list[st
         records = list(islice(readers.get(source.suffix.lower(), _delimited)(source, key), MAX_ROWS + 2))
     except UnicodeDecodeError as error:
         raise BadInput(f"{source} is not UTF-8 text (byte {error.start}). Save it as 'CSV UTF-8'.") from error
-    _check_rows(source, len(records) - 1)
+    _check_extent(source, len(records) - 1, len(records[0][1]))
     (_, header), *body = records
     repeated = [name for name, count in Counter(map(name_key, header)).items() if name and count > 1]
     if repeated:
@@ -65,9 +67,22 @@ def _check_size(source: Path, size: int) -> None:
         raise BadInput(f"{source} is over the limit of {MAX_TABLE_BYTES >> 20} MB. Drop columns that hold no labels.")
 
 
-def _check_rows(source: Path, rows: int) -> None:
+def _check_extent(source: Path, rows: int, columns: int = 1) -> None:
     if rows > MAX_ROWS:
         raise BadInput(f"{source} is over the limit of {MAX_ROWS:,} rows. Split it.")
+    if rows * columns > MAX_CELLS:
+        raise BadInput(
+            f"{source} spans {rows:,} rows and {columns:,} columns, over the limit of {MAX_CELLS:,} cells. "
+            "Delete stray cells, and columns that hold no labels."
+        )
+
+
+def _read_text(source: Path) -> str:
+    """Lines are counted first, which takes neither the time nor the memory of reading them."""
+    with source.open("rb") as file:
+        lines = sum(block.count(b"\n") for block in iter(lambda: file.read(2**20), b""))
+    _check_extent(source, lines - _HEADER_WITHIN_ROWS)
+    return source.read_text(encoding="utf-8-sig")
 
 
 def _header_position(rows: list[list[str]], key: str) -> tuple[bool, int]:
@@ -85,7 +100,7 @@ def _no_header(source: Path, key: str) -> BadInput:
 
 
 def _delimited(source: Path, key: str) -> Iterator[Record]:
-    text, found = source.read_text(encoding="utf-8-sig"), []
+    text, found = _read_text(source), []
     for separator in _SEPARATORS:
         try:
             rows = [row for _, row in islice(_records(text[: 2**17 - 1], separator), _HEADER_WITHIN_ROWS)]
@@ -96,7 +111,6 @@ def _delimited(source: Path, key: str) -> Iterator[Record]:
             found.append((named, len(rows[at]), separator, at))
     if not found:
         raise _no_header(source, key)
-    _check_rows(source, text.count("\n") - _HEADER_WITHIN_ROWS)
     separator, at = max(found)[2:]
     try:
         yield from islice(_records(text, separator, strict=True), at, None)
@@ -146,11 +160,13 @@ def _sheet(source: Path, key: str) -> Iterator[Record]:
             _check_size(source, sum(part.file_size for part in archive.infolist()))
         with CalamineWorkbook.from_path(source) as book:
             for sheet in (sheet for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible):
-                records = list(_typed(_unmerged(book.get_sheet_by_name(sheet.name, load_merged_cells=True))))
+                records = list(_typed(_unmerged(source, book.get_sheet_by_name(sheet.name, load_merged_cells=True))))
                 if (at := _header_position([row for _, row in records[:_HEADER_WITHIN_ROWS]], key)[1]) >= 0:
                     found[sheet.name] = records[at:]
     except (CalamineError, zipfile.BadZipFile) as error:
-        raise BadInput(f"{source} is not an Excel workbook that can be opened ({error}). Save it again.") from error
+        raise BadInput(
+            f"{source} cannot be opened as an Excel workbook ({error}). Delete any stray cells, and save it again."
+        ) from error
     if not found:
         raise _no_header(source, key)
     if len(found) > 1:
@@ -158,8 +174,9 @@ def _sheet(source: Path, key: str) -> Iterator[Record]:
     return iter(*found.values())
 
 
-def _unmerged(sheet: Any) -> list[list[Any]]:
+def _unmerged(source: Path, sheet: Any) -> list[list[Any]]:
     """A label in cells that are merged down a column holds for each of their rows."""
+    _check_extent(source, *(1 + last for last in sheet.end or (0, 0)))
     rows = sheet.to_python(skip_empty_area=False)
     for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
         for row in rows[top + 1 : bottom + 1]:
@@ -169,7 +186,7 @@ def _unmerged(sheet: Any) -> list[list[Any]]:
 
 def _json_lines(source: Path, key: str) -> Iterator[Record]:
     rows = {}
-    for line, text in enumerate(source.read_text(encoding="utf-8-sig").split("\n"), 1):
+    for line, text in enumerate(_read_text(source).split("\n"), 1):
         try:
             if text.strip():
                 rows[line] = {name.strip(): _text(value) for name, value in json.loads(text).items()}
@@ -178,6 +195,7 @@ def _json_lines(source: Path, key: str) -> Iterator[Record]:
                 f'{source}, line {line} is not a JSON object. Write one per line: {{"{key}": ...}}'
             ) from error
     header = list(dict.fromkeys(name for row in rows.values() for name in row))
+    _check_extent(source, len(rows), len(header))
     yield 0, header
     yield from ((line, [row.get(name, "") for name in header]) for line, row in rows.items() if any(row.values()))
 
@@ -188,7 +206,7 @@ def _parquet(source: Path, _: str) -> Iterator[Record]:
 
     try:
         table = polars.scan_parquet(source, glob=False).select(polars.exclude("^__index_level_.*$"))
-        _check_rows(source, table.select(polars.len()).collect().item())
+        _check_extent(source, table.select(polars.len()).collect().item(), table.collect_schema().len())
         frame = table.collect()
     except polars.exceptions.PolarsError as error:
         raise BadInput(f"{source} is not a Parquet file that can be read ({error}). Save it again.") from error

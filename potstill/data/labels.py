@@ -17,6 +17,8 @@ UNKNOWN = -1
 
 NO_CLASS, NOT_LABELLED = "-", "?"
 MAX_CLASSES = 20_000
+MAX_TARGETS = 4_000_000_000
+"""Rows times classes. Each takes a byte of memory."""
 LABELLED_BY_COLUMN, BY_MODEL = "labelled_by", "model"
 """A cell of this column that starts with this word marks its row as model-labelled."""
 
@@ -195,7 +197,15 @@ def _empty_value(table: Table, column: str, empty: str | None) -> int:
 def _make_head(table: Table, name: str, multi: bool, found: Iterable[str], model_head: Head | None) -> Head:
     found = list(found)
     if len(found) > MAX_CLASSES:
-        raise BadInput(f"{table.source}: {name!r} has {len(found):,} classes, over the limit of {MAX_CLASSES:,}.")
+        raise BadInput(
+            f"{table.source}: {name!r} has {len(found):,} classes, over the limit of {MAX_CLASSES:,}. "
+            "Name another column with --label."
+        )
+    if len(found) * len(table.paths) > MAX_TARGETS:
+        raise BadInput(
+            f"{table.source}: {name!r} has {len(found):,} classes in {len(table.paths):,} rows, and their product is "
+            f"over the limit of {MAX_TARGETS:,}. Use fewer rows, or name another column with --label."
+        )
     if model_head is None:
         return Head(name=name, kind="multi" if multi else "single", classes=tuple(found))
     own = model_head.positions()

@@ -11,7 +11,6 @@ from torch import Tensor
 from potstill.config import HeadFitting
 from potstill.data.photos import Photos
 from potstill.errors import BadInput
-from potstill.modeling.ensemble import Teacher
 from potstill.modeling.features import Workbench
 from potstill.modeling.losses import HeadLoss
 from potstill.modeling.regression import Regression, Scaling
@@ -56,6 +55,6 @@ def make_judges(teachers: Sequence[TeacherPlan], head: Head, photos: Photos, ben
         scaling, weights, zero_shot = Scaling.of(raw), None, None
         if plan.zero_shot and head in plan.zero_shot.specs:
             weights = scaling.of_unit_weights(plan.zero_shot.weights()[head.name])
-            zero_shot = Teacher("", plan.embedder, plan.zero_shot, {}, False).logits(photos, bench)[head.name]
+            zero_shot = plan.embedder.logits(plan.zero_shot, photos, bench)[head.name]
         judges.append(Judge(scaling(raw), weights, zero_shot))
     return judges

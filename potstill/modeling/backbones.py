@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from potstill.errors import BadInput
+from potstill.modeling.sources import is_timm
 from potstill.spec import InputSpec
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -104,7 +105,7 @@ def build_backbone(
 ) -> Backbone:
     """The model in `folder`. Without `pretrained`, only its JSON files are needed."""
     config = json.loads((folder / "config.json").read_text())
-    build = _build_timm if "architecture" in config else _build_transformers
+    build = _build_timm if is_timm(folder) else _build_transformers
     try:
         return build(folder, config, size, blocks, pooling, pretrained, keep_classifier)
     except BadInput:

@@ -42,6 +42,20 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
 
 
 @contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Only a GPU's allocator has an error type of its own.
+        if not (on_gpu := isinstance(error, torch.OutOfMemoryError)) and "DefaultCPUAllocator" not in str(error):
+            raise
+        raise CannotMeasure(
+            f"{'The GPU' if on_gpu else 'This machine'} ran out of memory. Lower `batch_size` or `size` for the model "
+            "named last, as in --set student.batch_size=16, and run again: finished work is kept."
+        ) from error
+
+
+@contextmanager
 def reusing_memory() -> Iterator[None]:
     """Have glibc keep freed blocks. It otherwise maps each large tensor anew, and page faults can take half a step."""
     if platform.libc_ver()[0] != "glibc":

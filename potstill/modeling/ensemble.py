@@ -8,12 +8,10 @@ from torch import Tensor, nn
 
 from potstill.data.photos import Photos
 from potstill.modeling.classifier import Heads
-from potstill.modeling.features import Embedder, Workbench, run_batches
+from potstill.modeling.features import Embedder, Workbench
 from potstill.modeling.training import History
 from potstill.predictions import Scores
 from potstill.store import make_key
-
-_FEATURE_BATCH = 4096
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Teacher:
         return self.embedder.name
 
     def logits(self, photos: Photos, bench: Workbench) -> Scores:
-        return run_batches(self.heads.cpu(), self.embedder.features(photos, bench).batches(_FEATURE_BATCH))
+        return self.embedder.logits(self.heads, photos, bench)
 
 
 class Ensemble(nn.Module):

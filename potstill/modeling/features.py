@@ -20,6 +20,8 @@ from potstill.modeling.views import WHOLE_PHOTO, crop_source_size, render, view_
 from potstill.predictions import Scores, join_scores
 from potstill.store import Rows, Store, make_key
 
+FEATURE_BATCH = 4096
+
 
 @dataclass(frozen=True)
 class Workbench:
@@ -112,6 +114,9 @@ class Embedder:
         key = make_key(self.key, *photos.decoding, None if whole else (view, bench.augment))
         label = f"{self.name} on {'photos' if whole else f'view {view}'}"
         return bench.store.rows("features", key, photos.ids, compute, label)
+
+    def logits(self, heads: nn.Module, photos: Photos, bench: Workbench) -> Scores:
+        return run_batches(heads.cpu(), self.features(photos, bench).batches(FEATURE_BATCH))
 
 
 def weight_bytes(net: nn.Module) -> int:

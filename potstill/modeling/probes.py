@@ -44,8 +44,13 @@ def enough_rows(catalog: Catalog, head: Head) -> np.ndarray:
     return labelled_rows(catalog, head)[: min(_MOST_IMAGES, _MOST_CELLS // len(head.classes))]
 
 
+def group_ranks(groups: np.ndarray) -> np.ndarray:
+    """0 for the group that occurs first, 1 for the next, and so on."""
+    return np.unique(first_of_kind(groups), return_inverse=True)[1]
+
+
 def folds_of(groups: np.ndarray, count: int = FOLDS) -> np.ndarray:
-    return np.unique(first_of_kind(groups), return_inverse=True)[1] % count
+    return group_ranks(groups) % count
 
 
 def fit_probe(

@@ -50,6 +50,10 @@ def fetch(name: str, tokenizer: bool = False) -> Source:
     return Source(name, folder, str(licence or "not stated"), weights)
 
 
+def is_timm(folder: Path) -> bool:
+    return "architecture" in json.loads((folder / "config.json").read_text())
+
+
 @cache
 def _sha256(path: Path, _changed: int) -> str:
     return file_sha256(path)
@@ -76,7 +80,7 @@ def _download(name: str, tokenizer: bool) -> Path:
     # A copy on disk wins: runs then work offline, and a new upload cannot change a teacher unnoticed.
     with suppress(OSError, ValueError):
         folder = Path(snapshot_download(repository, allow_patterns=wanted, local_files_only=True))
-        needed = [CONFIG_FILES[1]] * (not repository.startswith("timm/")) + [_TOKENIZER_FILES[0]] * tokenizer
+        needed = [CONFIG_FILES[1]] * (not is_timm(folder)) + [_TOKENIZER_FILES[0]] * tokenizer
         if _is_whole(folder) and all((folder / file).exists() for file in needed):
             return folder
     try:

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import numpy as np
 import pytorch_lightning as pl
@@ -188,7 +189,8 @@ def fit(
     if settings.checkpointing:
         model.backbone.save_memory()
     module = _Training(model, objective, judge, keep_epoch is not None, bench.loggers(name) if bench.team.leads else [])
-    checkpoint, resuming = bench.team.from_leader(lambda: (path := folder / _CHECKPOINT_FILE, path.exists()))
+    # A power cut can leave even a renamed checkpoint without its end.
+    checkpoint, resuming = bench.team.from_leader(lambda: (path := folder / _CHECKPOINT_FILE, is_zipfile(path)))
     if resuming:
         module.on_load_checkpoint(torch.load(checkpoint, "cpu", weights_only=True))
         say(f"  {name}: resuming after epoch {len(module.val_losses) - 1}")

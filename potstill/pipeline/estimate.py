@@ -27,7 +27,7 @@ def estimate(plan: Plan) -> list[dict[str, Any]]:
         return images * (1 + settings.views) * embedder.inputs(data.train.photos.take(np.arange(1)), bench)[:].nbytes
 
     for teacher in plan.teachers:
-        settings, embedder = teacher.settings, teacher.training_embedder()
+        settings, embedder = teacher.settings, teacher.training_embedder
         passes = everything + lessons * (student.epochs if student.online else student.views)
         seconds = 0.0
         if settings.tuned:

@@ -19,7 +19,7 @@ def prepare(plan: Plan) -> Plan:
     data, bench = plan.data, plan.bench
     if plan.recipe.data.drop_suspects:
         for teacher in (teacher for teacher in plan.teachers if not teacher.ready):
-            teacher.training_embedder().features(data.train.photos, bench)  # Shared by the whole team.
+            teacher.training_embedder.features(data.train.photos, bench)  # Shared by the whole team.
         found = bench.team.from_leader(lambda: list(find_suspects(data.train, plan.teachers, bench)))
         dropped = {suspect.row: suspect.kind for suspect in found if suspect.kind in (WRONG, NO_CLASS)}
         kinds = Counter(dropped.values())

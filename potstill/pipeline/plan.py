@@ -104,7 +104,9 @@ def _with_views(
 ) -> StudentSettings:
     if not settings.view_minutes:
         return settings
-    each = sum(1 / forward_rate(teacher.embedder, data.train.photos, bench) for teacher in teachers) / bench.team.size
+    # Untuned teachers on one backbone share its pass.
+    passes = {own.settings.name if own.settings.tuned else own.embedder.key: own.embedder for own in teachers}
+    each = sum(1 / forward_rate(embedder, data.train.photos, bench) for embedder in passes.values()) / bench.team.size
     views = min(int(60 * settings.view_minutes / each / (len(data.train) + len(data.extra))), settings.epochs - 1)
     say(f"  {views} views per image fit into the time budget")
     return settings.model_copy(update={"views": views, "view_minutes": None})

@@ -18,6 +18,7 @@ from potstill.config.recipe import Range, SweepSettings
 from potstill.config.resolve import recipe_yaml
 from potstill.errors import BadInput, CannotMeasure, PotstillError
 from potstill.evaluation.calibration import calibrated_loss
+from potstill.modeling.devices import explaining_lack_of_memory
 from potstill.pipeline.data import read_data
 from potstill.pipeline.fitting import prepare, train_finalists, train_teachers
 from potstill.pipeline.folder import BEST, JOURNAL, TRIALS, RunFolder
@@ -113,6 +114,7 @@ def _values(params: Mapping[str, Any], space: Mapping[str, BaseDistribution]) ->
     return {key: json.loads(params[key]) if isinstance(params[key], str) else params[key] for key in space}
 
 
+@explaining_lack_of_memory()
 def _loss(recipe: Recipe, trial: optuna.Trial, store: Store) -> float:
     plan = make_plan(recipe, read_data(recipe, store), store)
     tuned = [teacher.name for teacher in recipe.teachers if teacher.tuned]

@@ -12,7 +12,7 @@ from potstill.config import StudentSettings
 from potstill.data.catalog import Catalog
 from potstill.data.photos import Photos
 from potstill.modeling.ensemble import Ensemble
-from potstill.modeling.features import Embedder, Workbench
+from potstill.modeling.features import FEATURE_BATCH, Embedder, Workbench
 from potstill.modeling.losses import HeadLoss
 from potstill.modeling.objective import Batch, Objective
 from potstill.modeling.views import WHOLE_PHOTO
@@ -42,7 +42,7 @@ class Distillation(Objective):
         # Dropped at export. Embeddings are centred because most of their length is common to all images.
         self.projections = nn.ModuleList(nn.Linear(student.width, teacher.width) for teacher in self.teachers)
         for projection, rows in zip(self.projections, self.stored, strict=True):
-            total = np.sum([batch.sum(axis=0) for batch in rows[WHOLE_PHOTO].batches(4096)], axis=0)
+            total = np.sum([batch.sum(axis=0) for batch in rows[WHOLE_PHOTO].batches(FEATURE_BATCH)], axis=0)
             projection.register_buffer("centre", torch.from_numpy(total / len(self.photos)))
 
     def view_numbers(self, rows: np.ndarray, epoch: int) -> np.ndarray:

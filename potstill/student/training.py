@@ -120,9 +120,7 @@ def untuned_loss(plan: StudentPlan, train: Catalog, val: Catalog, bench: Workben
     """The validation loss of heads on the pretrained backbone: a cheap guide to how well it will train."""
     embedder = replace(plan.embedder, below=None)
     heads = fit_probe(embedder, train, val, plan.settings, bench).heads
-    return calibrated_loss(
-        val.heads, run_batches(heads, embedder.features(val.photos, bench).batches(4096)), val.targets
-    )
+    return calibrated_loss(val.heads, embedder.logits(heads, val.photos, bench), val.targets)
 
 
 def train_student(

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from potstill.config import HeadFitting
-from potstill.data.catalog import Catalog, first_of_kind
+from potstill.data.catalog import Catalog
 from potstill.evaluation.calibration import calibrate, predictions_from
 from potstill.evaluation.metrics import Outcomes
-from potstill.modeling.ensemble import Teacher
 from potstill.modeling.features import Workbench
-from potstill.modeling.probes import fit_probe
+from potstill.modeling.probes import fit_probe, group_ranks
 from potstill.teachers.planning import TeacherPlan
 
 
@@ -23,11 +22,11 @@ def learning_curve(
     curve: dict[str, list[dict[str, Any]]] = {}
     for head in train.heads if embedders and shares else ():
         own, judging = (part.with_heads([head.name]).labelled() for part in (train, val))
-        rank = np.unique(first_of_kind(own.groups), return_inverse=True)[1]
+        rank = group_ranks(own.groups)
         for share in sorted({*shares, 1}):
             part = own.take(np.flatnonzero(rank <= share * rank.max()))
             probes = [(e, fit_probe(e, part, judging, HeadFitting(), bench)) for e in embedders]
-            each = [Teacher("", e, p.heads, {}, False).logits(judging.photos, bench)[head.name] for e, p in probes]
+            each = [e.logits(p.heads, judging.photos, bench)[head.name] for e, p in probes]
             logits = {head.name: np.mean(each, axis=0)}
             answers = predictions_from(judging.photos.ids, calibrate([head], logits, judging.targets), logits)
             score = Outcomes.by_head(answers, judging)[head.name].estimate(head.main_metric)

@@ -30,6 +30,8 @@ class TeacherPlan:
     """Complete."""
     source: Source
     embedder: Embedder
+    training_embedder: Embedder
+    """The same features, by way of stored activations if the teacher is tuned from those."""
     heads: tuple[Head, ...]
     ready: Teacher | None = None
     zero_shot: ZeroShotHeads | None = None
@@ -47,10 +49,6 @@ class TeacherPlan:
         add_adapters(settings.name, backbone, settings.lora_rank, self.tuned_blocks)
         return backbone
 
-    def training_embedder(self) -> Embedder:
-        stored = self.settings.tuned and self.settings.store_activations
-        return training_embedder(self.embedder, self.tuned_blocks) if stored else self.embedder
-
 
 def plan_teacher(
     settings: TeacherSettings,
@@ -62,23 +60,22 @@ def plan_teacher(
 ) -> TeacherPlan:
     if settings.mode == "ready":
         source, teacher = ready_teacher(settings, heads, pad)
-        return TeacherPlan(settings, source, teacher.embedder, teacher.heads.specs, teacher)
+        return TeacherPlan(settings, source, teacher.embedder, teacher.embedder, teacher.heads.specs, teacher)
     source = fetch(settings.backbone)
     embedder = pretrained_embedder(settings.name, source, settings)
     if settings.text_start is None:
         plain = settings.pooling == "own" and not (settings.hidden or settings.blocks)
         settings = settings.model_copy(update={"text_start": plain and has_text_tower(source)})
     zero_shot = ZeroShotHeads(source, heads, words or {}, store) if settings.reads_text else None
-    plan = TeacherPlan(settings, source, embedder, heads, zero_shot=zero_shot)
+    plan = TeacherPlan(settings, source, embedder, embedder, heads, zero_shot=zero_shot)
     if settings.save:
         plain_model(settings, source, pretrained_backbone(source, settings), Heads(heads[:1], embedder.width), 0, pad)
     if not settings.tuned:
         return replace(plan, settings=settings.model_copy(update={"size": embedder.size, "learning_rate": None}))
-    backbone, taggers = (
-        plan.trainable(),
-        [(task, tagger(task.backbone)) for task in settings.auxiliary if task.backbone],
-    )
-    plan.training_embedder()
+    backbone = plan.trainable()
+    taggers = [(task, tagger(task.backbone)) for task in settings.auxiliary if task.backbone]
+    if settings.store_activations:
+        plan = replace(plan, training_embedder=training_embedder(embedder, plan.tuned_blocks))
     if settings.checkpointing:
         backbone.save_memory()
     for stage, catalog in zip(settings.stages, stages, strict=True):

@@ -31,7 +31,7 @@ def train_teacher(plan: TeacherPlan, train: Catalog, val: Catalog, bench: Workbe
     train, val = train.with_heads(names).labelled(), val.with_heads(names).labelled()
     if settings.mode == "zero_shot":
         return _zero_shot(plan, train, bench)
-    embedder, anchors = plan.training_embedder(), plan.zero_shot.weights() if plan.zero_shot else None
+    embedder, anchors = plan.training_embedder, plan.zero_shot.weights() if plan.zero_shot else None
     probe = fit_probe(embedder, train, val, settings, bench, out_of_fold=True, anchors=anchors)
     frozen = Teacher(probe.key, plan.embedder, probe.heads, probe.out_of_fold, tuned=False)
     if not settings.tuned:

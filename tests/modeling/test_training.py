@@ -94,6 +94,13 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(train, more):
     assert all(torch.equal(resumed[name], unbroken[name]) for name in unbroken)
 
 
+def test_a_cut_off_checkpoint_is_not_resumed_from(train, tmp_path):
+    (tmp_path / "cut").mkdir()
+    torch.save({"weights": torch.ones(999)}, checkpoint := tmp_path / "cut/last.ckpt")
+    checkpoint.write_bytes(checkpoint.read_bytes()[:2000])
+    assert train("cut")[1] == train("fresh")[1]
+
+
 def test_the_best_epoch_is_kept_even_if_it_is_the_start(train, monkeypatch):
     losses = iter([1.0, 2.0, 3.0, 4.0] * 2)
     monkeypatch.setattr("potstill.modeling.training.calibrated_loss", lambda *_: next(losses))

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -13,9 +14,11 @@ import yaml
 
 import potstill
 from potstill.artifact import Artifact, record_file
+from potstill.config.resolve import resolve_recipe
 from potstill.data.images import decode
 from potstill.errors import BadInput, CheckFailed
 from potstill.export.fp16 import fp16_attempts
+from potstill.pipeline.plan import make_plan
 from potstill.store import file_sha256
 from tests.support import photo, scramble_heads, write_table
 
@@ -242,3 +245,50 @@ def test_the_student_is_chosen_among_those_within_the_speed_budget(recipe, backb
     assert (resolved["candidates"], resolved["min_images_per_second"], resolved["views"]) == ([], None, 1)
     options = ["--set", f"student.candidates={json.dumps(candidates)}", "--set", "student.max_latency_ms=1e-6"]
     assert "No student meets the speed budget" in cli("run", recipe, "--out", tmp_path, *options).err
+
+
+def test_untuned_teachers_on_one_backbone_count_once_in_the_time_for_views(recipe, backbones, plan, store, monkeypatch):
+    monkeypatch.setattr("potstill.pipeline.plan.forward_rate", lambda *_: len(plan.data.train) + len(plan.data.extra))
+    teachers = [{"name": m, "mode": m, "backbone": str(backbones / "whole-siglip")} for m in ("frozen", "zero_shot")]
+    overrides = {"teachers": teachers, "student": {"view_minutes": 4.5 / 60, "epochs": 9}}
+    assert make_plan(resolve_recipe(recipe, None, "fast", {}, overrides), plan.data, store).recipe.student.views == 4
+
+
+@pytest.mark.parametrize("command", ["run", "audit", "sweep", "label"])
+@pytest.mark.parametrize("where", ["The GPU", "This machine"])
+def test_memory_running_out_gives_advice(command, where, recipe, table, backbones, tmp_path, cli, monkeypatch):
+    import torch
+
+    def allocate(*_):
+        if where == "The GPU":
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        torch.empty(2**60, dtype=torch.uint8)
+
+    monkeypatch.setenv("POTSTILL_STORE", str(tmp_path / "store"))
+    monkeypatch.setattr("potstill.modeling.features.Embedder.apply", allocate)
+    arguments = {
+        "sweep": [recipe, "--trials", 1, "--set", "sweep.search={seed: [1]}"],
+        "label": [table.parent, "--classes", "red,blue", "--set", f"teachers=[{backbones / 'whole-siglip'}]"],
+    }
+    result = cli(command, *arguments.get(command, [recipe]), "--out", tmp_path / "out.csv")
+    assert (result.code, f"{where} ran out of memory. Lower" in result.err) == (3, True)
+
+
+def test_a_photo_edited_between_runs_gives_the_result_of_an_empty_store(trained, recipe, tmp_path, monkeypatch):
+    folder = shutil.copytree(recipe.parent, tmp_path / "photos")
+
+    def learned(out):
+        summary = potstill.run(folder / recipe.name, tmp_path / out, until="teachers")
+        return [(row["heads"], row["history"]) for row in summary["results"]]
+
+    before = learned("before")
+    for path in sorted(folder.glob("images/*"))[:30]:
+        times = path.stat()
+        photo(int(path.stem) + 5000, "blue").save(path)
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    after = learned("after")
+    monkeypatch.setenv("POTSTILL_STORE", str(tmp_path / "store"))
+    assert after != before
+    for (heads, history), (fresh_heads, fresh_history) in zip(after, learned("fresh"), strict=True):
+        assert heads == fresh_heads
+        assert not history or history["val_loss"] == pytest.approx(fresh_history["val_loss"], rel=0.02)

@@ -48,7 +48,7 @@ def test_lora_from_stored_activations_matches_the_uncached_loss_and_gradient(pla
     tuned = [weight for weight in model.backbone.parameters() if weight.requires_grad]
     for weight in tuned:
         torch.nn.init.normal_(weight, std=0.2)
-    objective = Objective(train, None, own.training_embedder(), own.settings, 0, exact)
+    objective = Objective(train, None, own.training_embedder, own.settings, 0, exact)
     batch, pixels = objective.batch(np.arange(16), 0), torch.from_numpy(train.photos.first_pixels(16, 32, exact.store))
     plain = model.backbone(render(pixels))
     model.backbone.save_memory()

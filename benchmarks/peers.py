@@ -1,0 +1,109 @@
+"""potstill beside AutoGluon and a plain timm fine-tune: python benchmarks/peers.py [houses] [places16]
+
+Each peer gets its own environment under runs/peers. All sides get the same training and validation images, and none
+sees a test image before its model is finished. A side that has been trained is kept: delete its folder to repeat it.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from common import CONFIGS, DATA, ROUNDS, RUNS, per_second, publish, timed
+from tables import write
+
+from potstill.benchmarks.timing import take_turns
+from potstill.config import DataSettings
+from potstill.data.catalog import split_catalog
+from potstill.data.labels import label_text
+from potstill.evaluation.metrics import share_estimate
+from potstill.report.tables import with_interval
+from potstill.store import Store
+
+HOME, SCRIPTS = RUNS / "peers", Path(__file__).parent / "sides"
+GROUPS = {"houses": "listing", "places16": None}
+REQUIREMENTS = {"autogluon": ["autogluon.multimodal"], "timm": ["timm", "onnxscript", "onnxruntime"]}
+# Each side's tool, and more arguments for its training.
+SIDES = {
+    "AutoGluon": ("autogluon",),
+    "timm": ("timm",),
+    "potstill": ("potstill",),
+    "potstill-quick": ("potstill", CONFIGS / "quick.yaml"),
+}
+
+
+def command(tool, *arguments):
+    python = HOME / f"{tool}-env/bin/python" if tool in REQUIREMENTS else Path(sys.executable)
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *REQUIREMENTS[tool]], check=True)
+    return [python, SCRIPTS / f"with_{tool}.py", *arguments]
+
+
+def labels_of(catalog):
+    (head,) = catalog.heads
+    return [label_text(head, targets) for targets in catalog.targets[head.name]]
+
+
+def training_seconds(side, table, folder):
+    """From the start of the process to a saved model."""
+    record, (tool, *more) = folder / "seconds.txt", SIDES[side]
+    if not record.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        training = partial(subprocess.run, command(tool, "train", table, folder, *more), check=True)
+        record.write_text(str(timed(training)[1]))
+    return float(record.read_text())
+
+
+def ask(server, paths):
+    print(json.dumps(list(map(str, paths))), file=server.stdin, flush=True)
+    return json.loads(server.stdout.readline())
+
+
+def compare(name):
+    catalog = split_catalog(DataSettings(source=DATA / name / "labels.csv", group=GROUPS[name]), Store())
+    rows = [
+        {"path": path.resolve(), "split": split, "label": label}
+        for split in ("train", "val")
+        for path, label in zip(catalog.split(split).photos.paths, labels_of(catalog.split(split)), strict=True)
+    ]
+    table = write("labels", rows, folder=HOME / name)
+    seconds = {side: training_seconds(side, table, HOME / name / side) for side in SIDES}
+    test, files = catalog.split("test"), catalog.photos.paths[:1024]
+    with ExitStack() as running:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        servers = {
+            side: running.enter_context(subprocess.Popen(command(tool, "serve", HOME / name / side), **pipes))
+            for side, (tool, *_) in SIDES.items()
+        }
+        turns = take_turns({s: partial(per_second, partial(ask, own, files), len(files)) for s, own in servers.items()})
+        speeds = [next(turns) for _ in range(ROUNDS)]
+        right = {side: np.equal(ask(server, test.photos.paths), labels_of(test)) for side, server in servers.items()}
+    groups = np.unique(test.groups, return_inverse=True)[1]
+
+    def against(side, peer):
+        ratios = [turn[side] / turn[peer] for turn in speeds]
+        return f"{seconds[peer] / seconds[side]:.1f}, {np.median(ratios):.1f} ({min(ratios):.1f}–{max(ratios):.1f})"
+
+    peers = [side for side, (tool, *_) in SIDES.items() if tool in REQUIREMENTS]
+    rows = [
+        [
+            side,
+            with_interval(vars(share_estimate(np.bincount(groups, right[side]), np.bincount(groups)))),
+            f"{seconds[side]:,.0f}",
+            f"{np.median([turn[side] for turn in speeds]):,.0f}",
+            *("" if side in peers else against(side, peer) for peer in peers),
+        ]
+        for side in SIDES
+    ]
+    header = ["", "test accuracy, %", "seconds to a model", "files/s"]
+    publish(name, [*header, *(f"speed-up on {peer}: training, serving" for peer in peers)], rows)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or GROUPS:
+        compare(name)
