@@ -39,7 +39,7 @@ def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
         nonlocal done, due
         done += count
         now = time.monotonic()
-        if now < due or not done or not speaks():
+        if now < due or done in (0, total) or not speaks():
             return
         due = now + (_REDRAW_SECONDS if live else _LOG_LINE_SECONDS)
         left = f" of {total:,}, {duration((now - started) * (total - done) / done)} left" if total else ""

@@ -101,11 +101,13 @@ class Rows:
 
     def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
         shards, offsets = self.shard_of_row[rows], self.offset_of_row[rows]
-        # Mapped only for this read, so that neither open files nor resident pages pile up with the data set.
-        parts = [np.load(self.shards[shard], mmap_mode="r")[offsets[shards == shard]] for shard in np.unique(shards)]
-        if len(parts) == 1:
-            return np.asarray(parts[0])
-        return np.concatenate(parts)[np.argsort(np.argsort(shards, kind="stable"))]
+        found = np.empty(0)
+        for at, shard in enumerate(np.unique(shards)):
+            # Mapped only for this read, so that neither open files nor resident pages pile up with the data set.
+            stored = np.load(self.shards[shard], mmap_mode="r")
+            found = found if at else np.empty((len(shards), *stored.shape[1:]), stored.dtype)
+            found[shards == shard] = stored[offsets[shards == shard]]
+        return found
 
     def batches(self, size: int) -> Iterator[np.ndarray]:
         return (self[start : start + size] for start in range(0, len(self), size))

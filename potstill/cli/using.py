@@ -54,7 +54,7 @@ def predict(
     )
     with target as file, progress("Labelling", total) as advance:
         write = json_lines_writer(file) if as_lines else csv_writer(file, columns, header=not kept)
-        for row in predictor.stream(sources):
+        for row in predictor.label_all(sources, by_class=scores or as_lines):
             write(row)
             if row["error"]:
                 failed += 1

@@ -1,10 +1,11 @@
 """From logits to probabilities that mean what they say, and to a threshold for each multi-label head."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import expit, log_softmax, logit, softmax
+from scipy.special import expit, logit, softmax
 
 from potstill.config import HeadSettings
 from potstill.errors import CannotMeasure
@@ -24,33 +25,40 @@ def predictions_from(ids: Sequence[str], heads: Sequence[Head], logits: Mapping[
     return Predictions(ids, tuple(heads), {head.name: probabilities(head, logits[head.name]) for head in heads})
 
 
-def log_loss(head: Head, logits: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
-    """The mean loss per labelled image, and its gradient in the logits.
+class LogLoss:
+    """The mean loss per labelled image, computed in the precision of the logits that it is given.
 
     Targets are softened by one image's worth of doubt, as in Platt's method: a validation set without any
     mistake would otherwise drive every probability to 0 or 1.
     """
-    known = targets >= 0
-    images = max(1, int(known.any(axis=1).sum()))
-    logits, targets = logits.astype(np.float64), targets.astype(np.float64)
-    if head.multi:
-        doubt = 1 / (known.sum() + 1)
-        soft = targets * (1 - doubt) + doubt / 2
-        losses, gradient = np.logaddexp(0, logits) - soft * logits, expit(logits) - soft
-    else:
-        soft = (targets * images + 1 / targets.shape[1]) / (images + 1)
-        logs = log_softmax(logits, axis=1)
-        losses, gradient = -soft * logs, np.exp(logs) - soft
-    scale = head.loss_scale / images
-    return float(losses[known].sum() * scale), gradient * known * scale
+
+    def __init__(self, head: Head, targets: np.ndarray) -> None:
+        self.multi, self.known = head.multi, targets >= 0
+        images = max(1, int(self.known.any(axis=1).sum()))
+        doubt = 1 / (1 + (int(self.known.sum()) if head.multi else images))
+        self.soft = targets * np.float32(1 - doubt) + np.float32(doubt / (2 if head.multi else targets.shape[1]))
+        self.soft *= self.known
+        self.shares, self.scale = self.soft.sum(axis=1), head.loss_scale / images
+
+    def __call__(self, logits: np.ndarray) -> float:
+        if self.multi:
+            losses = np.logaddexp(0, logits) * self.known - self.soft * logits
+        else:
+            below_top = logits - logits.max(axis=1, keepdims=True)
+            losses = -np.vecdot(self.soft, below_top)
+            losses += self.shares * np.log(np.exp(below_top, out=below_top).sum(axis=1))
+        return float(losses.sum(dtype=np.float64) * self.scale)
+
+    def gradient(self, logits: np.ndarray) -> np.ndarray:
+        answers = expit(logits) * self.known if self.multi else softmax(logits, axis=1) * self.shares[:, None]
+        return (answers - self.soft) * self.scale
 
 
 def fit_temperature(head: Head, logits: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
     """The best temperature, and the loss with it."""
-    best = minimize_scalar(
-        lambda log: log_loss(head, logits / np.exp(log), targets)[0], bounds=_LOG_TEMPERATURES, options={"xatol": 1e-3}
-    )
-    return float(np.exp(best.x)), float(best.fun)
+    loss = LogLoss(head, targets)
+    best = minimize_scalar(lambda log: loss(logits / math.exp(log)), bounds=_LOG_TEMPERATURES, options={"xatol": 1e-3})
+    return math.exp(best.x), float(best.fun)
 
 
 def calibrated_loss(

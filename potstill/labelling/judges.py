@@ -13,6 +13,7 @@ from potstill.data.photos import Photos
 from potstill.errors import BadInput
 from potstill.modeling.features import Workbench
 from potstill.modeling.losses import HeadLoss
+from potstill.modeling.probes import enough_images
 from potstill.modeling.regression import Regression, Scaling
 from potstill.spec import Head
 from potstill.teachers.planning import TeacherPlan
@@ -29,12 +30,13 @@ class Judge:
     zero_shot: np.ndarray | None
 
     def regression(self, head: Head, targets: Tensor, folds: np.ndarray) -> tuple[Regression, float]:
-        """With the penalty that suits the first fold."""
-        regression, first = Regression(HeadLoss(head, HeadFitting())), torch.from_numpy(folds == 0)
+        """With the penalty that suits the first fold, of a sample if the images are many."""
+        regression, few = Regression(HeadLoss(head, HeadFitting())), min(len(folds), enough_images(head))
+        features, targets, first = self.features[:few], targets[:few], torch.from_numpy(folds[:few] == 0)
         if self.text_weights is not None:
-            regression = regression.anchored(self.text_weights, self.features, targets)
-        held_out = self.features[first], targets[first].cpu().numpy()
-        return regression, regression.fit_best(self.features[~first], targets[~first], *held_out)[1]
+            regression = regression.anchored(self.text_weights, features, targets)
+        held_out = features[first], targets[first].cpu().numpy()
+        return regression, regression.fit_best(features[~first], targets[~first], *held_out)[1] * few / len(folds)
 
     def strangeness(self, classes: np.ndarray) -> np.ndarray:
         """How much farther than usual each image is from the nearest centre of a class, in standard deviations."""

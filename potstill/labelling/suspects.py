@@ -37,7 +37,7 @@ _UNLIKELY, _SURE = 0.2, 0.8
 _SPURIOUS_SHARE_OF_USUAL, _LEAST_IMAGES_OF_A_TAG = 0.1, 5
 # With fewer images, the fit that leaves one out knows too little of its class to doubt it.
 _LEAST_IMAGES_OF_A_CLASS = 3
-_MOST_CELLS_FOR_NOISE = 2_000_000
+_CELLS_AT_ONCE = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -84,25 +84,27 @@ def cross_predict(
             if head.multi:
                 return expit(np.mean(opinions, axis=0)), wrong
             opinions += [judge.zero_shot for judge in judges if judge.zero_shot is not None]
-            scores, wrong = _through_noise(torch.from_numpy(np.stack(opinions)), targets.argmax(axis=1))
+            scores, wrong = _through_noise(opinions, targets.argmax(axis=1))
     return scores, wrong
 
 
-def _through_noise(opinions: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _through_noise(opinions: Sequence[np.ndarray], labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Fit the opinions' weights together with the share of labels that were swapped for another at random."""
     log_weights = torch.full((len(opinions),), -np.log(len(opinions)), requires_grad=True)
     noise, others = torch.tensor(-3.0, requires_grad=True), opinions[0].shape[1] - 1
     optimiser = torch.optim.LBFGS([log_weights, noise], max_iter=50, line_search_fn="strong_wolfe")
+    rows = _CELLS_AT_ONCE // (others + 1)
 
-    def chances(count: int) -> tuple[Tensor, Tensor, Tensor]:
+    def chances(start: int) -> tuple[Tensor, Tensor, Tensor]:
         """The probabilities, and those of seeing each label because it is right and because it was swapped."""
-        scores = torch.tensordot(log_weights.exp(), opinions[:, :count], 1).softmax(dim=1)
-        own = scores[np.arange(len(scores)), labels[:count]]
+        logits = torch.from_numpy(np.stack([own[start : start + rows] for own in opinions]))
+        scores = torch.tensordot(log_weights.exp(), logits, 1).softmax(dim=1)
+        own = scores[np.arange(len(scores)), labels[start : start + rows]]
         return scores, (1 - noise.sigmoid()) * own, noise.sigmoid() * (1 - own) / max(1, others)
 
     def closure() -> Tensor:
         optimiser.zero_grad()
-        _, right, swapped = chances(_MOST_CELLS_FOR_NOISE // (others + 1))
+        _, right, swapped = chances(0)  # The first rows are a fair draw, and enough for so few numbers.
         # Mild priors keep flawless data from driving the weights up, and the noise down, without end.
         prior = 0.1 * log_weights.square().sum() - torch.nn.functional.logsigmoid(noise) + noise.exp()
         loss = (prior - (right + swapped).log().sum()) / len(right)
@@ -112,8 +114,14 @@ def _through_noise(opinions: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np
     optimiser.step(closure)
     with torch.no_grad():
         noise.clamp_(min=logit(_LEAST_NOISE))
-        scores, right, swapped = chances(len(labels))
-        return scores.numpy(), (swapped / (right + swapped)).numpy()
+        scores, wrong = np.empty_like(opinions[0]), np.empty(len(labels), np.float32)
+        for start in range(0, len(labels), rows):
+            own, right, swapped = chances(start)
+            scores[start : start + rows], wrong[start : start + rows] = (
+                own.numpy(),
+                (swapped / (right + swapped)).numpy(),
+            )
+        return scores, wrong
 
 
 Finding = tuple[int, str, str, str, float]

@@ -7,12 +7,15 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from potstill.errors import CannotMeasure
 from potstill.machine import gpus, usable_cores
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_GLIBC_DEFAULTS = {_M_TRIM_THRESHOLD: 128 * 1024, _M_MMAP_MAX: 65536}
+_LARGEST_SIZE_FOR_PLAIN_ATTENTION = 256
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# glibc raises both thresholds up to these by itself, but no longer does once any option has been set.
+_GLIBC_USUAL = {_M_TRIM_THRESHOLD: 64 * 2**20, _M_MMAP_THRESHOLD: 32 * 2**20, _M_MMAP_MAX: 65536}
 
 
 def choose_device(wanted: str, local_rank: int = 0) -> torch.device:
@@ -42,6 +45,21 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
 
 
 @contextmanager
+def quick_backward_pass(size: int, checkpointing: bool) -> Iterator[None]:
+    """In bfloat16 on a CPU, plain products train four times as fast as fused attention. They keep all its maps."""
+    if checkpointing or size > _LARGEST_SIZE_FOR_PLAIN_ATTENTION or not torch.is_autocast_enabled("cpu"):
+        yield
+        return
+    before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # Despite its home, this also holds for CPUs.
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
+
+
+@contextmanager
 def explaining_lack_of_memory() -> Iterator[None]:
     try:
         yield
@@ -67,6 +85,6 @@ def reusing_memory() -> Iterator[None]:
     try:
         yield
     finally:
-        for option, default in _GLIBC_DEFAULTS.items():
-            libc.mallopt(option, default)
+        for option, usual in _GLIBC_USUAL.items():
+            libc.mallopt(option, usual)
         libc.malloc_trim(0)

@@ -39,9 +39,13 @@ def labelled_rows(catalog: Catalog, head: Head) -> np.ndarray:
     return np.flatnonzero((catalog.targets[head.name] >= 0).any(axis=1))
 
 
+def enough_images(head: Head) -> int:
+    return min(_MOST_IMAGES, _MOST_CELLS // len(head.classes))
+
+
 def enough_rows(catalog: Catalog, head: Head) -> np.ndarray:
     """A catalog is in the order of its images' hashes, so its first labelled ones are a fair draw."""
-    return labelled_rows(catalog, head)[: min(_MOST_IMAGES, _MOST_CELLS // len(head.classes))]
+    return labelled_rows(catalog, head)[: enough_images(head)]
 
 
 def group_ranks(groups: np.ndarray) -> np.ndarray:
@@ -71,7 +75,7 @@ def fit_probe(
         raw, val_raw = torch.from_numpy(stored[:]).to(bench.device).split([len(train), len(val)])
         scaling = Scaling.of(raw)
         heads, held_out = Heads(train.heads, embedder.width, settings.hidden), {}
-        with progress(f"Fitting heads on {embedder.name}", len(train.heads)) as advance:
+        with progress(f"Fitting heads on {embedder.name}", (2 + out_of_fold) * len(train.heads)) as advance:
             for at, head in enumerate(train.heads):
                 known, few, judging = labelled_rows(train, head), enough_rows(train, head), enough_rows(val, head)
                 targets = torch.from_numpy(train.targets[head.name][known]).to(raw.device)
@@ -84,8 +88,10 @@ def fit_probe(
                 layer, penalty = regression.fit_best(
                     *sample, scaling(val_raw[judging]), val.targets[head.name][judging]
                 )
+                advance(1)
                 if out_of_fold:
                     held_out[head.name] = regression.out_of_fold(*sample, folds_of(train.groups[few]), penalty)
+                    advance(1)
                 if len(few) < len(known):
                     layer = regression.fit(features, targets, penalty * len(few) / len(known), layer)
                 heads.layers[at] = scaling.fold_into(layer)

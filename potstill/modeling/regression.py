@@ -9,7 +9,7 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 
-from potstill.evaluation.calibration import fit_temperature, log_loss
+from potstill.evaluation.calibration import LogLoss, fit_temperature
 from potstill.modeling.classifier import head_layer
 from potstill.modeling.losses import HeadLoss
 
@@ -18,7 +18,7 @@ _PENALTIES = [10 ** (-step / 2) for step in range(11)]
 _PENALTIES_FOR_MLP = _PENALTIES[3:]
 _ITERATIONS = 60
 # Bounds the memory of a pass, whatever the number of images and classes.
-_CELLS_AT_ONCE = 2**20
+_CELLS_AT_ONCE = 2**19
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class Regression:
     def anchored(self, weights: Tensor, features: Tensor, targets: Tensor) -> "Regression":
         """Anchored to as much of these weights as the labels bear out: class names may mean nothing."""
         logits, prior, known = (v.cpu().numpy() for v in (features @ weights.T, self._prior(targets), targets))
-        best = minimize_scalar(lambda share: log_loss(self.loss.head, share * logits + prior, known)[0], bounds=(0, 1))
+        loss = LogLoss(self.loss.head, known)
+        best = minimize_scalar(lambda share: loss(share * logits + prior), bounds=(0, 1))
         return Regression(self.loss, round(float(best.x), 2) * weights)
 
     def fit(self, features: Tensor, targets: Tensor, penalty: float, start: nn.Module | None = None) -> nn.Module:
@@ -116,7 +117,10 @@ class Regression:
         return logits
 
     def _prior(self, targets: Tensor) -> Tensor:
-        share = ((targets == 1).sum(dim=0) + 0.5) / ((targets >= 0).sum(dim=0) + 1)
+        # PyTorch would copy the cells to eight bytes each before summing them.
+        cells = targets.cpu().numpy()
+        share = torch.tensor(((cells == 1).sum(axis=0) + 0.5) / ((cells >= 0).sum(axis=0) + 1), dtype=torch.float32)
+        share = share.to(targets.device)
         return share.logit() if self.loss.head.multi else share.log()
 
     def _fresh(self, features: Tensor, prior: Tensor) -> nn.Module:

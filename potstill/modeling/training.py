@@ -25,7 +25,7 @@ from potstill.data.catalog import Catalog
 from potstill.errors import BadInput, CannotMeasure
 from potstill.evaluation.calibration import calibrated_loss
 from potstill.modeling.classifier import Classifier
-from potstill.modeling.devices import autocast, fast_dtype, reusing_memory
+from potstill.modeling.devices import autocast, fast_dtype, quick_backward_pass, reusing_memory
 from potstill.modeling.features import run_batches
 from potstill.modeling.objective import Batch, Objective
 from potstill.modeling.optimising import make_optimiser, make_schedule, step_uphill
@@ -112,7 +112,8 @@ class _Training(pl.LightningModule):
         set_training(self.model, self.settings.update_batch_norm)
 
     def loss(self, batch: Batch) -> Tensor:
-        features = self.objective.embedder.apply(self.model.backbone, batch["inputs"], batch["views"])
+        with quick_backward_pass(self.objective.embedder.size, self.settings.checkpointing):
+            features = self.objective.embedder.apply(self.model.backbone, batch["inputs"], batch["views"])
         return self.objective(features, self.model.heads(features), batch)
 
     def training_step(self, batch: Batch) -> Tensor:

@@ -10,7 +10,7 @@ from potstill.benchmarks.timing import call_times, filled
 from potstill.config import TrainingSettings
 from potstill.data.photos import Photos
 from potstill.modeling.backbones import Backbone
-from potstill.modeling.devices import autocast, fast_dtype, reusing_memory
+from potstill.modeling.devices import autocast, fast_dtype, quick_backward_pass, reusing_memory
 from potstill.modeling.features import Embedder, Workbench
 from potstill.modeling.training import set_training
 
@@ -29,7 +29,8 @@ def training_rate(backbone: Backbone, embedder: Embedder, settings: TrainingSett
     set_training(backbone.to(bench.device), update_batch_norm=False)
 
     def step() -> float:
-        with autocast(bench.device, fast_dtype(backbone, bench.device)):
+        precision = autocast(bench.device, fast_dtype(backbone, bench.device))
+        with precision, quick_backward_pass(embedder.size, settings.checkpointing):
             loss = embedder.apply(backbone, inputs, None).float().mean()
         loss.backward()
         return loss.item()

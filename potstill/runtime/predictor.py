@@ -55,7 +55,11 @@ class Predictor:
 
     def stream(self, inputs: Inputs, embeddings: bool = False) -> Iterator[Row]:
         """The rows of `predict` as they become ready, in constant memory. `embeddings` adds `same_room` to them."""
-        sources, runner, label = expand(inputs), self.runner, partial(self.label_batch, embeddings=embeddings)
+        return self.label_all(expand(inputs), embeddings=embeddings)
+
+    def label_all(self, sources: Iterator[ImageSource], **options: bool) -> Iterator[Row]:
+        """`sources` hold no folders. `options` are those of `label_batch`."""
+        runner, label = self.runner, partial(self.label_batch, **options)
         first = list(islice(sources, runner.batch_size * runner.callers))
         if len(first) <= 1:
             yield from label(first, alone=True)
@@ -78,9 +82,14 @@ class Predictor:
             scores = join_scores(parallel_map(score_chunk, batches, self.runner.callers))
         return Predictions(photos.ids, self.spec.heads, scores)
 
-    def label_batch(self, sources: Sequence[ImageSource], alone: bool = False, embeddings: bool = False) -> list[Row]:
-        """Decode these images and run the model once, on the calling thread. `alone` is as for `Runner.run`."""
-        size, empty = self.spec.input.size, dict.fromkeys(self.columns())
+    def label_batch(
+        self, sources: Sequence[ImageSource], alone: bool = False, embeddings: bool = False, by_class: bool = True
+    ) -> list[Row]:
+        """Decode these images and run the model once, on the calling thread. `alone` is as for `Runner.run`.
+
+        Without `by_class` the rows lack each class's score, which with many classes costs more than a small model.
+        """
+        size, empty = self.spec.input.size, dict.fromkeys(self.columns(by_class))
         rows = [empty | {"path": os.fspath(s) if isinstance(s, str | os.PathLike) else None} for s in sources]
         pixels = np.empty((len(sources), size, size, 3), np.uint8)
         readable: list[Row] = []
@@ -97,8 +106,10 @@ class Predictor:
             finite = np.all([np.isfinite(values).all(axis=1) for values in scores.values()], axis=0)
             answers = {head.name: decide(head, scores[head.name]) for head in self.spec.heads}
             for head in self.spec.heads:
-                kept = np.flatnonzero(finite & applies(head, self.spec.heads, answers))
-                self._fill([readable[at] for at in kept], head, scores[head.name][kept], answers[head.name][kept])
+                for at in np.flatnonzero(finite & applies(head, self.spec.heads, answers)):
+                    readable[at] |= _answer(head, scores[head.name][at], answers[head.name][at])
+                    if by_class:
+                        readable[at] |= zip(self._score_columns[head.name], scores[head.name][at].tolist(), strict=True)
             if embeddings and EMBEDDING_NAME in scores:
                 for row, embedding in zip(readable, scores[EMBEDDING_NAME], strict=True):
                     row[EMBEDDING_NAME] = embedding
@@ -106,10 +117,10 @@ class Predictor:
                 readable[at]["error"] = f"the model gave NaN in {self.runner.setup.precision}; use --precision fp32"
         return rows
 
-    def _fill(self, rows: list[Row], head: Head, scores: np.ndarray, answers: np.ndarray) -> None:
-        for row, values, chosen in zip(rows, scores.tolist(), answers, strict=True):
-            picks = sorted(np.flatnonzero(chosen).tolist(), key=lambda at: -values[at])
-            labels, confidences = [head.classes[at] for at in picks], [values[at] for at in picks]
-            row[head.name] = labels if head.multi else next(iter(labels), None)
-            row[f"{head.name}_confidence"] = confidences if head.multi else max(values)
-            row.update(zip(self._score_columns[head.name], values, strict=True))
+
+def _answer(head: Head, scores: np.ndarray, chosen: np.ndarray) -> Row:
+    picks = sorted(np.flatnonzero(chosen).tolist(), key=lambda at: -scores[at])
+    labels = [head.classes[at] for at in picks]
+    if head.multi:
+        return {head.name: labels, f"{head.name}_confidence": scores[picks].tolist()}
+    return {head.name: next(iter(labels), None), f"{head.name}_confidence": float(scores.max())}

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from potstill.data.catalog import Catalog
-from potstill.evaluation.calibration import fit_temperature, log_loss
+from potstill.evaluation.calibration import LogLoss, fit_temperature
 from potstill.modeling.ensemble import Ensemble, Teacher
 from potstill.modeling.features import Workbench
 from potstill.modeling.probes import enough_rows
@@ -76,14 +76,14 @@ def _calibrated(
 
 def _fit_weights(head: Head, sets: Sequence[Evidence], members: np.ndarray) -> tuple[np.ndarray, float]:
     equal = members / members.sum()
-    images = sum(evidence.weight for evidence in sets)
+    images, losses = sum(evidence.weight for evidence in sets), [LogLoss(head, evidence.targets) for evidence in sets]
 
     def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
         total, gradient = _PULL_TO_EQUAL * np.square(weights - equal).sum(), 2 * _PULL_TO_EQUAL * (weights - equal)
-        for evidence in sets:
-            loss, by_logit = log_loss(head, np.tensordot(weights, evidence.logits, 1), evidence.targets)
-            total += evidence.weight * loss
-            gradient += evidence.weight * np.tensordot(evidence.logits, by_logit, 2)
+        for evidence, loss in zip(sets, losses, strict=True):
+            mixed = np.tensordot(weights, evidence.logits, 1)
+            total += evidence.weight * loss(mixed)
+            gradient += evidence.weight * np.tensordot(evidence.logits, loss.gradient(mixed), 2)
         return total / images, gradient / images
 
     best = minimize(loss_and_gradient, equal, jac=True, bounds=[(1e-3, None) if kept else (0, 0) for kept in members])

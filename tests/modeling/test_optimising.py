@@ -8,6 +8,7 @@ from potstill.config import TrainingSettings
 from potstill.config.models import AuxiliaryTask
 from potstill.modeling.backbones import build_backbone
 from potstill.modeling.classifier import Classifier, Heads
+from potstill.modeling.devices import quick_backward_pass
 from potstill.modeling.objective import Objective
 from potstill.modeling.optimising import make_optimiser, make_schedule
 from potstill.modeling.training import fit
@@ -71,3 +72,16 @@ def test_an_epoch_draws_auxiliary_images_by_their_ratio_and_rare_classes_more_of
     assert [(~main[order(ratio)]).sum() / main.sum() / 10 for ratio in (0.25, 2)] == pytest.approx([0.25, 2], abs=0.01)
     drawn = order(1, balance="sampling")
     assert colours[drawn[main[drawn]]].mean(axis=0) == pytest.approx([1 / 3] * 3, abs=0.05)
+
+
+def test_plain_attention_gives_the_fused_kernels_gradients_and_leaves_no_trace(backbones):
+    backbone, pixels = build_backbone(backbones / "vit", 32, None), 255 * torch.rand(4, 3, 32, 32)
+
+    def gradient(checkpointing):
+        with torch.autocast("cpu", torch.bfloat16), quick_backward_pass(32, checkpointing):
+            assert torch.backends.cuda.flash_sdp_enabled() == checkpointing
+            features = backbone(pixels)
+        return torch.autograd.grad(features[:, 0].sum(), backbone.net.blocks[0].attn.qkv.weight)[0].flatten()
+
+    assert torch.cosine_similarity(gradient(False), gradient(True), dim=0) > 0.99
+    assert not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
