@@ -57,9 +57,11 @@ class Predictor:
         """The rows of `predict` as they become ready, in constant memory. `embeddings` adds `same_room` to them."""
         return self.label_all(expand(inputs), embeddings=embeddings)
 
-    def label_all(self, sources: Iterator[ImageSource], **options: bool) -> Iterator[Row]:
-        """`sources` hold no folders. `options` are those of `label_batch`."""
-        runner, label = self.runner, partial(self.label_batch, **options)
+    def label_all(
+        self, sources: Iterator[ImageSource], embeddings: bool = False, by_class: bool = True
+    ) -> Iterator[Row]:
+        """`sources` hold no folders. The options are those of `label_batch`."""
+        runner, label = self.runner, partial(self.label_batch, embeddings=embeddings, by_class=by_class)
         first = list(islice(sources, runner.batch_size * runner.callers))
         if len(first) <= 1:
             yield from label(first, alone=True)

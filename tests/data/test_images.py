@@ -3,6 +3,7 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from hypothesis import given, strategies
 from PIL import Image
@@ -33,13 +34,14 @@ STORED_AS = {
 }
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", STORED_AS)
 def test_exif_orientation_is_applied_once_from_bytes_and_from_pil(kind, orientation):
+    pillow_heif.register_heif_opener()
     upright = photo(1, tags=["sky"], size=(320, 240))
     exif = Image.Exif()
     exif[0x0112] = orientation
-    content = saved(upright.transpose(Image.Transpose[STORED_AS[orientation]]), kind, exif=exif)
+    content = saved(upright.transpose(Image.Transpose[STORED_AS[orientation]]), kind, exif=exif.tobytes())
     assert distance(decode(content, 32), decode(upright, 32)) < 4
     assert distance(decode(Image.open(io.BytesIO(content)), 32), decode(upright, 32)) < 4
 
@@ -66,6 +68,12 @@ def test_grey_of_any_depth_keeps_its_tones(dtype, white, kind):
     grey = photo(3).convert("L")
     deep = Image.fromarray((np.asarray(grey) / 255 * white).astype(dtype))
     assert distance(decode(saved(deep, kind), 32), decode(grey.convert("RGB"), 32)) < 2
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP"])
+def test_the_content_decides_the_format_whatever_the_extension_says(kind, tmp_path):
+    (path := tmp_path / ("photo.png" if kind == "JPEG" else "photo.JPG")).write_bytes(saved(photo(2), kind))
+    assert distance(decode(path, 32), decode(photo(2), 32)) < 4
 
 
 def test_colours_hidden_under_transparency_do_not_show():
@@ -109,8 +117,6 @@ def test_folders_are_walked_by_name_without_clutter_or_circles(tmp_path):
 
 
 def test_heic_is_read_with_its_extra_and_named_without(monkeypatch):
-    import pillow_heif
-
     image, file = photo(2), io.BytesIO()
     pillow_heif.from_pillow(image).save(file, quality=95)
     assert distance(decode(file.getvalue(), 32), decode(image, 32)) < 4
