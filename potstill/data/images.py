@@ -92,7 +92,8 @@ def resize(image: Image.Image, size: int, pad: bool = False) -> np.ndarray:
 
 def reduced_jpeg(path: str | os.PathLike[str], size: int, quality: int) -> bytes:
     """The upright picture with no side longer than `size`, and without its metadata."""
-    image, file = unpack(read(path), size), io.BytesIO()
+    # A copy, because some of Pillow's decoders keep their own state in `info`.
+    image, file = unpack(read(path), size).copy(), io.BytesIO()
     image.thumbnail((size, size))
     image.info = {}
     image.save(file, "JPEG", quality=quality)

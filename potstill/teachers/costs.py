@@ -51,7 +51,9 @@ def _read_costs(source: Path, head: Head) -> np.ndarray:
     columns = {name_key(name): at for at, name in enumerate(header) if at}
     by_class = {name_key(row[0]): (row, line) for row, line in zip(rows, lines, strict=True)}
     if absent := [name for name in head.classes if name_key(name) not in columns.keys() & by_class.keys()]:
-        raise BadInput(f"{source} lacks a row or a column for: {some(absent)}. Add both for each class.")
+        raise BadInput(
+            f"{source} lacks a row or a column for: {some(absent)}. Name each class in the first row and column."
+        )
     costs = np.zeros((len(head.classes),) * 2, np.float32)
     for answer, truth in np.ndindex(costs.shape):
         row, line = by_class[name_key(head.classes[answer])]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, strategies
 from PIL import Image
 
-from potstill.data.images import decode, find_images
+from potstill.data.images import decode, find_images, reduced_jpeg
 from potstill.errors import UnreadableImage
 from tests.support import photo, real_data
 
@@ -74,6 +74,17 @@ def test_grey_of_any_depth_keeps_its_tones(dtype, white, kind):
 def test_the_content_decides_the_format_whatever_the_extension_says(kind, tmp_path):
     (path := tmp_path / ("photo.png" if kind == "JPEG" else "photo.JPG")).write_bytes(saved(photo(2), kind))
     assert distance(decode(path, 32), decode(photo(2), 32)) < 4
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP"])
+@pytest.mark.parametrize("size", [40, 400])
+def test_a_thumbnail_shows_the_photo_without_its_metadata(kind, size, tmp_path):
+    exif = Image.Exif()
+    exif[0x010E] = "12 Private Road"
+    (path := tmp_path / "photo").write_bytes(saved(photo(2), kind, exif=exif, comment=b"12 Private Road"))
+    thumbnail = reduced_jpeg(path, size, quality=95)
+    assert b"Private" not in thumbnail
+    assert distance(decode(thumbnail, 16), decode(photo(2), 16)) < 6
 
 
 def test_colours_hidden_under_transparency_do_not_show():
