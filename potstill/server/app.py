@@ -55,6 +55,11 @@ def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
     # The interactive documentation would load its scripts from another host.
     app = FastAPI(title="potstill", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
 
+    @app.exception_handler(Exception)
+    async def failed(*_: object) -> Response:
+        # Uvicorn logs the error and drops the connection, which would fail the next request that a client sends on it.
+        return JSONResponse({"detail": "The server failed. Its log gives the cause."}, 500, {"Connection": "close"})
+
     def authorise(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if token and not (

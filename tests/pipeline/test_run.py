@@ -18,6 +18,7 @@ from potstill.config.resolve import resolve_recipe
 from potstill.data.images import decode
 from potstill.errors import BadInput, CheckFailed
 from potstill.export.fp16 import fp16_attempts
+from potstill.pipeline.data import read_data
 from potstill.pipeline.plan import make_plan
 from potstill.store import file_sha256
 from tests.support import photo, scramble_heads, write_table
@@ -251,7 +252,8 @@ def test_untuned_teachers_on_one_backbone_count_once_in_the_time_for_views(recip
     monkeypatch.setattr("potstill.pipeline.plan.forward_rate", lambda *_: len(plan.data.train) + len(plan.data.extra))
     teachers = [{"name": m, "mode": m, "backbone": str(backbones / "whole-siglip")} for m in ("frozen", "zero_shot")]
     overrides = {"teachers": teachers, "student": {"view_minutes": 4.5 / 60, "epochs": 9}}
-    assert make_plan(resolve_recipe(recipe, None, "fast", {}, overrides), plan.data, store).recipe.student.views == 4
+    resolved = resolve_recipe(recipe, None, "fast", {}, overrides)
+    assert make_plan(resolved, read_data(resolved, store), store).recipe.student.views == 4
 
 
 @pytest.mark.parametrize("command", ["run", "audit", "sweep", "label"])

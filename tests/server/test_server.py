@@ -130,7 +130,8 @@ def test_waiting_requests_are_batched_a_full_queue_answers_503_and_shutdown_fini
 def test_a_failing_model_answers_500_and_the_server_goes_on(trained):
     with serving(trained.model) as own:
         run, own.predictor.runner.run = own.predictor.runner.run, None
-        assert post(f"{own.url}/predict", jpeg()).status == 500
+        answer = post(f"{own.url}/predict", jpeg())
+        assert (answer.status, answer.headers["Connection"], "log" in answer.json()["detail"]) == (500, "close", True)
         own.predictor.runner.run = run
         assert post(f"{own.url}/predict", jpeg()).status == 200
 
