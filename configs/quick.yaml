@@ -1,4 +1,4 @@
-# A model in about a minute on a laptop: one small teacher, and a student of which only the last blocks learn.
+# A model in a minute or two on a CPU: one small teacher, and a student of which only the last blocks learn.
 # For other photos: potstill run configs/quick.yaml --set data.source=PATH
 preset: fast
 data:
@@ -7,7 +7,7 @@ teachers:
   - {name: dinov2, backbone: facebook/dinov2-small, size: 126}
 student:
   backbone: facebook/dinov2-small
-  size: 84
+  size: 98
   tuned_blocks: 2
   store_activations: true
   learning_rate: 0.0001
