@@ -8,8 +8,9 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/potstill demo
 
+# Tiny models gain more from a second process than from a second thread.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

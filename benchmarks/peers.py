@@ -1,13 +1,17 @@
 """potstill beside AutoGluon and a plain timm fine-tune: python benchmarks/peers.py [houses] [places16]
 
 Each peer gets its own environment under runs/peers. All sides get the same training and validation images, and none
-sees a test image before its model is finished. A side that has been trained is kept: delete its folder to repeat it.
+sees a test image before its model is finished. Two sides train at a time, each pinned to half of the cores. They then
+serve in turns, on all cores. A side that has been trained is kept: delete its folder to repeat it.
 """
 
 import json
+import os
+import queue
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -24,16 +28,19 @@ from potstill.evaluation.metrics import share_estimate
 from potstill.report.tables import with_interval
 from potstill.store import Store
 
-HOME, SCRIPTS = RUNS / "peers", Path(__file__).parent / "sides"
+HOME, SCRIPTS, SECONDS = RUNS / "peers", Path(__file__).parent / "sides", "seconds.txt"
 GROUPS = {"houses": "listing", "places16": None}
 REQUIREMENTS = {"autogluon": ["autogluon.multimodal"], "timm": ["timm", "onnxscript", "onnxruntime"]}
 # Each side's tool, and more arguments for its training.
 SIDES = {
     "AutoGluon": ("autogluon",),
     "timm": ("timm",),
-    "potstill": ("potstill",),
     "potstill-quick": ("potstill", CONFIGS / "quick.yaml"),
+    "potstill": ("potstill",),
 }
+
+# Spares the peers a page fault for each large tensor, as potstill does for itself.
+REUSING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 def command(tool, *arguments):
@@ -41,7 +48,8 @@ def command(tool, *arguments):
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *REQUIREMENTS[tool]], check=True)
-    return [python, SCRIPTS / f"with_{tool}.py", *arguments]
+    settings = [f"{name}={value}" for name, value in REUSING_MEMORY.items() if tool in REQUIREMENTS]
+    return ["env", *settings, python, SCRIPTS / f"with_{tool}.py", *arguments]
 
 
 def labels_of(catalog):
@@ -49,14 +57,44 @@ def labels_of(catalog):
     return [label_text(head, targets) for targets in catalog.targets[head.name]]
 
 
-def training_seconds(side, table, folder):
-    """From the start of the process to a saved model."""
-    record, (tool, *more) = folder / "seconds.txt", SIDES[side]
-    if not record.exists():
+def prepare(name):
+    catalog = split_catalog(DataSettings(source=DATA / name / "labels.csv", group=GROUPS[name]), Store())
+    rows = [
+        {"path": path.resolve(), "split": split, "label": label}
+        for split in ("train", "val")
+        for path, label in zip(catalog.split(split).photos.paths, labels_of(catalog.split(split)), strict=True)
+    ]
+    write("labels", rows, folder=HOME / name)
+    return catalog
+
+
+def train_all(names):
+    """Records the seconds from the start of each side's process to its saved model."""
+    cores, free = sorted(os.sched_getaffinity(0)), queue.SimpleQueue()
+    half = max(1, len(cores) // 2)
+    for own in {tuple(cores[:half]), tuple(cores[-half:])}:
+        free.put(",".join(map(str, own)))
+
+    def train(folder, training):
         shutil.rmtree(folder, ignore_errors=True)
-        training = partial(subprocess.run, command(tool, "train", table, folder, *more), check=True)
-        record.write_text(str(timed(training)[1]))
-    return float(record.read_text())
+        own = free.get()
+        try:
+            with folder.with_suffix(".log").open("w") as log:
+                print(f"Training on cores {own}: see {log.name}", flush=True)
+                pinned = ["taskset", "--cpu-list", own, "env", f"OMP_NUM_THREADS={half}", *training]
+                seconds = timed(partial(subprocess.run, pinned, stdout=log, stderr=log, check=True))[1]
+        finally:
+            free.put(own)
+        (folder / SECONDS).write_text(str(seconds))
+
+    jobs = {
+        folder: command(tool, "train", HOME / name / "labels.csv", folder, *more)
+        for side, (tool, *more) in SIDES.items()
+        for name in names
+        if not ((folder := HOME / name / side) / SECONDS).exists()
+    }
+    with ThreadPoolExecutor(free.qsize()) as pool:
+        list(pool.map(train, jobs, jobs.values()))
 
 
 def ask(server, paths):
@@ -64,16 +102,9 @@ def ask(server, paths):
     return json.loads(server.stdout.readline())
 
 
-def compare(name):
-    catalog = split_catalog(DataSettings(source=DATA / name / "labels.csv", group=GROUPS[name]), Store())
-    rows = [
-        {"path": path.resolve(), "split": split, "label": label}
-        for split in ("train", "val")
-        for path, label in zip(catalog.split(split).photos.paths, labels_of(catalog.split(split)), strict=True)
-    ]
-    table = write("labels", rows, folder=HOME / name)
-    seconds = {side: training_seconds(side, table, HOME / name / side) for side in SIDES}
-    test, files = catalog.split("test"), catalog.photos.paths[:1024]
+def compare(name, catalog):
+    seconds = {side: float((HOME / name / side / SECONDS).read_text()) for side in SIDES}
+    test, files = catalog.split("test"), catalog.photos.paths[:512]
     with ExitStack() as running:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         servers = {
@@ -105,5 +136,7 @@ def compare(name):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or GROUPS:
-        compare(name)
+    catalogs = {name: prepare(name) for name in sys.argv[1:] or GROUPS}
+    train_all(catalogs)
+    for name, catalog in catalogs.items():
+        compare(name, catalog)

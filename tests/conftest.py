@@ -5,15 +5,25 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
 from hypothesis import settings
 
 import potstill
 from potstill.cli.main import main
+from potstill.machine import usable_cores
 from tests import support
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+THREADS = min(torch.get_num_threads(), usable_cores())
+
+
+@pytest.fixture(autouse=True)
+def same_threads():
+    """Runs agree to the last bit only at one thread count, and the PyTorch runner sets it for the whole process."""
+    yield
+    torch.set_num_threads(THREADS)
 
 
 @pytest.fixture(scope="session", autouse=True)
