@@ -31,18 +31,22 @@ def duration(seconds: float) -> str:
 def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Yield a function that counts finished items. A terminal gets one live line, a log a line now and then."""
     live = sys.stderr.isatty()
-    started = time.monotonic()
-    due = started + (_QUIET_START_SECONDS if live else _LOG_LINE_SECONDS)
-    done = 0
+    due = time.monotonic() + (_QUIET_START_SECONDS if live else _LOG_LINE_SECONDS)
+    done, first, first_at = 0, 0, 0.0
 
     def advance(count: int) -> None:
-        nonlocal done, due
+        nonlocal done, due, first, first_at
         done += count
         now = time.monotonic()
-        if now < due or done in (0, total) or not speaks():
+        # The first items also wait for a model to load or for an earlier pass, so they say nothing of the pace.
+        if not first:
+            first, first_at = done, now
+        if now < due or done == total or not done or not speaks():
             return
         due = now + (_REDRAW_SECONDS if live else _LOG_LINE_SECONDS)
-        left = f" of {total:,}, {duration((now - started) * (total - done) / done)} left" if total else ""
+        left = f" of {total:,}" if total else ""
+        if total and done > first:
+            left += f", {duration((now - first_at) * (total - done) / (done - first))} left"
         line = f"  {label}: {done:,}{left}"
         print(f"\r\x1b[K{line}" if live else line, end="" if live else "\n", file=sys.stderr, flush=True)
 

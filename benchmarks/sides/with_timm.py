@@ -14,7 +14,9 @@ from protocol import main
 from timm.optim import create_optimizer_v2
 from torch.utils.data import DataLoader
 
-MODEL, EPOCHS, BATCH, RATE = "mobilenetv3_large_100.ra_in1k", 10, 32, 3e-4
+MODEL, EPOCHS, BATCH, RATE = "mobilenetv3_large_100.ra_in1k", 10, 32, 5e-4
+# As `--head-init-scale` of timm's training script. Without it, validation accuracy is far lower.
+HEAD_SCALE = 0.001
 # timm's default crops, down to 8% of a photo, suit long training from scratch, and did worse on validation images.
 CROPS = (0.5, 1)
 
@@ -36,6 +38,7 @@ def train(table, folder):
     classes = sorted({row["label"] for row in rows})
     torch.manual_seed(0)
     model = timm.create_model(MODEL, pretrained=True, num_classes=len(classes)).to(memory_format=torch.channels_last)
+    model.get_classifier().weight.data.mul_(HEAD_SCALE)
     config = timm.data.resolve_model_data_config(model)
 
     def loader(split):

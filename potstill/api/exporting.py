@@ -17,7 +17,7 @@ from potstill.data.joining import joined_catalog
 from potstill.errors import BadInput, CheckFailed, require_extra
 from potstill.machine import describe
 from potstill.pipeline.backends import Request, open_unchecked, processor, verdict_file
-from potstill.pipeline.variants import HeldOut, add_variant, calibration_pixels, time_on_cpu, variant_names
+from potstill.pipeline.variants import HeldOut, add_variants, calibration_pixels, time_on_cpu
 from potstill.predictions import Predictions
 from potstill.progress import say
 from potstill.report.card import write_card
@@ -57,9 +57,8 @@ def export_model(
         if missing or tensorrt:
             calibration, splits = _evidence(artifact, data, options, store, needs_labels="int8" in wanted)
             for precision in missing:
-                for name in variant_names(precision):
-                    say(f"Writing {onnx_file(name)}, and checking parity")
-                    add_variant(artifact, name, precision, calibration, splits, artifact.parity_limits(precision))
+                say(f"Exporting in {precision}, and checking parity")
+                for _ in add_variants(artifact, precision, calibration, splits, artifact.parity_limits(precision)):
                     artifact.save()
             if missing:
                 time_on_cpu(artifact, calibration)

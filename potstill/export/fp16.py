@@ -16,6 +16,7 @@ from potstill.spec import layer_of
 FP16_MAX = float(np.finfo(np.float16).max)
 # Photos that the check has not seen may drive a layer harder than those that it has.
 _HEADROOM = 4
+_IMAGES_FOR_OVERFLOW = 128
 
 
 def fp16_attempts(model: onnx.ModelProto, pixels: np.ndarray) -> Iterator[tuple[onnx.ModelProto, set[str]]]:
@@ -35,7 +36,8 @@ def fp16_attempts(model: onnx.ModelProto, pixels: np.ndarray) -> Iterator[tuple[
 
 
 def nodes_near_overflow(model: onnx.ModelProto, pixels: np.ndarray) -> set[str]:
-    large = {name for name, peak in peaks(model, pixels).items() if FP16_MAX / _HEADROOM < peak < np.inf}
+    found = peaks(model, pixels[:_IMAGES_FOR_OVERFLOW])
+    large = {name for name, peak in found.items() if FP16_MAX / _HEADROOM < peak < np.inf}
     return {node.name for node in model.graph.node if large.intersection((*node.input, *node.output))}
 
 

@@ -4,8 +4,8 @@ Both are static: with scales computed per batch, an image's answer would depend 
 """
 
 import logging
-import tempfile
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,12 @@ _BATCH = 8
 
 
 def int8_attempts(
-    model: onnx.ModelProto, pixels: np.ndarray, for_tensorrt: bool
+    model: onnx.ModelProto, pixels: np.ndarray, for_tensorrt: bool, scratch: Path
 ) -> Iterator[tuple[onnx.ModelProto, set[str]]]:
-    """INT8 versions, each with the nodes that it keeps in float: none at first, then ever more sensitive ones."""
+    """INT8 versions, each with the nodes that it keeps in float: none at first, then ever more sensitive ones.
+
+    The calibration is left in `scratch`, where it serves each later version of this model, for either runtime.
+    """
     weights = {weight.name: weight for weight in model.graph.initializer}
     # Attention's own products have no weights and are left out: quantising them stops TensorRT from fusing attention.
     products = [node for node in model.graph.node if node.op_type in _PRODUCTS and node.input[1] in weights]
@@ -35,7 +38,7 @@ def int8_attempts(
         for node in products[1:]
         if not node.name.startswith(("heads.", "same_room")) and node.name not in near_overflow
     ]
-    largest = peaks(model, pixels[:_BATCH])
+    largest = cache(lambda: peaks(model, pixels[:_BATCH]))
 
     def rounding(node: NodeProto, at: int, result: str) -> list[NodeProto]:
         if at == 1:
@@ -46,16 +49,15 @@ def int8_attempts(
         if at > 1:
             return []
         return [
-            constant(f"{result}/step", np.array(max(largest[node.input[0]], 1e-12) / 127, np.float32)),
+            constant(f"{result}/step", np.array(max(largest()[node.input[0]], 1e-12) / 127, np.float32)),
             helper.make_node("Div", [node.input[0], f"{result}/step"], [f"{result}/steps"]),
             helper.make_node("Round", [f"{result}/steps"], [f"{result}/whole"]),
             helper.make_node("Mul", [f"{result}/whole", f"{result}/step"], [result]),
         ]
 
-    with tempfile.TemporaryDirectory() as scratch:
-        for keep in growing_exceptions(model, {name: [name] for name in names}, rounding, pixels):
-            quantised = _quantise(model, set(names) - keep, pixels, for_tensorrt, Path(scratch))
-            yield to_fp16(quantised, near_overflow) if for_tensorrt else quantised, keep | near_overflow
+    for keep in growing_exceptions(model, {name: [name] for name in names}, rounding, pixels):
+        quantised = _quantise(model, set(names) - keep, pixels, for_tensorrt, scratch)
+        yield to_fp16(quantised, near_overflow) if for_tensorrt else quantised, keep | near_overflow
 
 
 class _Feed:
@@ -71,8 +73,10 @@ def _quantise(
 ) -> onnx.ModelProto:
     from onnxruntime.quantization import QuantType, quantize_static
 
+    calibrated = {node.name for node in model.graph.node if node.op_type in _PRODUCTS}
+    calibrated |= _glue_between(model, calibrated)
     # Each batch's extremes are averaged, so that one odd photo does not coarsen every scale.
-    extra: dict[str, Any] = {"CalibMovingAverage": True, "CalibMovingAverageConstant": 0.1}
+    extra: dict[str, Any] = {"CalibMovingAverage": True}
     if for_tensorrt:
         extra |= {"ActivationSymmetric": True, "QuantizeBias": False, "OpTypesToExcludeOutputQuantization": _PRODUCTS}
     else:
@@ -85,7 +89,8 @@ def _quantise(
             scratch / "int8.onnx",
             _Feed(pixels),
             nodes_to_quantize=sorted(chosen),
-            op_types_to_quantize=sorted({node.op_type for node in model.graph.node if node.name in chosen}),
+            op_types_to_quantize=sorted({node.op_type for node in model.graph.node if node.name in calibrated}),
+            calibration_cache_path=scratch / "ranges.json",
             per_channel=True,
             # Full-range weights saturate on CPUs without VNNI, where the file would then score differently.
             reduce_range=not for_tensorrt,

@@ -20,7 +20,7 @@ from potstill.modeling.classifier import save_weights
 from potstill.modeling.sources import CONFIG_FILES, fetch
 from potstill.pipeline.plan import Plan
 from potstill.pipeline.results import Scoreboard
-from potstill.pipeline.variants import HeldOut, add_variant, calibration_pixels, time_on_cpu, variant_names
+from potstill.pipeline.variants import HeldOut, add_variants, calibration_pixels, time_on_cpu
 from potstill.report.tables import export_name, verdict
 from potstill.spec import Precision
 from potstill.store import make_key
@@ -47,9 +47,8 @@ def assemble(board: Scoreboard, student: Student, folder: Path) -> Artifact:
     precisions: list[Precision] = list(dict.fromkeys(("fp32", *settings.precisions)))
     predictions = {}
     for precision in precisions:
-        for name in variant_names(precision):
-            if name == "fp32" or artifact.manifest.variants["fp32"].passed:
-                by_split = add_variant(artifact, name, precision, calibration, splits, settings.parity[precision])
+        if precision == "fp32" or artifact.manifest.variants["fp32"].passed:
+            for name, by_split in add_variants(artifact, precision, calibration, splits, settings.parity[precision]):
                 predictions[name] = by_split[data.reported[0]]
     time_on_cpu(artifact, calibration)
     for name, variant in artifact.manifest.variants.items():

@@ -1,7 +1,9 @@
 """Adding an exported file to a model: convert, check parity, and keep more in float until it holds."""
 
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -23,7 +25,8 @@ from potstill.spec import Precision, layer_of
 from potstill.store import Rows, Store, replacing
 
 _CALIBRATION_IMAGES = 256
-_IMAGES_FOR_OVERFLOW = 128
+
+Attempts = Iterator[tuple[onnx.ModelProto, set[str]]]
 
 
 @dataclass(frozen=True)
@@ -44,20 +47,29 @@ def calibration_pixels(photos: Photos, size: int, store: Store) -> np.ndarray:
     return photos.first_pixels(_CALIBRATION_IMAGES, size, store)
 
 
-def variant_names(precision: Precision) -> tuple[str, ...]:
-    return ("int8", TENSORRT_INT8) if precision == "int8" else (precision,)
+def add_variants(
+    artifact: Artifact, precision: Precision, calibration: np.ndarray, splits: dict[str, HeldOut], limits: ParityLimits
+) -> Iterator[tuple[str, dict[str, Predictions]]]:
+    """Record each file of this precision in the manifest, and keep it if it passes on `val`.
+
+    Yields its name, and its predictions by split.
+    """
+    model = onnx.load(artifact.file(onnx_file("fp32")))
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, attempts in _attempts(model, precision, calibration, Path(scratch)).items():
+            say(f"  Writing {onnx_file(name)}")
+            yield name, _add_variant(artifact, name, precision, attempts, splits, limits)
 
 
-def add_variant(
+def _add_variant(
     artifact: Artifact,
     name: str,
     precision: Precision,
-    calibration: np.ndarray,
+    attempts: Attempts,
     splits: dict[str, HeldOut],
     limits: ParityLimits,
 ) -> dict[str, Predictions]:
-    """Record the variant in the manifest, and keep its file if it passes on `val`. Returns its predictions by split."""
-    for model, kept in _attempts(onnx.load(artifact.file(onnx_file("fp32"))), name, calibration):
+    for model, kept in attempts:
         onnx.checker.check_model(model)
         content = model.SerializeToString()
         forms = [] if name == TENSORRT_INT8 else [content]
@@ -95,12 +107,10 @@ def time_on_cpu(artifact: Artifact, pixels: np.ndarray) -> None:
         variants[name].machine = describe()
 
 
-def _attempts(model: onnx.ModelProto, name: str, pixels: np.ndarray) -> Iterator[tuple[onnx.ModelProto, set[str]]]:
-    if name == "fp32":
-        return iter([(model, set())])
-    if name == "fp16":
-        return fp16_attempts(model, pixels[:_IMAGES_FOR_OVERFLOW])
-    return int8_attempts(model, pixels, for_tensorrt=name == TENSORRT_INT8)
+def _attempts(model: onnx.ModelProto, precision: Precision, pixels: np.ndarray, scratch: Path) -> dict[str, Attempts]:
+    if precision == "int8":
+        return {name: int8_attempts(model, pixels, name == TENSORRT_INT8, scratch) for name in ("int8", TENSORRT_INT8)}
+    return {precision: fp16_attempts(model, pixels) if precision == "fp16" else iter([(model, set())])}
 
 
 def _worst(held_out: HeldOut, runners: list[OnnxCpuRunner], limits: ParityLimits) -> tuple[Parity, Predictions]:

@@ -63,7 +63,7 @@ def test_pretrained_models_compile_in_fp16_and_int8_with_fused_attention(
     )
     model, pixels = onnx.load(path), np.stack([decode(photo(seed), size) for seed in range(4)])
     sizes = []
-    for attempts in (fp16_attempts(model, pixels), int8_attempts(model, pixels, for_tensorrt=True)):
+    for attempts in (fp16_attempts(model, pixels), int8_attempts(model, pixels, for_tensorrt=True, scratch=tmp_path)):
         onnx.save(next(attempts)[0], path)
         onnx.checker.check_model(path, full_check=True)
         assert len(build_for_t4(path, Signature.of(spec), 64, tmp_path / "timings")) > 100_000

@@ -9,8 +9,9 @@ import potstill
 from potstill.artifact import Artifact, Manifest, onnx_file
 from potstill.config import ExportSettings
 from potstill.export.fp16 import rounded_like_a_gpu, to_fp16
+from potstill.export.int8 import int8_attempts
 from potstill.export.tracing import export_fp32
-from potstill.pipeline.variants import HeldOut, add_variant
+from potstill.pipeline.variants import HeldOut, add_variants
 from potstill.predictions import Predictions
 from potstill.runtime.onnx_cpu import OnnxCpuRunner
 from potstill.spec import Head, InputSpec, ModelSpec
@@ -57,14 +58,8 @@ def exported(network, folder):
     )
 
     def add(precision, **limits):
-        add_variant(
-            artifact,
-            precision,
-            precision,
-            PIXELS[:128],
-            {"val": HeldOut(PIXELS, reference, None)},
-            LIMITS[precision].model_copy(update=limits),
-        )
+        splits, limits = {"val": HeldOut(PIXELS, reference, None)}, LIMITS[precision].model_copy(update=limits)
+        list(add_variants(artifact, precision, PIXELS[:128], splits, limits))
         return manifest.variants[precision]
 
     return add
@@ -83,6 +78,20 @@ def test_layers_that_lose_their_digits_in_fp16_stay_fp32_too(tmp_path):
     variant = exported(Network().with_hidden_outlier(scale=1, offset=9000), tmp_path)("fp16")
     assert variant.passed
     assert {"layers.2", "layers.3"} <= set(variant.kept_in_float)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_one_calibration_gives_both_int8_files_as_their_own_would(first, trained, tmp_path, tmp_path_factory):
+    model = onnx.load(trained.model / onnx_file("fp32"))
+    pixels = np.random.default_rng(0).integers(0, 256, (16, 32, 32, 3), np.uint8)
+
+    def weights(pixels, for_tensorrt, scratch):
+        quantised = next(int8_attempts(model, pixels, for_tensorrt, scratch))[0]
+        return {own.name: onnx.numpy_helper.to_array(own).tobytes() for own in quantised.graph.initializer}
+
+    weights(pixels, first, tmp_path)
+    # Black images would give other scales, if they were looked at.
+    assert weights(0 * pixels, not first, tmp_path) == weights(pixels, not first, tmp_path_factory.mktemp("own"))
 
 
 def test_a_layer_that_int8_ruins_stays_in_float(tmp_path):
