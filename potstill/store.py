@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import threading
 import time
 import uuid
 import zlib
@@ -24,6 +25,7 @@ from potstill.progress import progress, say
 # A shard is closed at either limit, which bounds both the memory held and the work that a crash can lose.
 _SHARD_BYTES = 64 * 2**20
 _SHARD_SECONDS = 30.0
+_OPENING = threading.Lock()
 
 PAID_KIND = "answers"
 """What an endpoint answered. It cannot be computed again, so it is never pruned."""
@@ -85,6 +87,12 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def _mapped(shard: Path) -> np.ndarray:
+    # NumPy reads the header with Python's parser, which in some 3.11 releases fails when two threads are in it.
+    with _OPENING:
+        return np.load(shard, mmap_mode="r")
+
+
 @dataclass(frozen=True)
 class Rows:
     """One stored array per image, in the order asked for. Indexing reads only the rows that it names."""
@@ -104,7 +112,7 @@ class Rows:
         found = np.empty(0)
         for at, shard in enumerate(np.unique(shards)):
             # Mapped only for this read, so that neither open files nor resident pages pile up with the data set.
-            stored = np.load(self.shards[shard], mmap_mode="r")
+            stored = _mapped(self.shards[shard])
             found = found if at else np.empty((len(shards), *stored.shape[1:]), stored.dtype)
             found[shards == shard] = stored[offsets[shards == shard]]
         return found
@@ -247,7 +255,7 @@ def _index(folder: Path, wanted: set[str]) -> tuple[list[Path], dict[str, tuple[
 @cache
 def _is_whole(shard: Path, listing: str, _changed: int) -> bool:
     """A shard's name ends in the checksum of its rows and ids. Those of release 0.1 have none."""
-    rows, checksum = np.load(shard, mmap_mode="r"), shard.stem.partition("-")[2]
+    rows, checksum = _mapped(shard), shard.stem.partition("-")[2]
     return len(rows) == len(listing.split()) and (not checksum or checksum == _checksum(rows, listing))
 
 

@@ -1,7 +1,10 @@
+import gc
 import json
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -86,3 +89,31 @@ def test_a_changed_byte_in_a_shard_is_found(tmp_path):
     shard.write_bytes(shard.read_bytes()[:-1] + b"\x01")
     os.utime(shard, (0, 0))
     assert squares(store, [1, 2, 3], computed)[:].ravel().tolist() == [1, 4, 9]
+
+
+def test_threads_read_rows_while_the_garbage_collector_switches_between_them(tmp_path):
+    """Python 3.11's parser, which reads a shard's header, fails if another thread parses during a collection."""
+    rows = squares(Store(tmp_path), [3], [])
+
+    class Litter:
+        def __init__(self):
+            self.circle = self
+
+        def __del__(self):
+            time.sleep(1e-5)
+            if reading:
+                Litter()
+
+    def read(depth):
+        return read(depth - 1) if depth else rows[:].item()
+
+    reading, thresholds = True, gc.get_threshold()
+    gc.set_threshold(10, 10**6, 10**6)
+    try:
+        Litter()
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(read, [0, 3, 7, 12] * 50)) == {9}
+    finally:
+        reading = False
+        gc.set_threshold(*thresholds)
+        gc.collect()
