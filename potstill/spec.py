@@ -82,7 +82,11 @@ class InputSpec(BaseModel):
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     """Mean and standard deviation are applied inside the model. Callers never apply them."""
+    channels: Literal["rgb", "bgr"] = "rgb"
+    """The order in which the backbone takes the colours. The model reorders them itself, so callers always give RGB."""
     resize: Literal["stretch-bilinear", "pad-bilinear"] = "stretch-bilinear"
+    white: float | None = None
+    """The value that becomes 255 in an image of more than 8 bits. None where the training data had no such image."""
 
     @property
     def pad(self) -> bool:
