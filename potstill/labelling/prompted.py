@@ -1,96 +1,130 @@
 """Labels from a vision-language model behind an OpenAI-compatible chat endpoint."""
 
-import json
-import math
-import os
 import re
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections import deque
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
 
 import numpy as np
-import urllib3
 
 from potstill.data.images import data_address, reduced_jpeg
-from potstill.data.parallel import parallel_map
 from potstill.data.photos import Photos
-from potstill.errors import BadInput, CannotMeasure
-from potstill.progress import say
+from potstill.errors import BadInput, CannotMeasure, PotstillError
+from potstill.labelling.chat import KEY_VARIABLE, Chat, Failure, Reply
+from potstill.progress import progress, say
 from potstill.spec import Head, name_key
-from potstill.store import PAID_KIND, Store, make_key
+from potstill.store import PAID_KIND, Store, locked, make_key
 
-KEY_VARIABLE = "POTSTILL_API_KEY"
 NO_ANSWER = -1
 
 _IMAGE_SIZE = 512
 _REQUESTS_AT_ONCE = 4
-_RETRIES = 5
-_RETRY = urllib3.Retry(
-    total=_RETRIES,
-    backoff_factor=0.5,
-    status_forcelist=(408, 409, 429, 500, 502, 503, 504),
-    allowed_methods=None,
-    raise_on_status=False,
-    retry_after_max=60,
-)
-_TIMEOUT = urllib3.Timeout(connect=10, read=120)
+_REFUSALS_IN_A_ROW = 5
+_SAVE_SECONDS = 10
+_ANSWERS_VERSION = 2
 
 
 class Endpoint:
+    """Asks a model for each photo's class, and stores its answers. A failure is never stored."""
+
     def __init__(self, url: str, model: str, head: Head, descriptions: dict[str, list[str]]) -> None:
-        if not re.match(r"https?://[^/\s]", url):
-            raise BadInput(f"--url {url} is no web address. Give the API's base, which usually ends in /v1.")
-        self.url, self.model = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", model
-        self.head, self.pool = head, urllib3.PoolManager(maxsize=_REQUESTS_AT_ONCE, timeout=_TIMEOUT)
+        self.chat, self.head = Chat(url, model), head
         lines = [f"- {name}" + "".join(f": {text}" for text in descriptions.get(name, ())) for name in head.classes]
         self.prompt = "\n".join(["Which class fits this photo best?", *lines, "Answer with the class's name alone."])
-        self._with_logprobs, self._has_answered = True, False
+        question = (url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", model, self.prompt)
+        self._key, self._first_version_key = make_key(*question, _ANSWERS_VERSION), make_key(*question)
+        self._paths: dict[str, Path] = {}
+        self._answers: dict[str, np.ndarray] = {}
+        self._unsaved: deque[tuple[str, np.ndarray]] = deque()
+        self._has_replied = False
 
     def label(self, photos: Photos, store: Store) -> tuple[np.ndarray, np.ndarray]:
         """Each photo's class or `NO_ANSWER`, and the confidence, which is NaN unless the API gives probabilities."""
-
-        def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
-            self._has_answered = len(missing) < len(set(photos.ids))
-            # The first alone, so that a wrong key or model costs one request.
-            yield self._ask(photos.paths[missing[0]])
-            yield from parallel_map(self._ask, (photos.paths[row] for row in missing[1:]), _REQUESTS_AT_ONCE)
-
-        key = make_key(self.url, self.model, self.prompt)
-        answers = store.rows(PAID_KIND, key, photos.ids, compute, f"Asking {self.model}")[:]
+        self._paths = dict(zip(photos.ids, photos.paths, strict=True))
+        # A second process waits, and does not pay for the same answers.
+        with locked(store.root / PAID_KIND / self._key):
+            # The first version stored failures as `NO_ANSWER` too, so only its classes can be trusted.
+            earlier = store.find_rows(PAID_KIND, self._first_version_key, photos.ids)
+            self._answers = {image: answer for image, answer in earlier.items() if answer[0] != NO_ANSWER}
+            self._answers |= store.find_rows(PAID_KIND, self._key, photos.ids)
+            if missing := [image for image in self._paths if image not in self._answers]:
+                try:
+                    with self.chat.connected(), ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+                        try:
+                            self._ask_all(missing, pool, store)
+                        finally:
+                            self.chat.stop()
+                finally:
+                    self._save(store)
+        if refused := sum(image not in self._answers for image in photos.ids):
+            say(f"  No answer for {refused:,} of {len(photos.ids):,} photos. The same command asks about them again.")
+        answers = np.array([self._answers.get(image, (NO_ANSWER, np.nan)) for image in photos.ids])
         return answers[:, 0].astype(int), answers[:, 1]
 
-    def _ask(self, path: os.PathLike[str]) -> np.ndarray:
-        image = {"url": data_address("image/jpeg", reduced_jpeg(path, _IMAGE_SIZE, quality=85))}
-        content = [{"type": "text", "text": self.prompt}, {"type": "image_url", "image_url": image}]
-        body = {"model": self.model, "messages": [{"role": "user", "content": content}]}
-        status, reply = self._post(body | ({"logprobs": True} if self._with_logprobs else {}))
-        if status in (400, 403, 422) and not self._has_answered:
-            self._with_logprobs = False  # Not every model offers them.
-            status, reply = self._post(body)
-        if status == 400 and self._has_answered:
-            say(f"  {path}: refused ({_message(reply)})")
-            return np.array([[NO_ANSWER, np.nan]])
-        if status != 200:
-            raise _failure(self.url, status, reply)
-        try:
-            choice = json.loads(reply)["choices"][0]
-            text, tokens = choice["message"]["content"] or "", (choice.get("logprobs") or {}).get("content")
-            answer = self._class_in(text), math.exp(sum(token["logprob"] for token in tokens)) if tokens else np.nan
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise BadInput(f"{self.url} gave no chat completion: {_message(reply)}. Check the URL.") from error
-        self._has_answered = True
-        return np.array([answer])
+    def _ask_all(self, images: list[str], pool: ThreadPoolExecutor, store: Store) -> None:
+        waiting, refusals, saved_at = deque(images), 0, time.monotonic()
+        asked: dict[Future[Failure | None], str] = {}
+        last_failure = None
+        with progress(f"Asking {self.chat.model}", len(images)) as advance:
+            while waiting or asked:
+                # One at a time until the first reply, so that a wrong key or model costs few requests.
+                while waiting and len(asked) < (_REQUESTS_AT_ONCE if self._has_replied else 1):
+                    image = waiting.popleft()
+                    asked[pool.submit(self._ask, image)] = image
+                for future in wait(asked, _SAVE_SECONDS, FIRST_COMPLETED).done:
+                    image, failure = asked.pop(future), future.result()
+                    advance(1)
+                    if failure is None:
+                        refusals = 0
+                        continue
+                    if not (failure.is_refusal or failure.is_server_error):
+                        raise self._error(failure)
+                    refusals, last_failure = refusals + 1, failure
+                    if failure.is_server_error or refusals == _REFUSALS_IN_A_ROW:
+                        self._check_that_it_answers(failure, waiting)
+                        refusals = 0
+                    say(f"  {self._paths[image]}: the API {failure.reason}")
+                if time.monotonic() - saved_at >= _SAVE_SECONDS:
+                    self._save(store)
+                    saved_at = time.monotonic()
+        # An API that stops answering near the end leaves no room for a full run of refusals.
+        ends_unanswered = len(images) > 1 and not any(image in self._answers for image in images[-2:])
+        if last_failure and (ends_unanswered or not self._answers):
+            self._check_that_it_answers(last_failure, waiting)
 
-    def _post(self, body: dict[str, Any]) -> tuple[int, bytes]:
-        # Its own variable, so that a key for one provider is never sent to another unasked.
-        headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get(KEY_VARIABLE, "").strip()) else {}
-        try:
-            reply = self.pool.request("POST", self.url, json=body, headers=headers, retries=_RETRY, redirect=False)
-        except urllib3.exceptions.HTTPError as error:
-            cause = getattr(error, "reason", error)
-            raise CannotMeasure(
-                f"{self.url} cannot be reached ({cause}). Run again: the answers so far are kept."
-            ) from error
-        return reply.status, reply.data
+    def _check_that_it_answers(self, failure: Failure, waiting: deque[str]) -> None:
+        """Tell photos that the API refuses from an API that refuses everything, by asking about another photo."""
+        # Without an answered photo it takes the last, because neighbours are often alike.
+        candidates = list(self._answers) or ([waiting.pop()] if waiting else [])
+        if not candidates or self._ask(candidates[-1]):
+            raise self._error(failure)
+
+    def _ask(self, image: str) -> Failure | None:
+        """The answer is noted on the asking thread, so that it is kept even if the run is stopping."""
+        jpeg = reduced_jpeg(self._paths[image], _IMAGE_SIZE, quality=85)
+        outcome = self.chat.ask(self.prompt, data_address("image/jpeg", jpeg))
+        if not isinstance(outcome, Reply):
+            return outcome
+        self._has_replied = True
+        if image not in self._answers:
+            self._answers[image] = np.array([self._class_in(outcome.text), outcome.confidence])
+            self._unsaved.append((image, self._answers[image]))
+        return None
+
+    def _save(self, store: Store) -> None:
+        store.add_rows(PAID_KIND, self._key, dict(self._unsaved.popleft() for _ in range(len(self._unsaved))))
+
+    def _error(self, failure: Failure) -> PotstillError:
+        said = f"{self.chat.shown_url} {failure.reason}."
+        if not self._has_replied:
+            if failure.status == 401 or (failure.status == 403 and not self._answers):
+                return BadInput(f"{said} Put its key in {KEY_VARIABLE}.")
+            if failure.is_wrong_address:
+                return BadInput(f"{said} Check --url and --model. Redirects are not followed.")
+        if failure.status in (None, 429) or failure.is_server_error:
+            return CannotMeasure(f"{said} Run again later: the answers so far are kept.")
+        return CannotMeasure(f"{said} Check your account and --model, and run again: the answers so far are kept.")
 
     def _class_in(self, text: str) -> int:
         """The class that a reply is, or the only one that it names."""
@@ -101,19 +135,3 @@ class Endpoint:
         named = [name for name in classes if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", said)]
         named = [name for name in named if not any(name != other and name in other for other in named)]
         return classes.index(named[0]) if len(named) == 1 else NO_ANSWER
-
-
-def _message(reply: bytes) -> str:
-    try:
-        return repr(json.loads(reply)["error"]["message"])
-    except (ValueError, LookupError, TypeError):
-        return repr(reply[:200].decode(errors="replace"))
-
-
-def _failure(url: str, status: int, reply: bytes) -> Exception:
-    said = f"{url} answered {status}: {_message(reply)}."
-    if status in _RETRY.status_forcelist:
-        return CannotMeasure(f"{said} It was tried {1 + _RETRIES} times. Run again later: the answers so far are kept.")
-    return BadInput(
-        f"{said} " + (f"Put its key in {KEY_VARIABLE}." if status in (401, 403) else "Check --url and --model.")
-    )
