@@ -22,10 +22,11 @@ def serve(
     **running: Any,
 ) -> None:
     """Serve a model over HTTP until SIGINT or SIGTERM, and finish what was accepted. `running` is as for `load`."""
-    require_extra("serve", "fastapi", "uvicorn", "python_multipart", "prometheus_client")
+    require_extra("serve", "fastapi", "uvicorn", "httptools", "python_multipart", "prometheus_client")
     import uvicorn
 
     from potstill.server.app import make_app
+    from potstill.server.connections import WatchedConnection
 
     if not 0 <= port <= _LAST_PORT or queue < 1:
         raise BadInput(
@@ -48,4 +49,5 @@ def serve(
         say(f"Serving with {predictor.runner.setup} at http://{f'[{address}]' if ':' in address else address}:{port}")
         if not token and not ipaddress.ip_address(address).is_loopback:
             say("  Anyone who reaches this address can use it. Set POTSTILL_TOKEN to require a token.")
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none")).run([listener])
+        config = uvicorn.Config(app, http=WatchedConnection, log_level="warning", access_log=False, ws="none")
+        uvicorn.Server(config).run([listener])

@@ -1,9 +1,11 @@
 """The images of a request, read into memory under stated limits. Nothing is written to disk."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from email.message import Message
 
 from fastapi import HTTPException, Request
 from python_multipart.exceptions import FormParserError
@@ -14,7 +16,16 @@ MAX_IMAGES = 100
 MAX_REQUEST_BYTES = 256 * 2**20
 MAX_HELD_BYTES = 2 * MAX_REQUEST_BYTES
 """Of all requests together."""
-UPLOAD_SECONDS = 120
+STALL_SECONDS = 10
+SLOW_UPLOAD_SECONDS = 120
+"""How far an upload may fall behind `MIN_BYTES_PER_SECOND`."""
+MIN_BYTES_PER_SECOND = 2**10
+SHUTDOWN_STALL_SECONDS = 2
+SHUTDOWN_UPLOAD_SECONDS = 8
+
+# When memory is short, uploads below this pace keep only a share of it.
+_BRISK_BYTES_PER_SECOND = 2**20
+_SLOW_SHARE = 0.25
 
 _HOW = "Send one image as the body, or several as the files of a multipart form."
 
@@ -33,49 +44,119 @@ class Upload:
         return content
 
 
+class _Transfer:
+    """The bytes that one request holds, and the pace at which they come."""
+
+    def __init__(self) -> None:
+        self.size, self.is_evicted = 0, False
+        self.timeout: asyncio.Timeout | None = None
+        """Set while the body is being read."""
+        self._brisk_until, self._allowed_until = time.monotonic() + 1, time.monotonic() + SLOW_UPLOAD_SECONDS
+
+    def add(self, size: int) -> None:
+        # Bytes earn time, but only so much, or a fast start would pay for a long trickle.
+        now = time.monotonic()
+        self.size += size
+        self._brisk_until = min(max(self._brisk_until, now - 1) + size / _BRISK_BYTES_PER_SECOND, now + 1)
+        self._allowed_until = min(self._allowed_until + size / MIN_BYTES_PER_SECOND, now + SLOW_UPLOAD_SECONDS)
+        self._end_in(min(STALL_SECONDS, self._allowed_until - now))
+
+    def is_slow(self) -> bool:
+        return self.timeout is not None and self._brisk_until < time.monotonic()
+
+    def evict(self) -> None:
+        self.size, self.is_evicted = 0, True
+        self._end_in(0)
+
+    def _end_in(self, seconds: float) -> None:
+        if self.timeout and not self.timeout.expired():
+            self.timeout.reschedule(asyncio.get_running_loop().time() + seconds)
+
+
 class Intake:
     """Counts the bytes that requests hold, from their first chunk until they are answered."""
 
     def __init__(self) -> None:
         self.held = 0
-        self._by_request: dict[int, int] = {}
+        self._transfers: dict[int, _Transfer] = {}
 
     @contextmanager
     def holding(self, request: Request) -> Iterator[None]:
-        self._by_request[id(request)] = 0
+        """Count the request's bytes until the block ends."""
+        self._transfers[id(request)] = _Transfer()
         try:
             yield
         finally:
-            self.held -= self._by_request.pop(id(request))
+            self.held -= self._transfers.pop(id(request)).size
 
     async def read(self, request: Request) -> list[Upload]:
-        """Only inside `holding`."""
+        """The request's images. Call it only inside `holding`."""
         _check_size(int(request.headers.get("content-length", 0)))
         kind, options = parse_options_header(request.headers.get("content-type"))
         if kind == b"application/json":
             raise HTTPException(415, f"This server opens no URL or path. {_HOW}")
         try:
             reader = _Form(options.get(b"boundary", b"")) if kind == b"multipart/form-data" else _Body()
-            async with asyncio.timeout(UPLOAD_SECONDS):
-                async for chunk in request.stream():
-                    self.held += len(chunk)
-                    self._by_request[id(request)] += len(chunk)
-                    _check_size(self._by_request[id(request)])
-                    if self.held > MAX_HELD_BYTES:
-                        raise busy()
-                    reader.write(chunk)
-        except TimeoutError:
-            raise HTTPException(408, f"The upload took more than {UPLOAD_SECONDS} seconds.") from None
+            with closing(reader):
+                await self._receive(request, reader.write)
+                uploads = reader.finish()
         except (FormParserError, ClientDisconnect) as error:
             raise HTTPException(400, f"The upload is damaged ({error}). {_HOW}") from None
-        if not (uploads := reader.finish()):
+        if not uploads:
             raise HTTPException(400, f"The request holds no image. {_HOW}")
         return uploads
+
+    async def _receive(self, request: Request, write: Callable[[bytes], None]) -> None:
+        transfer = self._transfers[id(request)]
+        try:
+            async with asyncio.timeout(STALL_SECONDS) as transfer.timeout:
+                async for chunk in request.stream():
+                    if transfer.is_evicted:
+                        break
+                    self.held += len(chunk)
+                    transfer.add(len(chunk))
+                    _check_size(transfer.size)
+                    if self.held > MAX_HELD_BYTES:
+                        self._make_room()
+                    write(chunk)
+        except TimeoutError:
+            if not transfer.is_evicted:
+                reason = f"The upload stopped for {STALL_SECONDS} seconds, or was too slow. Send it again."
+                raise HTTPException(408, reason, {"Connection": "close"}) from None
+        finally:
+            transfer.timeout = None
+        if transfer.is_evicted:
+            raise busy()
+
+    def _make_room(self) -> None:
+        """Evict the largest of the slow uploads, or refuse the request that asks if they are not the cause."""
+        slow = sorted(filter(_Transfer.is_slow, self._transfers.values()), key=lambda transfer: transfer.size)
+        while self.held > MAX_HELD_BYTES:
+            if sum(transfer.size for transfer in slow) <= _SLOW_SHARE * MAX_HELD_BYTES:
+                raise busy()
+            self.held -= slow[-1].size
+            slow.pop().evict()
 
 
 def _check_size(size: int) -> None:
     if size > MAX_REQUEST_BYTES:
         raise HTTPException(413, f"The request is over the limit of {MAX_REQUEST_BYTES >> 20} MB. Send fewer images.")
+
+
+def _file_name(disposition: bytes) -> str:
+    """A part's file name. `filename*` comes first, because a `filename` beside it is only its ASCII stand-in."""
+    if b"*" in disposition:
+        # The form parser skips such parameters. The mail parser gives them as tuples, and raises on bad numbering.
+        message = Message()
+        message["Content-Disposition"] = disposition.decode("latin-1")
+        with suppress(TypeError, ValueError):
+            for key, value in message.get_params([], "Content-Disposition"):
+                if key == "filename" and isinstance(value, tuple) and value[2]:
+                    charset, _, name = value
+                    if str(charset).lower() == "iso-8859-1":
+                        return name
+                    return name.encode("latin-1").decode(errors="replace")
+    return parse_options_header(disposition)[1].get(b"filename", b"").decode(errors="replace")
 
 
 class _Body:
@@ -87,6 +168,9 @@ class _Body:
 
     def finish(self) -> list[Upload]:
         return [self.upload] if any(self.upload.chunks) else []
+
+    def close(self) -> None:
+        self.upload = Upload()
 
 
 class _Form:
@@ -111,10 +195,13 @@ class _Form:
         self._parser.write(chunk)
 
     def finish(self) -> list[Upload]:
-        self._parser = None  # Its callbacks form a cycle, which would keep the uploads until the next collection.
         if not self._ended:
             raise HTTPException(400, f"The form is cut off. {_HOW}")
         return self.uploads
+
+    def close(self) -> None:
+        # The parser's callbacks form a cycle, which would keep the uploads until the next collection.
+        self._parser, self.uploads = None, []
 
     def _begin(self) -> None:
         if len(self.uploads) == MAX_IMAGES:
@@ -125,8 +212,8 @@ class _Form:
         self._header += data[start:end]
 
     def _end_header(self) -> None:
-        if name := parse_options_header(self._header)[1].get(b"filename"):
-            self.uploads[-1].name = name.decode(errors="replace")
+        if name := _file_name(self._header):
+            self.uploads[-1].name = name
         self._header = b""
 
     def _end(self) -> None:
