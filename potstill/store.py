@@ -172,6 +172,18 @@ class Store:
         found = np.array([places[image] for image in ids], np.int64).reshape(-1, 2)
         return Rows(shards, found[:, 0], found[:, 1])
 
+    def find_rows(self, kind: str, key: str, ids: Sequence[str]) -> dict[str, np.ndarray]:
+        """The stored arrays by id, for work that may leave some ids without one."""
+        shards, places = _index(self._folder(kind, key), set(ids))
+        found = np.array(list(places.values()), np.int64).reshape(-1, 2)
+        return dict(zip(places, Rows(shards, found[:, 0], found[:, 1])[:], strict=True))
+
+    def add_rows(self, kind: str, key: str, rows: dict[str, np.ndarray]) -> None:
+        """Store one array per id."""
+        if rows:
+            (folder := self._folder(kind, key)).mkdir(parents=True, exist_ok=True)
+            _write_shards(folder, list(rows), [np.stack(list(rows.values()))], lambda _: None)
+
     def note(self, fact: str) -> None:
         (self.root / "notes").mkdir(parents=True, exist_ok=True)
         (self.root / "notes" / fact).touch()
