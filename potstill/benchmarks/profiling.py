@@ -30,7 +30,7 @@ Event = dict[str, Any]
 
 
 def profile_steps(
-    runner: Runner, batch: np.ndarray, paths: Sequence[Path], pad: bool
+    runner: Runner, batch: np.ndarray, paths: Sequence[Path], pad: bool, white: float | None = None
 ) -> tuple[list[dict[str, Any]], list[Event]]:
     """Each step's time for one image on one thread, and the rate that it would reach with the machine to itself."""
     spans: list[Kernel] = []
@@ -46,7 +46,7 @@ def profile_steps(
     for at, path in enumerate(paths):
         try:
             images.decode(path, size)  # Once untimed, so that the file is in the system's cache.
-            image = timed("decode", images.unpack, timed("read", images.read, path), size)
+            image = timed("decode", images.unpack, timed("read", images.read, path), size, white)
             pixels = timed("resize", images.resize, image, size, pad)
         except UnreadableImage as error:
             raise BadInput(f"{path} cannot be profiled: {error}. Remove it from the folder.") from error

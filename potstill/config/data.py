@@ -38,6 +38,8 @@ class DataSettings(TableSettings):
     """The share of groups for testing, among rows without a given split."""
     pad: bool = False
     """Pad each photo to a square with grey instead of stretching it, for all teachers and the student."""
+    white: Annotated[float, Field(gt=0, allow_inf_nan=False)] | Literal["auto"] | None = "auto"
+    """The value that counts as white in images of more than 8 bits, such as 4095. `auto` finds it from the data."""
     drop_suspects: bool = False
     """Leave out the training images that the audit takes for wrongly labelled, or for fitting no class."""
 

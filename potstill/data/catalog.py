@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from potstill.config import DataSettings, HeadSettings, TableSettings
-from potstill.data.fingerprints import copies_any, copy_sets
+from potstill.data.fingerprints import copies_any
 from potstill.data.images import find_images
 from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, UNKNOWN, read_labels
-from potstill.data.photos import Photos, scan
+from potstill.data.photos import Photos, White, scan
 from potstill.data.rooms import NO_ROOM, read_rooms
 from potstill.data.splits import LEFT_OUT, SPLITS, TEST, TRAIN, assign_splits, given_splits, tie_together
 from potstill.data.tables import Table, read_table
@@ -69,9 +69,11 @@ class Catalog:
         return self.take(np.flatnonzero(np.any(known, axis=0)))
 
     def digest(self) -> str:
-        """Covers image content, labels, groups and splits, but no file name or date."""
+        """Covers image content and decoding, labels, groups and splits, but no file name or date."""
         arrays = [self.photos.fingerprints["id"], self.splits, first_of_kind(self.groups), *self.targets.values()]
-        return make_key(self.heads, self.photos.pad, [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays])
+        digests = [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays]
+        scale = [self.photos.white] if len(self.photos.deep) else []
+        return make_key(self.heads, self.photos.pad, digests, *scale)
 
 
 def first_of_kind(numbers: np.ndarray) -> np.ndarray:
@@ -87,7 +89,11 @@ def split_catalog(
     rules: Mapping[str, HeadSettings] | None = None,
 ) -> Catalog:
     catalog, group_names, _ = read_catalog(settings, store, model_heads, rules, settings.pad)
-    splits = assign_splits(group_names, catalog.groups, catalog.splits, settings.val_share, settings.test_share)
+    # Named groups lead, and then the largest file, so that a smaller copy that arrives later moves nothing.
+    unnamed = np.array([name == image for name, image in zip(group_names, catalog.photos.ids, strict=True)])
+    precedence = [np.where(unnamed, catalog.photos.traits[measure], np.inf) for measure in ("area", "bytes")]
+    shares = settings.val_share, settings.test_share
+    splits = assign_splits(group_names, catalog.groups, catalog.splits, *shares, precedence)
     if leaks := [str(catalog.photos.paths[row]) for row in np.flatnonzero(splits == LEFT_OUT).tolist()]:
         catalog.notes.append(
             f"The given splits leak: {len(leaks)} images copy, or share a group with, an image in a later split, "
@@ -96,21 +102,23 @@ def split_catalog(
     return replace(catalog, splits=splits).take(np.flatnonzero(splits != LEFT_OUT)).in_content_order()
 
 
-def folder_photos(folders: Sequence[Path], store: Store, notes: list[str]) -> Photos:
+def folder_photos(folders: Sequence[Path], store: Store, notes: list[str], white: White = "auto") -> Photos:
+    """The readable images in these folders. What the user should know about them is added to `notes`."""
     paths: list[Path] = []
     for folder in folders:
         found = list(find_images(folder)) if folder.is_dir() else []
         if not found:
             raise BadInput(f"{folder} is not a folder with images. Give a folder of photos.")
         paths += found
-    photos, problems = scan(paths, store)
+    photos, problems = scan(paths, store, white)
     _note_unreadable(paths, problems, notes)
+    notes += photos.notes()
     return photos
 
 
 def unlabelled_photos(folders: Sequence[Path], catalog: Catalog, store: Store) -> Photos:
     """More images for the student, without copies of the catalog's own."""
-    photos = folder_photos(folders, store, catalog.notes)
+    photos = folder_photos(folders, store, catalog.notes, catalog.photos.white or "auto")
     held_out = copies_any(photos.fingerprints, catalog.photos.fingerprints[catalog.splits != TRAIN])
     if held_out.any():
         catalog.notes.append(f"{held_out.sum()} unlabelled images copy a held-out image, and are left out.")
@@ -155,22 +163,25 @@ def read_catalog(
     by_model = np.array([name_key(cell).startswith(BY_MODEL) for cell in labellers])
     if not settings.skip_missing:
         _require_files(table)
-    photos, problems = scan(table.paths, store)
+    white = settings.white if isinstance(settings, DataSettings) else "auto"
+    test_rows = [] if (splits == TEST).all() else np.flatnonzero(splits == TEST).tolist()
+    photos, problems = scan(table.paths, store, white, test_rows)
     notes: list[str] = []
     _note_unreadable(table.paths, problems, notes)
+    notes += photos.notes()
     rows = np.array([row for row in range(len(table.paths)) if row not in problems])
     if by_model.any():
         notes.append(
             f"{by_model.sum():,} of {len(by_model):,} images are model-labelled. Scores on them measure agreement "
             "with that model, not accuracy."
         )
-    # A room's photos share one draw for their split. With one each, the highest would nearly always mean training.
+    # A room's photos share one name, and with it one draw for their split.
     rooms = rooms[rows]
     of_room = {room: image for image, room in sorted(zip(photos.ids, rooms.tolist(), strict=True)) if room != NO_ROOM}
     group_names = [
         listed[row] or of_room.get(room, own) for row, room, own in zip(rows, rooms, photos.ids, strict=True)
     ]
-    groups = tie_together(group_names, copy_sets(photos.fingerprints))
+    groups = tie_together(group_names, photos.copy_sets())
     groups = tie_together(groups, np.where(rooms == NO_ROOM, len(table.paths) + np.arange(len(rows)), rooms))
     listings = np.unique(listed, return_inverse=True)[1][rows]
     targets = {name: values[rows] for name, values in targets.items()}

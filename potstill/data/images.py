@@ -5,12 +5,15 @@ import io
 import os
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from potstill.data.depth import bright_level, deep_colour_values, has_deep_colour, to_eight_bits
 from potstill.errors import UnreadableImage
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
@@ -23,6 +26,8 @@ SUFFIXES |= {".tif", ".tiff", ".gif", ".bmp", ".ppm", ".pgm"}
 MAX_FILE_BYTES = 512 * 2**20
 MAX_PIXELS = 256_000_000
 MAX_DECODED_PIXELS = 128_000_000
+MAX_SIDE = 100_000
+"""Resizing takes memory by the length of a side, however few pixels there are."""
 
 # Only photo formats: some of Pillow's others start outside programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF")
@@ -45,59 +50,93 @@ if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
-def decode(source: ImageSource, size: int, pad: bool = False) -> np.ndarray:
-    """The upright RGB picture, stretched or padded to (size, size, 3) uint8. Raises `UnreadableImage`."""
+@dataclass(frozen=True)
+class Inspection:
+    """An image's pixels, and what its file says beside the picture."""
+
+    pixels: np.ndarray
+    """As `decode` gives them."""
+    aligned: np.ndarray
+    """Without the shift of up to a pixel that reducing causes, so that they agree between all sizes of a photo."""
+    area: int
+    """The number of pixels in the file."""
+    encoding: str
+    """The size, format and encoder settings."""
+    level: float | None
+    """The `bright_level` of an image of more than 8 bits."""
+
+
+def decode(source: ImageSource, size: int, pad: bool = False, white: float | None = None) -> np.ndarray:
+    """The upright RGB picture, stretched or padded to (size, size, 3) uint8. Raises `UnreadableImage`.
+
+    `white` is the value that becomes 255 in an image of more than 8 bits. Without it, the number type's range applies.
+    """
     if isinstance(source, str | os.PathLike):
         source = read(source)
-    return resize(unpack(source, size), size, pad)
+    return resize(unpack(source, size, white), size, pad)
 
 
 def read(path: str | os.PathLike[str]) -> bytes:
-    try:
-        with Path(path).open("rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                raise UnreadableImage(f"the file is larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
-            return file.readall()
-    except (OSError, ValueError) as error:
-        raise UnreadableImage(getattr(error, "strerror", None) or str(error)) from error
+    """The content of an image file. Raises `UnreadableImage`."""
+    with _as_unreadable(), Path(path).open("rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+            raise UnreadableImage(f"the file is larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
+        return file.readall()
 
 
-def unpack(source: bytes | Image.Image | np.ndarray, size: int) -> Image.Image:
+def unpack(source: bytes | Image.Image | np.ndarray, size: int, white: float | None = None) -> Image.Image:
     """An upright RGB image, reduced by a power of two to not much more than `size`."""
-    least = max(1, int(size * _LEAST_SHARE_OF_SIZE))
-    try:
-        image = _open(source, least) if isinstance(source, bytes) else _wrap(source)
-        image.load()
-        turn = _UPRIGHT.get(_orientation(image))
-        image = _to_rgb(image)
-    except UnidentifiedImageError as error:
-        raise UnreadableImage("not an image, or its header is damaged" if source else "the file is empty") from error
-    except Exception as error:  # Each of Pillow's codecs reports damage with errors of its own choosing.
-        raise UnreadableImage(str(error) or type(error).__name__) from error
-    # The same steps that JPEG's reduced decoding takes, so that a photo gives like pixels in every format.
-    factor = next((factor for factor in (8, 4, 2) if min(image.size) // least >= factor), 1)
-    if factor > 1:
-        image = image.reduce(factor)
-    return image if turn is None else image.transpose(turn)
+    with _as_unreadable():
+        if white is not None and isinstance(source, ImageFile.ImageFile):
+            source = _file_of_deep_colour(source) or source
+        if not isinstance(source, bytes):
+            image = _wrap(source)
+            _check_sides(image)
+            values = _deep_values(image, None)
+        else:
+            image = _open(source)
+            _draft(image, size)
+            values = _deep_values(image, None if white is None else source)
+        return _upright(_reduced(image, values, size, white)[0], image)
+
+
+def inspect(content: bytes, size: int, white: float | None) -> Inspection:
+    """Decode a file, and describe it. Raises `UnreadableImage`."""
+    with _as_unreadable():
+        image = _open(content)
+        area = image.width * image.height
+        settings = [getattr(image, name, None) for name in ("quantization", "layer")]  # JPEG's quality and subsampling
+        encoding = repr((image.format, image.size, image.mode, settings))
+        extent = _draft(image, size)
+        values = _deep_values(image, content)
+        level = None if values is None else bright_level(values)
+        reduced, factor = _reduced(image, _deep_values(image, None) if white is None else values, size, white)
+        width, height = (side / factor for side in extent or image.size)
+        aligned = reduced.resize((size, size), Image.Resampling.BILINEAR, (0, 0, width, height))
+        pixels = resize(_upright(reduced, image), size)
+        return Inspection(pixels, np.asarray(_upright(aligned, image)), area, encoding, level)
 
 
 def resize(image: Image.Image, size: int, pad: bool = False) -> np.ndarray:
-    if not pad:
-        return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
-    width, height = (max(1, round(size * side / max(image.size))) for side in image.size)
-    square = Image.new("RGB", (size, size), _PADDING)
-    square.paste(image.resize((width, height), Image.Resampling.BILINEAR), ((size - width) // 2, (size - height) // 2))
-    return np.asarray(square)
+    """An unpacked image, stretched or padded to (size, size, 3) uint8."""
+    with _as_unreadable():
+        if not pad:
+            return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
+        width, height = (max(1, round(size * side / max(image.size))) for side in image.size)
+        square, corner = Image.new("RGB", (size, size), _PADDING), ((size - width) // 2, (size - height) // 2)
+        square.paste(image.resize((width, height), Image.Resampling.BILINEAR), corner)
+        return np.asarray(square)
 
 
-def reduced_jpeg(path: str | os.PathLike[str], size: int, quality: int) -> bytes:
+def reduced_jpeg(path: str | os.PathLike[str], size: int, quality: int, white: float | None = None) -> bytes:
     """The upright picture with no side longer than `size`, and without its metadata."""
-    # A copy, because some of Pillow's decoders keep their own state in `info`.
-    image, file = unpack(read(path), size).copy(), io.BytesIO()
-    image.thumbnail((size, size))
-    image.info = {}
-    image.save(file, "JPEG", quality=quality)
-    return file.getvalue()
+    with _as_unreadable():
+        # A copy, because some of Pillow's decoders keep their own state in `info`.
+        image, file = unpack(read(path), size, white).copy(), io.BytesIO()
+        image.thumbnail((size, size))
+        image.info = {}
+        image.save(file, "JPEG", quality=quality)
+        return file.getvalue()
 
 
 def data_address(kind: str, content: bytes) -> str:
@@ -127,7 +166,24 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             yield path
 
 
-def _open(content: bytes, least: int) -> Image.Image:
+@contextmanager
+def _as_unreadable() -> Iterator[None]:
+    """Whatever goes wrong with one image must not end the work on the others."""
+    try:
+        yield
+    except UnreadableImage:
+        raise
+    except UnidentifiedImageError as error:
+        raise UnreadableImage("not an image, or its header is damaged") from error
+    except MemoryError as error:
+        raise UnreadableImage("there is not enough memory to decode it") from error
+    except Exception as error:  # Each of Pillow's codecs reports damage with errors of its own choosing.
+        raise UnreadableImage(getattr(error, "strerror", None) or str(error) or type(error).__name__) from error
+
+
+def _open(content: bytes) -> ImageFile.ImageFile:
+    if not content:
+        raise UnreadableImage("the file is empty")
     formats: tuple[str, ...] = _FORMATS
     if content[4:12] in _HEIC_BRANDS and b"avif" not in content[:64]:
         if find_spec("pillow_heif") is None:
@@ -137,16 +193,68 @@ def _open(content: bytes, least: int) -> Image.Image:
         pillow_heif.register_heif_opener()
         formats = ("HEIF",)
     image = Image.open(io.BytesIO(content), formats=formats)
+    _check_sides(image)
+    # One call into the codec instead of one per 64 KB: each call has to take the interpreter lock again.
+    image.decodermaxblock = len(content)
+    return image
+
+
+def _check_sides(image: Image.Image) -> None:
+    if max(image.size) > MAX_SIDE:
+        raise UnreadableImage(f"{image.width}×{image.height} pixels is over the limit of {MAX_SIDE:,} for each side")
+
+
+def _least_side(size: int) -> int:
+    return max(1, int(size * _LEAST_SHARE_OF_SIZE))
+
+
+def _draft(image: Image.Image, size: int) -> tuple[float, float] | None:
+    """Let a JPEG decode at a reduced size, and refuse what would still be too large. Gives the exact new extent."""
     width, height = image.size
-    image.draft("RGB", (least, least))
+    drafted = image.draft("RGB", (_least_side(size),) * 2)
     if width * height > MAX_PIXELS or image.width * image.height > MAX_DECODED_PIXELS:
         raise UnreadableImage(
             f"{width}×{height} pixels is over the limit of {MAX_PIXELS // 10**6} megapixels for JPEG "
             f"and {MAX_DECODED_PIXELS // 10**6} for other formats"
         )
-    # One call into the codec instead of one per 64 KB: each call has to take the interpreter lock again.
-    image.decodermaxblock = len(content)
-    return image
+    return drafted[1][2:] if drafted else None
+
+
+def _file_of_deep_colour(image: ImageFile.ImageFile) -> bytes | None:
+    """The file behind a 16-bit colour image that is not loaded yet. Loading would drop its low bytes."""
+    if image.fp is None or image.tell() or not has_deep_colour(image):
+        return None
+    image.fp.seek(0)
+    return image.fp.read()
+
+
+def _deep_values(image: Image.Image, content: bytes | None) -> np.ndarray | None:
+    """The values of an image of more than 8 bits. Those of a colour image need the file's `content`."""
+    if content is not None and has_deep_colour(image):
+        return deep_colour_values(image, content)
+    return np.asarray(image) if image.mode.startswith("I") or image.mode == "F" else None
+
+
+def _reduced(
+    image: Image.Image, deep_values: np.ndarray | None, size: int, white: float | None
+) -> tuple[Image.Image, int]:
+    """The picture in 8-bit RGB, and the factor by which it was reduced."""
+    image.load()
+    if deep_values is not None:
+        # `convert` would clip these to white or black.
+        scaled = Image.fromarray(to_eight_bits(deep_values, white))
+        if image.mode == "RGBA":
+            scaled.putalpha(image.getchannel("A"))
+        image = scaled
+    image = _to_rgb(image)
+    # The same steps that JPEG's reduced decoding takes, so that a photo gives like pixels in every format.
+    factor = next((factor for factor in (8, 4, 2) if min(image.size) // _least_side(size) >= factor), 1)
+    return image.reduce(factor) if factor > 1 else image, factor
+
+
+def _upright(image: Image.Image, original: Image.Image) -> Image.Image:
+    turn = _UPRIGHT.get(_orientation(original))
+    return image if turn is None else image.transpose(turn)
 
 
 def _wrap(source: Image.Image | np.ndarray) -> Image.Image:
@@ -167,12 +275,6 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        # `convert` would clip these to white or black.
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
-        white = next((top for top in ranges if values.max() <= top), values.max())
-        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         # `convert` would drop the alpha channel and show the colours hidden under it.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

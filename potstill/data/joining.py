@@ -7,7 +7,7 @@ import numpy as np
 
 from potstill.config import DataSettings, HeadSettings, TableSettings
 from potstill.data.catalog import Catalog, read_catalog, split_catalog
-from potstill.data.fingerprints import copies_any, copy_sets
+from potstill.data.fingerprints import copies_any
 from potstill.data.labels import UNKNOWN
 from potstill.data.rooms import NO_ROOM
 from potstill.data.splits import SPLITS, TRAIN, tie_together
@@ -17,9 +17,15 @@ from potstill.store import Store
 
 
 def joined_catalog(settings: DataSettings, rules: Mapping[str, HeadSettings], store: Store) -> Catalog:
-    catalog = split_catalog(settings, store, rules=rules)
-    for other in settings.others:
-        added = split_catalog(settings.model_copy(update=dict(other)), store, rules=rules)
+    """The data set and its `others`, each split on its own, and all with one white level."""
+    tables = [settings, *(settings.model_copy(update=dict(other)) for other in settings.others)]
+    parts = [split_catalog(table, store, rules=rules) for table in tables]
+    white = max((part.photos.white for part in parts if part.photos.white), default=None)
+    for at, table in enumerate(tables):
+        if parts[at].photos.white != white:
+            parts[at] = split_catalog(table.model_copy(update={"white": white}), store, rules=rules)
+    catalog = parts[0]
+    for other, added in zip(settings.others, parts[1:], strict=True):
         clashes = [
             (added.splits != split) & copies_any(added.photos.fingerprints, catalog.split(name).photos.fingerprints)
             for name, split in SPLITS.items()
@@ -30,7 +36,8 @@ def joined_catalog(settings: DataSettings, rules: Mapping[str, HeadSettings], st
 
 def stage_catalog(settings: TableSettings, clean: Catalog, store: Store) -> Catalog:
     """All for training, with the clean data's heads. Classes that the stage does not cover stay unknown in it."""
-    stage = read_catalog(settings, store, clean.heads, pad=clean.photos.pad)[0]
+    scaled = DataSettings(**dict(settings), white=clean.photos.white or "auto")
+    stage = read_catalog(scaled, store, clean.heads, pad=clean.photos.pad)[0]
     held_out = clean.photos.fingerprints[clean.splits != TRAIN]
     stage = _without(stage, copies_any(stage.photos.fingerprints, held_out), settings, "a held-out image")
     heads, targets = tuple(head for head in clean.heads if head.name in stage.targets), {}
@@ -59,7 +66,7 @@ def join(first: Catalog, second: Catalog) -> Catalog:
         photos,
         heads,
         {head.name: np.concatenate([_targets_for(head, first), _targets_for(head, second)]) for head in heads},
-        tie_together(np.concatenate([first.groups, second.groups + offset]), copy_sets(photos.fingerprints)),
+        tie_together(np.concatenate([first.groups, second.groups + offset]), photos.copy_sets()),
         np.concatenate([first.splits, second.splits]),
         apart(first.listings, second.listings),
         apart(first.rooms, second.rooms),

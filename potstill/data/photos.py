@@ -1,66 +1,108 @@
 """Image files known by their content, and their decoded pixels in the store."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from potstill.data.fingerprints import FINGERPRINT, fingerprint
-from potstill.data.images import DECODER_VERSION, decode, read
+from potstill.data.depth import choose_white, white_notes
+from potstill.data.fingerprints import FINGERPRINT, FINGERPRINT_SIZE, connect, copy_sets, fingerprint, mark_look_alikes
+from potstill.data.images import DECODER_VERSION, decode, inspect, read
+from potstill.data.look_alikes import DETAIL, detail, sort_out
 from potstill.data.parallel import chunks, parallel_map
 from potstill.errors import BadInput, UnreadableImage
 from potstill.progress import progress
 from potstill.store import Rows, Store, make_key
 
+White = float | Literal["auto"] | None
+"""A white level for images of more than 8 bits: a value, one found from the images, or none."""
+
+TRAITS = np.dtype([("area", "<i8"), ("bytes", "<i8"), ("encoding", "S8"), ("level", "<f4"), ("picture", "S32")])
+"""What `scan` learns of a file. `level` is NaN for 8 bits, and `picture` is an id that all copies of a photo share."""
+
+_SCANNED = np.dtype([("fingerprint", FINGERPRINT), ("traits", TRAITS), ("detail", DETAIL)])
 _CHUNK = 16
 
 
 @dataclass(frozen=True)
 class Photos:
+    """Readable image files, and how they become pixels."""
+
     paths: Sequence[Path]
     fingerprints: np.ndarray
     pad: bool = False
     """Whether they are made square by padding instead of stretching."""
+    white: float | None = None
+    """The value that becomes 255 in those of more than 8 bits."""
+    scanned_traits: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __add__(self, other: "Photos") -> "Photos":
-        return Photos([*self.paths, *other.paths], np.concatenate([self.fingerprints, other.fingerprints]), self.pad)
+        fingerprints = np.concatenate([self.fingerprints, other.fingerprints])
+        traits = np.concatenate([self.traits, other.traits])
+        return Photos([*self.paths, *other.paths], fingerprints, self.pad, self.white or other.white, traits)
 
     @cached_property
     def ids(self) -> list[str]:
         return self.fingerprints["id"].astype(str).tolist()
 
+    @cached_property
+    def traits(self) -> np.ndarray:
+        """`TRAITS` for each photo. Photos that were not scanned count as 8-bit pictures of their own."""
+        if self.scanned_traits is not None:
+            return self.scanned_traits
+        traits = np.zeros(len(self), TRAITS)
+        traits["level"], traits["picture"] = np.nan, self.fingerprints["id"]
+        return traits
+
+    @property
+    def deep(self) -> np.ndarray:
+        """The rows of those with more than 8 bits."""
+        return np.flatnonzero(~np.isnan(self.traits["level"]))
+
     @property
     def decoding(self) -> tuple[object, ...]:
         """What their pixels depend on besides content and size, for store keys."""
-        return (DECODER_VERSION, "padded") if self.pad else (DECODER_VERSION,)
+        key = (DECODER_VERSION, "padded") if self.pad else (DECODER_VERSION,)
+        return (*key, "white", self.white) if self.white or len(self.deep) else key
 
     def take(self, rows: np.ndarray) -> "Photos":
-        return Photos([self.paths[row] for row in rows], self.fingerprints[rows], self.pad)
+        paths = [self.paths[row] for row in rows]
+        return Photos(paths, self.fingerprints[rows], self.pad, self.white, self.traits[rows])
+
+    def copy_sets(self) -> np.ndarray:
+        """A number for each photo, which its copies share, also among look-alikes."""
+        sets, pictures = copy_sets(self.fingerprints), np.unique(self.traits["picture"], return_inverse=True)[1]
+        return connect(2 * len(self), np.stack([sets, len(self) + pictures], axis=1))[sets]
+
+    def notes(self) -> list[str]:
+        """How those of more than 8 bits are scaled, for the user to read."""
+        return white_notes(self.traits["level"][self.deep], self.white)
 
     def first_pixels(self, count: int, size: int, store: Store) -> np.ndarray:
         """Of at most `count` photos, without decoding the others."""
         return self.take(np.arange(min(len(self), count))).pixels(size, store)[:]
 
     def pixels(self, size: int, store: Store) -> Rows:
-        ids = self.ids
-
-        def decode_chunk(rows: list[int]) -> np.ndarray:
-            return np.stack([decode(_read_unchanged(self.paths[row], ids[row]), size, self.pad) for row in rows])
-
-        def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
-            return parallel_map(decode_chunk, chunks(missing, _CHUNK))
-
-        return store.rows("pixels", make_key(*self.decoding, size), ids, compute, f"Decoding at {size} px")
+        """Each photo as (size, size, 3) uint8, decoded once and then kept in the store."""
+        key, label = make_key(*self.decoding, size), f"Decoding at {size} px"
+        return _stored(self, "pixels", key, lambda content: decode(content, size, self.pad, self.white), label, store)
 
 
-def scan(paths: Sequence[Path], store: Store) -> tuple[Photos, dict[int, str]]:
-    """The readable photos, and the cause for each position whose file is not."""
+def scan(
+    paths: Sequence[Path], store: Store, white: White = "auto", test_rows: Sequence[int] = ()
+) -> tuple[Photos, dict[int, str]]:
+    """The readable photos, and the cause for each position whose file is not.
+
+    Fingerprints of images of more than 8 bits depend on `white`. To compare them with a model's, give the model's.
+    The images at the positions `test_rows` have no say in finding it.
+    """
     problems: dict[int, str] = {}
 
     def identify(rows: list[int]) -> dict[int, str]:
@@ -79,26 +121,88 @@ def scan(paths: Sequence[Path], store: Store) -> tuple[Photos, dict[int, str]]:
             advance(len(found))
     rows = list(ids)
 
-    def try_fingerprint(row: int) -> np.ndarray:
+    def try_describe(row: int) -> np.ndarray:
         try:
-            return fingerprint(_read_unchanged(paths[row], ids[row]), ids[row])
+            return _describe(_read_unchanged(paths[row], ids[row]), ids[row])
         except UnreadableImage:
-            return np.zeros((), FINGERPRINT)
+            return np.zeros((), _SCANNED)
 
     def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
-        return parallel_map(lambda part: np.stack([try_fingerprint(rows[at]) for at in part]), chunks(missing, _CHUNK))
+        return parallel_map(lambda part: np.stack([try_describe(rows[at]) for at in part]), chunks(missing, _CHUNK))
 
-    stored = store.rows("fingerprints", make_key(DECODER_VERSION), list(ids.values()), compute, "Checking images")
-    fingerprints = stored[:] if rows else np.empty(0, FINGERPRINT)
+    stored = store.rows("fingerprints", _scan_key(None), list(ids.values()), compute, "Checking images")
+    scanned = stored[:] if rows else np.empty(0, _SCANNED)
     # A failure is tried again on every run: it gives the cause, and an extra installed since may have cured it.
-    for position in np.flatnonzero(fingerprints["id"] == b""):
+    for position in np.flatnonzero(scanned["fingerprint"]["id"] == b""):
         row = rows[position]
         try:
-            fingerprints[position] = fingerprint(paths[row], ids[row])
+            scanned[position] = _describe(_read_unchanged(paths[row], ids[row]), ids[row])
         except UnreadableImage as error:
             problems[row] = str(error)
-    readable = np.flatnonzero(fingerprints["id"] != b"")
-    return Photos([paths[rows[position]] for position in readable], fingerprints[readable]), problems
+    readable = np.flatnonzero(scanned["fingerprint"]["id"] != b"")
+    scanned = scanned[readable]
+    photos = _photos_of([paths[rows[position]] for position in readable], scanned)
+    deep = photos.take(photos.deep)
+    if white == "auto":
+        voters = deep.take(np.flatnonzero(~np.isin(np.array(rows, int)[readable][photos.deep], test_rows)))
+        white = choose_white(voters.traits["level"][np.unique(voters.fingerprints["id"], return_index=True)[1]])
+    if white is not None and len(deep):
+        scanned[photos.deep] = _described_at(white, deep, store)
+    _find_copies(scanned)
+    return replace(_photos_of(photos.paths, scanned), white=white), problems
+
+
+def _photos_of(paths: Sequence[Path], scanned: np.ndarray) -> Photos:
+    return Photos(paths, scanned["fingerprint"].copy(), scanned_traits=scanned["traits"].copy())
+
+
+def _describe(content: bytes, image_id: str, white: float | None = None) -> np.ndarray:
+    found = inspect(content, FINGERPRINT_SIZE, white)
+    level = np.nan if found.level is None else found.level
+    traits = (found.area, len(content), _content_id(found.encoding.encode())[:8], level, image_id)
+    return np.array((fingerprint(found.pixels, image_id), traits, detail(found.aligned)), _SCANNED)
+
+
+def _described_at(white: float, deep: Photos, store: Store) -> np.ndarray:
+    """Over their number type's whole range, 12-bit images would all be black and look alike."""
+
+    def describe(content: bytes) -> np.ndarray:
+        return _describe(content, _content_id(content), white)
+
+    return _stored(deep, "fingerprints", _scan_key(white), describe, "Scaling images", store)[:]
+
+
+def _scan_key(white: float | None) -> str:
+    return make_key(DECODER_VERSION, _SCANNED.descr, white)
+
+
+def _find_copies(scanned: np.ndarray) -> None:
+    """Fill in each image's `picture`, and mark the look-alikes."""
+    fingerprints, traits = scanned["fingerprint"], scanned["traits"]
+    _, first, file_of = np.unique(fingerprints["id"], return_index=True, return_inverse=True)
+    leaders, look_alike = sort_out(fingerprints[first], scanned["detail"][first], traits["encoding"][first])
+    leaders, rows = first[leaders][file_of], np.flatnonzero(look_alike[file_of])
+    traits["picture"] = fingerprints["id"][leaders]
+    # With one likeness for all its copies, a look-alike can still be singled out from the other pictures later.
+    for part in ("structure", "colour"):
+        fingerprints[part][rows] = fingerprints[part][leaders[rows]]
+    mark_look_alikes(fingerprints, rows)
+
+
+def _stored(photos: Photos, kind: str, key: str, work: Callable[[bytes], np.ndarray], label: str, store: Store) -> Rows:
+    """What `work` makes of each file's content, computed only where the store lacks it."""
+    ids = photos.ids
+
+    def work_on(row: int) -> np.ndarray:
+        try:
+            return work(_read_unchanged(photos.paths[row], ids[row]))
+        except UnreadableImage as error:
+            raise BadInput(f"{photos.paths[row]} can no longer be read ({error}). Run the command again.") from error
+
+    def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
+        return parallel_map(lambda rows: np.stack([work_on(row) for row in rows]), chunks(missing, _CHUNK))
+
+    return store.rows(kind, key, ids, compute, label)
 
 
 def _content_id(content: bytes) -> str:
@@ -107,10 +211,7 @@ def _content_id(content: bytes) -> str:
 
 def _read_unchanged(path: Path, image_id: str) -> bytes:
     """Other bytes must never be stored under this id: every later run would trust them."""
-    try:
-        content = read(path)
-    except UnreadableImage as error:
-        raise BadInput(f"{path} can no longer be read ({error}). Run the command again.") from error
+    content = read(path)
     if _content_id(content) != image_id:
         raise BadInput(f"{path} changed while potstill was working. Run the command again.")
     return content

@@ -14,6 +14,8 @@ TRAIN, VAL, TEST = range(3)
 NOT_GIVEN = LEFT_OUT = -1
 SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
 
+_OUTSIZED_SHARE, _OUTSIZED_FACTOR = 0.05, 5
+
 
 def given_splits(table: Table) -> np.ndarray:
     splits = np.full(len(table.paths), NOT_GIVEN)
@@ -34,13 +36,18 @@ def tie_together(group_names: Sequence[str] | np.ndarray, copies: np.ndarray) ->
 
 
 def assign_splits(
-    group_names: Sequence[str], ties: np.ndarray, given: np.ndarray, val_share: float, test_share: float
+    group_names: Sequence[str],
+    ties: np.ndarray,
+    given: np.ndarray,
+    val_share: float,
+    test_share: float,
+    precedence: Sequence[np.ndarray] = (),
 ) -> np.ndarray:
-    """A split per image, or `LEFT_OUT` for one that leaks into a later split that the user gave."""
-    draws = np.array([_stable_draw(name) for name in group_names])
-    # Tied images follow their highest draw. A new link can then move photos into training, but never out of it,
-    # so next month's test split holds nothing that this month's model learned from.
-    draws = _most_per_tie(draws, ties)
+    """A split per image, or `LEFT_OUT` for one that leaks into a later split that the user gave.
+
+    Tied images follow the group of the one that is highest in `precedence`, whose first array counts most.
+    """
+    draws = _draws(group_names, ties, precedence)
     hashed = np.select([draws < test_share, draws < test_share + val_share], [TEST, VAL], TRAIN)
     latest_given = _most_per_tie(given, ties)
     splits = np.where(latest_given == NOT_GIVEN, hashed, latest_given)
@@ -53,6 +60,21 @@ def assign_splits(
         if not (splits == split).any() and len(set(ties[training])) > 1:
             splits[training & (draws == draws[training].min())] = split
     return splits
+
+
+def _draws(group_names: Sequence[str], ties: np.ndarray, precedence: Sequence[np.ndarray]) -> np.ndarray:
+    """A number from 0 to 1 that tied images share, spread evenly however many are tied."""
+    names, name_of = np.unique(np.array(group_names, object), return_inverse=True)
+    draws = np.array([_stable_draw(name) for name in names])[name_of]
+    # A leader is chosen without regard to its draw: the highest of several would nearly always mean training.
+    lots = np.array([_stable_draw(f"leader {name}") for name in names])[name_of]
+    order = np.lexsort((lots, *reversed(precedence)))
+    leaders = order[_most_per_tie(np.argsort(order), ties)]
+    # A placeholder picture can tie much of the data together, which would swamp a held-out split and starve training.
+    sizes = np.bincount(ties)
+    outsized = sizes > max(_OUTSIZED_SHARE * len(ties), _OUTSIZED_FACTOR * sizes[sizes > 0].mean())
+    joins_groups = _most_per_tie(name_of != name_of[leaders], ties)
+    return np.where(outsized[ties] & joins_groups, 1.0, draws[leaders])
 
 
 def _stable_draw(name: str) -> float:

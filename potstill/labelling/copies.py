@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
 from potstill.data.catalog import Catalog
-from potstill.data.fingerprints import copy_sets
 from potstill.data.labels import label_text
 from potstill.data.splits import NOT_GIVEN, SPLITS
 from potstill.labelling.suspects import Suspect
@@ -22,14 +22,14 @@ def find_copies(catalog: Catalog) -> Iterator[Suspect]:
         label = label_text(own, catalog.targets[own.name][row])
         return Suspect(row, kind, own.name, label, "", 1.0, f"{detail} {catalog.photos.paths[other].name}", other)
 
-    for rows in _sets(copy_sets(catalog.photos.fingerprints)):
+    for rows in _sets(catalog.photos.copy_sets()):
         by_id = defaultdict(list)
         for row in rows:
             by_id[ids[row]].append(row)
         for row in rows:
             if len(twins := by_id[ids[row]]) > 1:
                 yield suspect(row, EXACT, twins, "the same bytes as")
-            if others := [own[0] for image, own in by_id.items() if image != ids[row]]:
+            if others := [files[0] for image, files in islice(by_id.items(), 2) if image != ids[row]]:
                 yield suspect(row, NEAR, others, "the same picture as")
         for at, head in enumerate(catalog.heads):
             targets = catalog.targets[head.name][rows]

@@ -13,7 +13,7 @@ import numpy as np
 from potstill.data.images import ImageSource, decode, find_images
 from potstill.data.parallel import chunks, parallel_map
 from potstill.data.photos import Photos
-from potstill.errors import UnreadableImage
+from potstill.errors import BadInput, UnreadableImage
 from potstill.predictions import Predictions, Scores, applies, decide, join_scores
 from potstill.progress import progress
 from potstill.runtime.ranges import marked
@@ -41,13 +41,17 @@ def expand(inputs: Inputs) -> Iterator[ImageSource]:
 class Predictor:
     """A loaded model. It may be shared between threads."""
 
-    def __init__(self, spec: ModelSpec, runner: Runner) -> None:
-        self.spec, self.runner = spec, runner
+    def __init__(self, spec: ModelSpec, runner: Runner, model_id: str | None = None) -> None:
+        self.spec, self.runner, self.model_id = spec, runner, model_id
         self._score_columns = {head.name: [f"{head.name}.{name}" for name in head.classes] for head in spec.heads}
 
     def columns(self, scores: bool = True) -> list[str]:
         answers = [f"{head.name}{suffix}" for head in self.spec.heads for suffix in ("", "_confidence")]
         return ["path", *answers, "error", *(chain(*self._score_columns.values()) if scores else ())]
+
+    def pixels(self, source: ImageSource) -> np.ndarray:
+        """One image as this model takes it: (size, size, 3) uint8. Raises `UnreadableImage`."""
+        return decode(source, self.spec.input.size, self.spec.input.pad, self.spec.input.white)
 
     def predict(self, inputs: Inputs) -> list[Row]:
         """One row per image, in input order. An unreadable image gets an `error`, and None for everything else."""
@@ -72,10 +76,16 @@ class Predictor:
             yield from rows
 
     def score(self, photos: Photos) -> Predictions:
+        """The scores of photos that were found readable, decoded as this model takes them."""
+
+        def pixels_of(path: Path) -> np.ndarray:
+            try:
+                return self.pixels(path)
+            except UnreadableImage as error:
+                raise BadInput(f"{path} can no longer be read ({error}). Run the command again.") from error
+
         def score_chunk(paths: list[Path]) -> Scores:
-            scores = self.runner.run(
-                np.stack([decode(path, self.spec.input.size, self.spec.input.pad) for path in paths])
-            )
+            scores = self.runner.run(np.stack([pixels_of(path) for path in paths]))
             advance(len(paths))
             return scores
 
@@ -98,7 +108,7 @@ class Predictor:
         with marked("decode"):
             for row, source in zip(rows, sources, strict=True):
                 try:
-                    pixels[len(readable)] = decode(source, size, self.spec.input.pad)
+                    pixels[len(readable)] = self.pixels(source)
                     readable.append(row)
                 except UnreadableImage as error:
                     row["error"] = str(error)

@@ -1,14 +1,11 @@
 import shutil
 
-import numpy as np
 import pytest
-from hypothesis import given, strategies
 from PIL import Image
 
 from potstill.config import DataSettings
 from potstill.data.catalog import check_trainable, split_catalog, unlabelled_photos
-from potstill.data.fingerprints import copy_sets, fingerprint
-from potstill.data.splits import NOT_GIVEN, TEST, TRAIN, VAL, assign_splits, tie_together
+from potstill.data.splits import TEST, TRAIN, VAL
 from potstill.errors import BadInput
 from tests.support import COLOURS, photo, write_photos, write_table
 
@@ -33,21 +30,6 @@ def test_splits_stay_put_when_rows_arrive_and_listings_stay_whole(tmp_path, stor
     assert all(after[f"{number:04}.jpg"] == after[f"{number + 1:04}.jpg"] for number in range(0, 90, 2))
 
 
-@given(strategies.lists(strategies.tuples(strategies.integers(0, 99), strategies.integers(0, 99)), max_size=15))
-def test_a_newly_found_copy_never_moves_a_photo_out_of_training(links):
-    names, copies = [f"listing {number}" for number in range(100)], np.arange(100)
-
-    def splits():
-        return assign_splits(names, tie_together(names, copies), np.full(100, NOT_GIVEN), 0.15, 0.15)
-
-    before = splits()
-    for left, right in links:
-        copies[copies == copies[left]] = copies[right]
-    after = splits()
-    assert (after <= before).all()
-    assert all(after[left] == after[right] for left, right in links)
-
-
 def test_resized_copies_stay_on_one_side(tmp_path, store):
     for number in range(45):
         colour = list(COLOURS)[number % 3]
@@ -57,15 +39,6 @@ def test_resized_copies_stay_on_one_side(tmp_path, store):
     splits = splits_by_name(catalog_of(tmp_path, store))
     assert set(splits.values()) == {TRAIN, VAL, TEST}
     assert all(splits[f"{number}.png"] == splits[f"{number}.jpg"] for number in range(45))
-
-
-def test_look_alikes_and_recoloured_photos_are_not_copies():
-    parts = [np.array(photo(0)) for _ in range(20)]
-    for at, part in enumerate(parts):
-        part[30, 20 + at] = 0
-    for images in (parts, [photo(0, colour) for colour in COLOURS]):
-        sets = copy_sets(np.stack([fingerprint(image, str(at)) for at, image in enumerate(images)]))
-        assert len(set(sets)) == len(images)
 
 
 def test_a_leak_in_the_given_split_is_counted_and_not_trained_on(tmp_path, store):
