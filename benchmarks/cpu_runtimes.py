@@ -11,8 +11,9 @@ import numpy as np
 from common import DATA, publish
 
 import potstill
-from potstill.artifact import SAMPLE_FILE, Artifact
+from potstill.artifact import Artifact
 from potstill.benchmarks.bench import files_per_second
+from potstill.benchmarks.parity import carried_images
 from potstill.benchmarks.timing import latency_trial, quantile_interval, take_turns, throughput_trial
 from potstill.data.images import find_images
 
@@ -25,7 +26,7 @@ def main():
     parser.add_argument("--images", type=Path, default=DATA / "houses/images")
     arguments = parser.parse_args()
     pixels, paths = (
-        Artifact.open(arguments.model).arrays(SAMPLE_FILE, "pixels")[0],
+        carried_images(Artifact.open(arguments.model))[0],
         list(find_images(arguments.images))[::8],
     )
     models = {

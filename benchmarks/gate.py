@@ -17,11 +17,13 @@ from pathlib import Path
 import numpy as np
 from common import DATA, publish
 
-from potstill.artifact import SAMPLE_FILE, Artifact, onnx_file
-from potstill.benchmarks.gate.accuracy import accuracy_checks, limits_by_head
+from potstill.artifact import Artifact, onnx_file
+from potstill.benchmarks.gate.accuracy import Answers, accuracy_checks
 from potstill.benchmarks.gate.checks import verdict
 from potstill.benchmarks.gate.speed import Contender, speed_checks
+from potstill.benchmarks.parity import carried_images
 from potstill.config.policy import Policy, SpeedLimits
+from potstill.data.holdout import Holdout
 from potstill.progress import progress
 from potstill.runtime.onnx_cpu import OnnxCpuRunner
 
@@ -63,7 +65,7 @@ while time.time() < end:
 
 def latency(model):
     artifact = Artifact.open(model)
-    path, pixels = artifact.file(onnx_file("fp32")), artifact.arrays(SAMPLE_FILE, "pixels")[0]
+    path, pixels = artifact.file(onnx_file("fp32")), carried_images(artifact)[0]
 
     def trials(machine):
         for name, kind in (("itself", OnnxCpuRunner), ("20% slower", Slowed)):
@@ -110,7 +112,7 @@ def retrained_students():
 
 def accuracy():
     catalog, baseline, candidates = retrained_students()
-    truth, limits = catalog.targets["scene"] == 1, limits_by_head(Policy(), baseline.heads, True)
+    truth = catalog.targets["scene"] == 1
     random, rows = np.random.default_rng(0), []
     for name, candidate in candidates.items():
         lost = (baseline.decisions("scene") & truth).sum(1) - (candidate.decisions("scene") & truth).sum(1)
@@ -127,9 +129,8 @@ def accuracy():
                 for _ in range(RESAMPLES):
                     drawn = random.choice(len(catalog), images, p=weights)
                     sample = replace(catalog.take(drawn), groups=np.arange(images))
-                    counts[
-                        verdict(accuracy_checks(limits, sample, candidate.take(drawn), baseline.take(drawn), False))
-                    ] += 1
+                    sides = Answers(candidate.take(drawn)), Answers(baseline.take(drawn))
+                    counts[verdict(accuracy_checks(Policy(), Holdout.of(sample), *sides))] += 1
                     advance(1)
             rows.append(
                 [

@@ -20,9 +20,9 @@ from common import per_second, publish
 from usual_serving import fastest, siglip_server
 
 import potstill
-from potstill.artifact import SAMPLE_FILE, Artifact
+from potstill.artifact import Artifact
 from potstill.benchmarks.bench import from_files, model_alone
-from potstill.benchmarks.parity import compare_on_sample
+from potstill.benchmarks.parity import carried_images, compare_on_sample
 from potstill.benchmarks.timing import call_times
 from potstill.data.tables import read_table
 from potstill.errors import CheckFailed, PotstillError
@@ -45,7 +45,7 @@ def train(arguments):
 
 
 def measure_backends(artifact, paths, device):
-    pixels, rows, measured = artifact.arrays(SAMPLE_FILE, "pixels")[0], [], {}
+    pixels, rows, measured = carried_images(artifact)[0], [], {}
     for backend in (name for name, devices in BACKENDS.items() if device in devices):
         for precision in ("fp32", "fp16", *["int8"] * (backend == "tensorrt")):
             try:
@@ -81,7 +81,7 @@ def eager_milliseconds(artifact):
     """The same student in plain FP16 PyTorch, from host pixels to host scores."""
     served = load_served(artifact).cuda()
     backbone, heads = served.classifier.backbone.half(), served.classifier.heads
-    pixels = torch.from_numpy(artifact.arrays(SAMPLE_FILE, "pixels")[0][:1])
+    pixels = torch.from_numpy(carried_images(artifact)[0][:1])
 
     @torch.inference_mode()
     def call():

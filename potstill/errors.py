@@ -11,15 +11,16 @@ class PotstillError(Exception):
 
     exit_code = 2
 
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+        """What the call would have returned, if it got that far."""
+
 
 class CheckFailed(PotstillError):
     """A required parity check failed. `result` is what the call would have returned."""
 
     exit_code = 1
-
-    def __init__(self, message: str, result: Any = None) -> None:
-        super().__init__(message)
-        self.result = result
 
 
 class BadInput(PotstillError):

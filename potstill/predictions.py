@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from potstill.spec import Head, name_key
+from potstill.spec import Head, name_key, spelled_like
 
 Scores = dict[str, np.ndarray]
 """Head name to an (images, classes) array. A model's same-room embedding is one more entry."""
@@ -48,6 +48,20 @@ class Predictions:
 
     def take(self, rows: np.ndarray) -> "Predictions":
         return Predictions([self.ids[row] for row in rows], self.heads, {n: s[rows] for n, s in self.scores.items()})
+
+    def as_served(self) -> "Predictions":
+        """With no answer from a dependent head where the heads above it do not let it apply, as `predict` has it."""
+        answers, scores = {head.name: self.decisions(head.name) for head in self.heads}, dict(self.scores)
+        for head in self.heads:
+            if head.parent:
+                scores[head.name] = np.where(applies(head, self.heads, answers)[:, None], scores[head.name], np.nan)
+        return Predictions(self.ids, self.heads, scores)
+
+    def spelled_like(self, heads: Sequence[Head]) -> "Predictions":
+        """With each head's name spelled as in `heads`, where the two differ only in letter case or spacing."""
+        respelled = spelled_like(self.heads, heads)
+        names = {before.name: after.name for before, after in zip(self.heads, respelled, strict=True)}
+        return Predictions(self.ids, respelled, {names.get(name, name): values for name, values in self.scores.items()})
 
     def matched(self, wanted: Head) -> tuple[np.ndarray, np.ndarray]:
         """Scores and decisions in the class order of `wanted`, by name. A class that the model lacks gets zero."""

@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict
 
@@ -12,6 +12,8 @@ EMBEDDING_NAME = "same_room"
 METADATA_KEY = "potstill.spec"
 
 Precision = Literal["fp32", "fp16", "int8"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+"""From the finest to the coarsest."""
 
 
 def name_key(name: str) -> str:
@@ -71,6 +73,22 @@ class Head(BaseModel):
     def columns(self, names: Iterable[str]) -> list[int]:
         positions = self.positions()
         return [positions[name_key(name)] for name in names]
+
+
+def spelled_like(heads: Sequence[Head], others: Sequence[Head]) -> tuple[Head, ...]:
+    """These heads, with their names spelled as in `others` wherever `name_key` takes the two for one."""
+    spellings = {name_key(head.name): head.name for head in others}
+
+    def respelled(name: str | None) -> str | None:
+        return name and spellings.get(name_key(name), name)
+
+    return tuple(h.model_copy(update={"name": respelled(h.name), "parent": respelled(h.parent)}) for h in heads)
+
+
+def room_type_head(heads: Sequence[Head]) -> Head | None:
+    """The head that tours take room types from by default: the single-label one named `room`, or else the first."""
+    single = [head for head in heads if not head.multi]
+    return next((head for head in single if name_key(head.name) == "room"), single[0] if single else None)
 
 
 class InputSpec(BaseModel):

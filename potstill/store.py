@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import threading
 import time
 import uuid
@@ -42,6 +43,7 @@ KINDS = (
     "onnx",
     "engines",
     "demo",
+    "sources",
     PAID_KIND,
 )
 
@@ -56,6 +58,12 @@ def make_key(*parts: Any) -> str:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def folder_hashes(folder: Path) -> dict[str, str]:
+    """The SHA-256 of each file below a folder, by its path in it. Hidden files are left out."""
+    files = (path for path in sorted(folder.rglob("[!.]*")) if path.is_file())
+    return {path.relative_to(folder).as_posix(): file_sha256(path) for path in files}
 
 
 @contextmanager
@@ -127,6 +135,16 @@ class Store:
         self.rank, self.processes = rank, processes
         self.root = root or Path(os.environ.get("POTSTILL_STORE") or platformdirs.user_cache_dir("potstill"))
 
+    @classmethod
+    def shared_or_temporary(cls) -> "Store":
+        """The user's store, or a temporary one if that cannot be written. For commands that only use a model."""
+        store = cls()
+        try:
+            store._join_users()
+        except OSError:
+            return cls(_temporary_root())
+        return store
+
     def entry(self, kind: str, key: str, build: Callable[[Path], None]) -> Path:
         """The folder for `key`, made by `build` if it is missing or damaged.
 
@@ -141,7 +159,7 @@ class Store:
                 partial = folder.with_name(f"{key}.partial")
                 partial.mkdir(exist_ok=True)
                 build(partial)
-                (partial / ".hashes").write_text(json.dumps(_hashes(partial)))
+                (partial / ".hashes").write_text(json.dumps(folder_hashes(partial)))
                 partial.rename(folder)
         return folder
 
@@ -184,13 +202,6 @@ class Store:
             (folder := self._folder(kind, key)).mkdir(parents=True, exist_ok=True)
             _write_shards(folder, list(rows), [np.stack(list(rows.values()))], lambda _: None)
 
-    def note(self, fact: str) -> None:
-        (self.root / "notes").mkdir(parents=True, exist_ok=True)
-        (self.root / "notes" / fact).touch()
-
-    def is_noted(self, fact: str) -> bool:
-        return (self.root / "notes" / fact).exists()
-
     @contextmanager
     def alone(self) -> Iterator[bool]:
         """Yield whether no other process uses the store. None can start to meanwhile."""
@@ -209,12 +220,22 @@ class Store:
     def _folder(self, kind: str, key: str) -> Path:
         """Marked as used now, for pruning."""
         assert kind in KINDS
-        if self.root not in _ANNOUNCED:
-            with locked(self.root / "users"):
-                _announce(self.root)
+        self._join_users()
         with suppress(OSError):
             os.utime(self.root / kind / key)
         return self.root / kind / key
+
+    def _join_users(self) -> None:
+        if self.root not in _ANNOUNCED:
+            with locked(self.root / "users"):
+                _announce(self.root)
+
+
+@cache
+def _temporary_root() -> Path:
+    root = Path(tempfile.mkdtemp(prefix="potstill-"))
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    return root
 
 
 def _announce(root: Path) -> Any:
@@ -223,20 +244,16 @@ def _announce(root: Path) -> Any:
 
     if root not in _ANNOUNCED:
         path = root / "users" / f"{uuid.uuid4().hex}.lock"
-        _ANNOUNCED[root] = FileLock(path, thread_local=False)
-        _ANNOUNCED[root].acquire()
+        lock = FileLock(path, thread_local=False)
+        lock.acquire()
+        _ANNOUNCED[root] = lock
         atexit.register(path.unlink, missing_ok=True)
     return _ANNOUNCED[root]
 
 
-def _hashes(folder: Path) -> dict[str, str]:
-    files = (path for path in sorted(folder.rglob("[!.]*")) if path.is_file())
-    return {path.relative_to(folder).as_posix(): file_sha256(path) for path in files}
-
-
 def _is_intact(folder: Path) -> bool:
     try:
-        return bool(json.loads((folder / ".hashes").read_text()) == _hashes(folder))
+        return bool(json.loads((folder / ".hashes").read_text()) == folder_hashes(folder))
     except (OSError, ValueError):
         return False
 

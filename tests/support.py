@@ -132,7 +132,7 @@ def rewrite_onnx(model_folder, change, variant="fp32"):
 
 def scramble_heads(model):
     for weight in model.graph.initializer:
-        if weight.name.endswith(("heads.layers.0.weight", "heads.layers.0.bias")):
+        if "heads.layers.0." in weight.name:
             weight.CopyFrom(
                 onnx.numpy_helper.from_array(np.roll(onnx.numpy_helper.to_array(weight), 1, 0), weight.name)
             )

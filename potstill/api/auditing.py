@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from potstill.api import PathLike
-from potstill.api.recipes import default_folder, likely_recipe, recipe_options, training_recipe
+from potstill.api.recipes import likely_recipe, recipe_options, training_recipe
 from potstill.config.resolve import Overrides
 from potstill.data.catalog import check_classes, read_catalog
 from potstill.pipeline.folder import RunFolder
@@ -31,8 +31,9 @@ def audit(
     `data` may be a recipe, whose teachers then judge. `options` are the data keys that `run` takes.
     """
     source, options = Path(data), recipe_options(options, device)
-    folder, store = RunFolder(Path(out) if out else default_folder(source, "-audit")), Store()
-    folder.check([SUSPECTS, PAGE])
+    folder, store = RunFolder.choose(out, "audit", source), Store()
+    for name in (SUSPECTS, PAGE):
+        folder.output(name).check()
     recipe = likely_recipe(source, preset, options, overrides)
     settings = recipe.data.model_copy(update={"skip_missing": True})
     catalog, _, unreadable = read_catalog(settings, store, rules=recipe.heads, pad=settings.pad)
@@ -57,7 +58,7 @@ def audit(
     rows.sort(key=lambda row: (list(KINDS).index(row["kind"]), -row["score"], min(row["path"], row["related"])))
     result = {"out": str(folder.path), "images": len(catalog) + len(unreadable), "notes": catalog.notes}
     result |= {"counts": dict(Counter(row["kind"] for row in rows)), "suspects": rows}
-    with folder.claimed():
-        write_csv(folder.path / SUSPECTS, COLUMNS, rows)
-        write_audit(folder.path / PAGE, result)
+    with folder.claimed(), folder.output(SUSPECTS).replacing() as table, folder.output(PAGE).replacing() as page:
+        write_csv(table, COLUMNS, rows)
+        write_audit(page, result)
     return result

@@ -1,7 +1,7 @@
 """`potstill.evaluate`."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,17 @@ from potstill.artifact import SEEN_FILE, Artifact
 from potstill.config import DataSettings
 from potstill.config.files import validate
 from potstill.config.resolve import given
-from potstill.data.catalog import Catalog, unseen_catalog
+from potstill.data.catalog import Catalog
+from potstill.data.holdout import Holdout, read_holdout
+from potstill.data.rooms import NO_ROOM
 from potstill.data.tables import read_table
 from potstill.errors import BadInput
 from potstill.evaluation.metrics import Outcomes
+from potstill.outputs import Output
 from potstill.pipeline.backends import Request, open_runner
 from potstill.progress import say
 from potstill.runtime.predictor import Predictor
-from potstill.spec import Head, name_key
+from potstill.spec import Head, name_key, spelled_like
 from potstill.store import Store
 from potstill.touring.scoring import tour_error
 
@@ -41,9 +44,13 @@ def evaluate(
     """
     if report and Path(report).suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"--report {report} is not an HTML file. End it with .html.")
+    page = Output(Path(report), "evaluate", "--report") if report else None
+    if page:
+        page.check()
     artifact = Artifact.open(Path(model))
     runner = open_runner(artifact, Request(backend, precision, device, threads).resolve(artifact))
-    catalog, left_out = judging_catalog([artifact], data, options)
+    holdout = holdout_for(artifact, None, data, options)
+    catalog = holdout.judged
     started = time.perf_counter()
     predictions = Predictor(artifact.manifest.spec, runner).score(catalog.photos)
     serving = {"setup": str(runner.setup), "files_per_second": len(catalog) / (time.perf_counter() - started)}
@@ -53,21 +60,24 @@ def evaluate(
         for h in artifact.manifest.spec.heads
         if h.name not in outcomes
     ]
+    if artifact.manifest.spec.same_room is None and (catalog.rooms != NO_ROOM).any():
+        notes.append("The model has no same-room embedding, so it makes no tours and has no tour error.")
     for note in notes:
         say(note)
     result = {
         "model": str(artifact.folder),
+        "model_id": artifact.id,
         "setup": vars(runner.setup),
-        "images": len(catalog),
-        "left_out_as_seen": left_out,
+        **holdout.counts(),
         "notes": catalog.notes + notes,
         "heads": {name: head.details() for name, head in outcomes.items()},
         "tour": tour_error(artifact.manifest.spec, predictions, catalog),
     }
-    if report:
+    if page:
         from potstill.report.findings import write_evaluation
 
-        write_evaluation(Path(report), artifact.manifest, result | {"serving": serving}, catalog, predictions)
+        with page.replacing() as partial:
+            write_evaluation(partial, artifact.manifest, result | {"serving": serving}, catalog, predictions)
     return result
 
 
@@ -82,30 +92,45 @@ def data_settings(artifact: Artifact, data: PathLike, options: Mapping[str, Any]
     return settings
 
 
-def judging_catalog(artifacts: Sequence[Artifact], data: PathLike, options: Mapping[str, Any]) -> tuple[Catalog, int]:
-    """Images that none of the models has seen, labelled for the first model's heads, and how many were left out."""
-    seen = np.concatenate([np.load(artifact.file(SEEN_FILE)) for artifact in artifacts])
-    heads = _with_all_classes([artifact.manifest.spec.heads for artifact in artifacts])
-    catalog, left_out = unseen_catalog(data_settings(artifacts[0], data, options), Store(), heads, seen)
-    for own, read in ((own, read) for own in heads for read in catalog.heads if own.name == read.name):
-        strangers = (catalog.targets[own.name][:, len(own.classes) :] == 1).any(axis=1).sum()
-        if strangers:
-            names = ", ".join(read.classes[len(own.classes) :][:10])
-            catalog.notes.append(
-                f"{strangers} images have a class that {own.name!r} lacks, and count as errors: {names}"
-            )
-    say(f"{len(catalog):,} images; {left_out:,} left out as seen in training or tuning.")
-    for note in catalog.notes:
+def holdout_for(
+    model: Artifact,
+    baseline: Artifact | None,
+    data: PathLike,
+    options: Mapping[str, Any],
+    doubted_rules: Collection[str] = (),
+) -> Holdout:
+    """The images that neither model has seen, labelled for the heads of `model`."""
+    artifacts, heads = [model], model.manifest.spec.heads
+    if baseline:
+        artifacts.append(baseline)
+        heads = _with_baseline(heads, spelled_like(baseline.manifest.spec.heads, heads))
+    settings = [data_settings(artifact, data, options) for artifact in artifacts]
+    # A model that was trained without groups must not get the other's listings counted as independent or unseen.
+    more_groups = [other.group for other in settings if other.group and other.group != settings[0].group]
+    seen = [np.load(artifact.file(SEEN_FILE)) for artifact in artifacts]
+    holdout = read_holdout(settings[0], Store.shared_or_temporary(), heads, seen, more_groups, doubted_rules)
+    for head in heads:
+        _note_unknown_classes(head, holdout.judged)
+    say(f"{holdout}.")
+    for note in holdout.judged.notes:
         say(f"  {note}")
-    return catalog, left_out
+    return holdout
 
 
-def _with_all_classes(models: Sequence[Sequence[Head]]) -> list[Head]:
-    heads = []
-    for head in models[0]:
-        theirs = (
-            name for others in models[1:] for other in others if other.name == head.name for name in other.classes
-        )
-        more = [name for name in theirs if name_key(name) not in head.positions()]
-        heads.append(head.model_copy(update={"classes": (*head.classes, *more)}))
-    return heads
+def _with_baseline(heads: Sequence[Head], baseline_heads: Sequence[Head]) -> tuple[Head, ...]:
+    """The heads with both models' classes. The baseline's rules pick the rows, so that a lost answer is a loss."""
+    before, merged = {head.name: head for head in baseline_heads}, []
+    for head in heads:
+        if earlier := before.get(head.name):
+            known = head.positions()
+            classes = (*head.classes, *(name for name in earlier.classes if name_key(name) not in known))
+            head = head.model_copy(update={"classes": classes, "parent": earlier.parent, "when": earlier.when})
+        merged.append(head)
+    return tuple(merged)
+
+
+def _note_unknown_classes(head: Head, catalog: Catalog) -> None:
+    for as_read in catalog.with_heads([head.name]).heads:
+        if images := (catalog.targets[head.name][:, len(head.classes) :] == 1).any(axis=1).sum():
+            names = ", ".join(as_read.classes[len(head.classes) :][:10])
+            catalog.notes.append(f"{images} images have a class that {head.name!r} lacks, and count as errors: {names}")

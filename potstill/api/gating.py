@@ -1,7 +1,7 @@
 """`potstill.gate`."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +9,62 @@ import numpy as np
 
 from potstill import machine
 from potstill.api import PathLike
-from potstill.api.evaluating import judging_catalog
-from potstill.artifact import WEIGHTS_FILE, Artifact
-from potstill.benchmarks.gate.accuracy import accuracy_checks, has_floors, limits_by_head
-from potstill.benchmarks.gate.checks import Check, held, verdict
+from potstill.api.evaluating import holdout_for
+from potstill.artifact import WEIGHTS_FILE, Artifact, onnx_file
+from potstill.benchmarks.gate.accuracy import Answers, accuracy_checks
+from potstill.benchmarks.gate.changes import changed_images, changed_share_check, export_changes_check
+from potstill.benchmarks.gate.checks import Check, pass_if, verdict
 from potstill.benchmarks.gate.drift import drift_checks
+from potstill.benchmarks.gate.limits import has_floors, limits_by_head
 from potstill.benchmarks.gate.speed import Contender, speed_checks
-from potstill.benchmarks.parity import changed_decisions
+from potstill.benchmarks.parity import images_to_rule_out
 from potstill.config.files import read_yaml, validate
-from potstill.config.policy import Policy, TourLimits
+from potstill.config.policy import DEFAULT_MAX_DROP, Policy, TourLimits
 from potstill.data.catalog import Catalog
-from potstill.data.images import decode
+from potstill.data.holdout import Holdout
 from potstill.errors import BadInput
 from potstill.pipeline.backends import Request, open_runner, processor
 from potstill.predictions import Predictions
 from potstill.progress import say
 from potstill.runtime.predictor import Predictor
-from potstill.runtime.runner import Setup
+from potstill.runtime.runner import Runner, Setup
+from potstill.spec import PRECISIONS, name_key
 from potstill.touring.scoring import tour_error
 
 _IMAGES_TIMED = 32
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The candidate or the baseline, running as it would serve, with its answers."""
+
+    artifact: Artifact
+    timed: Contender
+    predictions: Predictions
+    """For the judged images."""
+    answers: Answers
+    """With its heads spelled as the candidate's are."""
+
+    @classmethod
+    def score(cls, artifact: Artifact, runner: Runner, holdout: Holdout) -> "_Side":
+        predictor, heads = Predictor(artifact.manifest.spec, runner), holdout.judged.heads
+        pixels = np.stack([predictor.pixels(path) for path in holdout.judged.photos.paths[:_IMAGES_TIMED]])
+        judged = predictor.score(holdout.judged.photos)
+        seen = predictor.score(holdout.seen.photos).spelled_like(heads) if len(holdout.seen) else None
+        return cls(artifact, Contender(runner, pixels), judged, Answers(judged.spelled_like(heads), seen))
+
+    @property
+    def setup(self) -> Setup:
+        return self.timed.runner.setup
+
+    @property
+    def weights(self) -> object:
+        """Equal for all exports of one model."""
+        return self.artifact.manifest.files[WEIGHTS_FILE], self.artifact.manifest.spec
+
+    @property
+    def served_file(self) -> object:
+        return self.setup, self.artifact.manifest.files.get(onnx_file(self.setup.variant))
 
 
 def gate(
@@ -39,112 +75,135 @@ def gate(
     policy: PathLike | Mapping[str, Any] | None = None,
     backend: str | None = None,
     precision: str | None = None,
+    baseline_precision: str | None = None,
     device: str | None = None,
     threads: int | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Judge a model against a policy, a baseline, or both. The result's `verdict` is pass, fail or undecided."""
-    if policy is None or isinstance(policy, Mapping):
-        rules = validate(Policy, policy or {}, "policy")
-    else:
-        rules = validate(Policy, read_yaml(Path(policy)), str(policy))
-    artifacts = {"model": Artifact.open(Path(model))} | (
-        {"baseline": Artifact.open(Path(baseline))} if baseline else {}
-    )
-    limits = limits_by_head(rules, artifacts["model"].manifest.spec.heads, baseline is not None)
-    if not baseline:
-        _require_absolute_limits(rules, any(map(has_floors, limits.values())))
-    setup = _pinned_setup(Request(backend, precision, device, threads), list(artifacts.values()))
-    say(f"Using {setup}")
-    runners = {role: open_runner(artifact, setup) for role, artifact in artifacts.items()}
-    catalog, left_out = judging_catalog(list(artifacts.values()), data, options)
+    """Judge a model against a policy, a baseline, or both. The result's `verdict` is pass, fail or undecided.
 
-    predictions, contenders = {}, {}
-    drift: list[Check] = []
-    for role, artifact in artifacts.items():
-        spec = artifact.manifest.spec
-        predictions[role] = Predictor(spec, runners[role]).score(catalog.photos)
-        pixels = np.stack(
-            [decode(path, spec.input.size, spec.input.pad) for path in catalog.photos.paths[:_IMAGES_TIMED]]
+    Each model runs as it would serve, unless a precision is given. `options` are the data keys that `run` takes.
+    """
+    rules = _read_policy(policy)
+    artifact, baseline_artifact = Artifact.open(Path(model)), Artifact.open(Path(baseline)) if baseline else None
+    limits = limits_by_head(rules, artifact.manifest.spec.heads, baseline is not None)
+    if baseline_artifact is None:
+        _require_absolute_limits(rules, any(map(has_floors, limits.values())), baseline_precision)
+    request = Request(backend, precision, device, threads)
+    runner, baseline_runner = _open("model", artifact, request), None
+    if baseline_artifact:
+        baseline_precision = baseline_precision or _baseline_precision(
+            artifact, baseline_artifact, runner.setup, request
         )
-        contenders[role] = Contender(runners[role], pixels)
-        slowdown = rules.speed.max_slowdown if role == "baseline" else None
-        drift += drift_checks(role, artifact, predictions[role], contenders[role], processor(setup), slowdown)
-    new, old = predictions["model"], predictions.get("baseline")
-    identities = {(a.manifest.files[WEIGHTS_FILE], a.manifest.spec) for a in artifacts.values()}
-    same_weights = old is not None and len(identities) == 1
-    checks = accuracy_checks(limits, catalog, new, old, same_weights)
-    changed = _changed_images(catalog, old, new) if old else []
-    if old and (same_weights or rules.max_changed is not None):
-        parity = artifacts["model"].parity_limits(setup.precision)
-        most = parity.max_changed if rules.max_changed is None else rules.max_changed
-        share = len({image["row"] for image in changed}) / len(catalog)
-        share = float(changed_decisions(old, new, parity.tie_margin)[1].mean()) if same_weights else share
-        checks.append(Check("changed decisions", held(share <= most), f"{share:.2%}; {most:.2%} allowed", share, most))
-    checks += _tour_checks(rules.tour, artifacts, predictions, catalog)
-    checks += [*drift, *speed_checks(rules.speed, contenders["model"], contenders.get("baseline"))]
+        baseline_runner = _open("baseline", baseline_artifact, replace(request, precision=baseline_precision))
+
+    baseline_heads = (
+        {name_key(head.name) for head in baseline_artifact.manifest.spec.heads} if baseline_artifact else ()
+    )
+    doubted_rules = [name for name in limits if not limits[name].trust_rule and name_key(name) not in baseline_heads]
+    holdout = holdout_for(artifact, baseline_artifact, data, options, doubted_rules)
+    new = _Side.score(artifact, runner, holdout)
+    old = _Side.score(baseline_artifact, baseline_runner, holdout) if baseline_artifact and baseline_runner else None
+
+    changed = changed_images(holdout.judged, old.answers.judged, new.answers.judged) if old else []
+    checks = [
+        *accuracy_checks(
+            rules, holdout, new.answers, old.answers if old else None, exact=_drop_is_exact(new, old, holdout)
+        ),
+        *_change_checks(rules, new, old, changed),
+        *_tour_checks(rules.tour, new, old, holdout.judged),
+        *_drift_checks(rules, new, old),
+        *speed_checks(rules.speed, new.timed, old.timed if old else None),
+    ]
     return {
         "verdict": verdict(checks),
-        "model": str(artifacts["model"].folder),
-        "baseline": str(artifacts["baseline"].folder) if baseline else None,
-        "setup": vars(setup),
-        "images": len(catalog),
-        "left_out_as_seen": left_out,
-        "notes": catalog.notes,
+        "model": str(artifact.folder),
+        "model_id": artifact.id,
+        "setup": vars(new.setup),
+        "baseline": old and str(old.artifact.folder),
+        "baseline_id": old and old.artifact.id,
+        "baseline_setup": old and vars(old.setup),
+        **holdout.counts(),
+        "notes": holdout.judged.notes,
         "checks": [vars(check) for check in checks],
         "changed_images": changed,
         "machine": machine.describe(),
     }
 
 
-def _tour_checks(
-    limits: TourLimits, artifacts: Mapping[str, Artifact], predictions: Mapping[str, Predictions], catalog: Catalog
-) -> Iterator[Check]:
-    def error(role: str) -> float | None:
-        found = tour_error(artifacts[role].manifest.spec, predictions[role], catalog)
-        return found["value"] if found else None
-
-    for name, limit, rise in (("tour error", limits.max_error, False), ("tour error rise", limits.max_rise, True)):
-        if limit is not None and (value := error("model")) is None:
-            yield Check(name, "undecided", "the data says of no photo which room it shows; add --rooms COLUMN")
-        elif limit is not None and value is not None:
-            value -= (error("baseline") or 0) if rise else 0
-            yield Check(name, held(value <= limit), f"{value:.1%} of photos; {limit:.1%} allowed", value, limit)
+def _read_policy(policy: PathLike | Mapping[str, Any] | None) -> Policy:
+    if policy is None or isinstance(policy, Mapping):
+        return validate(Policy, policy or {}, "policy")
+    return validate(Policy, read_yaml(Path(policy)), str(policy))
 
 
-def _require_absolute_limits(rules: Policy, has_accuracy_floors: bool) -> None:
+def _require_absolute_limits(rules: Policy, has_accuracy_floors: bool, baseline_precision: str | None) -> None:
     speed = rules.speed
     slowdown = speed.max_slowdown if "max_slowdown" in speed.model_fields_set else None
-    if (rules.max_changed, slowdown, rules.tour.max_rise) != (None,) * 3:
+    if baseline_precision:
+        raise BadInput("--baseline-precision needs a model to compare with. Add --baseline.")
+    if any(limit is not None for limit in (rules.max_changed, slowdown, rules.tour.max_rise)):
         raise BadInput(
             "The policy's max_changed, max_slowdown and max_rise need a model to compare with. Add --baseline."
         )
-    if not (
-        has_accuracy_floors or speed.max_latency_ms or speed.min_images_per_second or rules.tour.max_error is not None
-    ):
+    has_speed_limits = speed.max_latency_ms or speed.min_images_per_second
+    if not (has_accuracy_floors or has_speed_limits or rules.tour.max_error is not None):
         raise BadInput("There is nothing to hold the model to. Add --baseline MODEL, or --policy FILE with limits.")
 
 
-def _pinned_setup(request: Request, artifacts: list[Artifact]) -> Setup:
-    """What the models would serve with by default, or FP32 where their defaults differ."""
-    setups = {request.resolve(artifact) for artifact in artifacts}
-    if len(setups) == 1:
-        return setups.pop()
-    setup = setups.pop()
-    has_fp16 = all("fp16" in a.manifest.variants and a.manifest.variants["fp16"].passed for a in artifacts)
-    return replace(setup, precision="fp16" if setup.device != "cpu" and has_fp16 else "fp32")
+def _open(role: str, artifact: Artifact, request: Request) -> Runner:
+    setup = request.resolve(artifact)
+    say(f"The {role} {artifact.id} runs with {setup}")
+    return open_runner(artifact, setup)
 
 
-def _changed_images(catalog: Catalog, old: Predictions, new: Predictions) -> list[dict[str, Any]]:
-    changed = []
-    for head in catalog.heads:
-        if head.name not in old.scores:
-            continue
-        before, after, truth = old.matched(head)[1], new.matched(head)[1], catalog.targets[head.name] == 1
-        for row in np.flatnonzero((before != after).any(axis=1)).tolist():
-            labels = {
-                key: "|".join(head.classes[at] for at in np.flatnonzero(values[row]))
-                for key, values in (("label", truth), ("baseline", before), ("model", after))
-            }
-            changed.append({"row": row, "path": str(catalog.photos.paths[row]), "head": head.name} | labels)
-    return changed
+def _baseline_precision(model: Artifact, baseline: Artifact, setup: Setup, request: Request) -> str | None:
+    """The precision that was asked for if the baseline has it, or None for the one that it serves with."""
+    if model.folder.samefile(baseline.folder):
+        return "fp32"  # A file that is compared with itself could not fail.
+    variant = baseline.manifest.variants.get(setup.variant)
+    return request.precision if setup.backend == "torch" or (variant and variant.passed) else None
+
+
+def _drop_is_exact(new: _Side, old: _Side | None, holdout: Holdout) -> bool:
+    """Two files of the same weights can still differ, and a few images without a difference would not show it."""
+    if old is None or new.weights != old.weights:
+        return False
+    return new.served_file == old.served_file or len(holdout.judged) >= images_to_rule_out(DEFAULT_MAX_DROP)
+
+
+def _change_checks(rules: Policy, new: _Side, old: _Side | None, changed: list[dict[str, Any]]) -> Iterator[Check]:
+    if old and new.weights == old.weights:
+        coarser = max(new.setup.precision, old.setup.precision, key=PRECISIONS.index)
+        parity = old.artifact.parity_limits(coarser)
+        most = parity.max_changed if rules.max_changed is None else rules.max_changed
+        yield export_changes_check(old.predictions, new.predictions, parity.tie_margin, most)
+    elif old and rules.max_changed is not None:
+        yield changed_share_check(changed, len(new.predictions.ids), rules.max_changed)
+
+
+def _tour_checks(limits: TourLimits, new: _Side, old: _Side | None, catalog: Catalog) -> Iterator[Check]:
+    def check(name: str, limit: float, sides: list[_Side]) -> Check:
+        """On the first side's error, less the second's if there is one."""
+        if any(side.artifact.manifest.spec.same_room is None for side in sides):
+            return Check(name, "undecided", "a model without a same-room embedding makes no tours")
+        errors = [
+            found["value"] for s in sides if (found := tour_error(s.artifact.manifest.spec, s.predictions, catalog))
+        ]
+        if not errors:
+            return Check(name, "undecided", "the data says of no photo which room it shows; add --rooms COLUMN")
+        value = errors[0] - sum(errors[1:])
+        return Check(name, pass_if(value <= limit), f"{value:.1%} of photos; {limit:.1%} allowed", value, limit)
+
+    if limits.max_error is not None:
+        yield check("tour error", limits.max_error, [new])
+    if limits.max_rise is not None and old:
+        yield check("tour error rise", limits.max_rise, [new, old])
+
+
+def _drift_checks(rules: Policy, new: _Side, old: _Side | None) -> Iterator[Check]:
+    for role, side, max_slowdown in (("model", new, None), ("baseline", old, rules.speed.max_slowdown)):
+        if side:
+            # The baseline's limits hold for both, so that a candidate cannot bring looser ones.
+            limits, chip = (old or new).artifact.parity_limits(side.setup.precision), processor(side.setup)
+            yield from drift_checks(role, side.artifact, side.predictions, side.timed, chip, limits, max_slowdown)

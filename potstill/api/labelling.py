@@ -16,10 +16,11 @@ from potstill.data.fingerprints import copy_sets
 from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, NOT_LABELLED
 from potstill.data.photos import Photos
 from potstill.errors import BadInput, suggest
+from potstill.outputs import Output
 from potstill.progress import say
 from potstill.runtime.writing import write_csv
 from potstill.spec import Head, name_key
-from potstill.store import Store, file_sha256
+from potstill.store import Store
 
 _REVIEW_SHARE, _LEAST_TO_REVIEW = 0.05, 10
 
@@ -50,9 +51,8 @@ def label(
         raise BadInput("--url and --model need each other. Give both, or neither to label on this machine.")
     if table.suffix.lower() != ".csv":
         raise BadInput(f"--out {table} has no known format. End it with .csv.")
-    # People correct such tables by hand, and that work must never be lost.
-    if table.exists() and not store.is_noted(file_sha256(table)):
-        raise BadInput(f"{table} exists, and is not as `potstill label` left it. Move it, or give --out another file.")
+    output = Output(table, "label")
+    output.check()
     notes: list[str] = []
     photos = folder_photos([folder], store, notes)
     if url and model:
@@ -75,8 +75,8 @@ def label(
         }
         for row, (path, answer, confidence) in enumerate(zip(photos.paths, answers, confidences, strict=True))
     ]
-    write_csv(table, list(rows[0]), rows)
-    store.note(file_sha256(table))
+    with output.replacing() as partial:
+        write_csv(partial, list(rows[0]), rows)
     for note in notes:
         say(f"  {note}")
     return {"out": str(table), "rows": rows, "review": [rows[row] for row in rank], "notes": notes}

@@ -4,12 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from potstill.api import PathLike
-from potstill.artifact import Artifact
+from potstill.artifact import Artifact, short_id
 from potstill.errors import BadInput
 from potstill.pipeline.backends import Request, open_file, open_runner
 from potstill.runtime.predictor import Predictor
 from potstill.runtime.runner import Setup
 from potstill.runtime.signature import inspect_file
+from potstill.store import file_sha256
 
 
 def load(
@@ -24,7 +25,7 @@ def load(
     path, request = Path(model), Request(backend, precision, device, threads)
     if not is_lone_file(path):
         artifact = Artifact.open(path)
-        return Predictor(artifact.manifest.spec, open_runner(artifact, request.resolve(artifact)))
+        return Predictor(artifact.manifest.spec, open_runner(artifact, request.resolve(artifact)), artifact.id)
     signature, spec, own_precision = inspect_file(path)
     if spec is None:
         raise BadInput(
@@ -33,7 +34,7 @@ def load(
     setup = lone_file_setup(path, replace(request, backend=backend or "onnxruntime"), own_precision)
     if setup.backend != "onnxruntime":
         raise BadInput(f"A lone file has no images to check {setup.backend} with. Give the model's folder.")
-    return Predictor(spec, open_file(path, setup, signature))
+    return Predictor(spec, open_file(path, setup, signature), short_id(file_sha256(path)))
 
 
 def is_lone_file(path: Path) -> bool:
@@ -41,6 +42,6 @@ def is_lone_file(path: Path) -> bool:
 
 
 def lone_file_setup(path: Path, request: Request, own_precision: str) -> Setup:
-    if request.precision not in (None, own_precision):
+    if request.precision and request.precision.lower() != own_precision:
         raise BadInput(f"{path} is {own_precision}, not {request.precision}. Leave out --precision.")
     return replace(request, precision=own_precision).resolve(None)

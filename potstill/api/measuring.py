@@ -12,13 +12,15 @@ import numpy as np
 from potstill import machine
 from potstill.api import PathLike
 from potstill.api.loading import is_lone_file, lone_file_setup
-from potstill.artifact import SAMPLE_FILE, Artifact, onnx_file
+from potstill.artifact import Artifact, onnx_file
 from potstill.benchmarks.bench import cost_per_million, from_files, model_alone, watching_memory
 from potstill.benchmarks.flops import PEAK_PRODUCTS, read_nodes, write_peak_model
+from potstill.benchmarks.parity import carried_images
 from potstill.benchmarks.profiling import Event, profile_model, profile_steps
 from potstill.benchmarks.timing import call_times, filled
 from potstill.data.images import find_images
 from potstill.errors import BadInput
+from potstill.outputs import Output
 from potstill.pipeline.backends import MAX_BATCH, Request, model_file, open_file, open_module, open_runner
 from potstill.progress import progress, say
 from potstill.runtime.predictor import Predictor
@@ -69,8 +71,8 @@ class _Subject:
         return self.artifact.file(onnx_file("fp32")) if setup.backend == "torch" else model_file(self.artifact, setup)
 
     def pixels(self) -> np.ndarray:
-        if self.artifact and self.artifact.has(SAMPLE_FILE):
-            return self.artifact.arrays(SAMPLE_FILE, "pixels")[0]
+        if self.artifact and (carried := carried_images(self.artifact)):
+            return carried[0]
         port = self.signature.input
         return (np.random.default_rng(0).random((8, *port.shape)) * (255 if port.dtype == np.uint8 else 1)).astype(
             port.dtype
@@ -150,6 +152,9 @@ def profile(
     threads: int | None = None,
 ) -> dict[str, Any]:
     """Time each pipeline step, layer and kernel. `out` gets `profile.json`, and `trace.json` for Perfetto."""
+    files = [Output(Path(out) / name, "profile") for name in ("profile.json", "trace.json")] if out else []
+    for file in files:
+        file.check()
     subjects = {"model": _Subject.open(model)} | ({"baseline": _Subject.open(baseline)} if baseline else {})
     result: dict[str, Any] = {"baseline": None, "machine": machine.describe()}
     events: list[Event] = []
@@ -173,10 +178,9 @@ def profile(
         } | found
         title = {"ph": "M", "name": "process_name", "args": {"name": f"{role}: {subject.path}"}}
         events += [event | {"pid": number} for event in (title, *step_events, *kernel_events)]
-    if out:
-        Path(out).mkdir(parents=True, exist_ok=True)
-        (Path(out) / "profile.json").write_text(json.dumps(result, indent=1))
-        (Path(out) / "trace.json").write_text(json.dumps({"traceEvents": events}))
+    if files:
+        files[0].write_text(json.dumps(result, indent=1))
+        files[1].write_text(json.dumps({"traceEvents": events}))
         say(f"Wrote profile.json and trace.json to {out}")
     return result
 

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from potstill.config import Recipe
-from potstill.config.resolve import Overrides, is_recipe, resolve_recipe
+from potstill.config.resolve import Overrides, resolve_recipe
 from potstill.errors import require_extra
 from potstill.machine import gpus
-from potstill.pipeline.folder import RECIPE
 
 
 def recipe_options(data: Mapping[str, Any], device: str | None) -> dict[str, Any]:
@@ -30,9 +29,3 @@ def training_recipe(source: Path, preset: str | None, options: Mapping[str, Any]
     if choose_device(recipe.device).type == "cpu":
         return resolve_recipe(source, preset, "fast", options, overrides)
     return recipe
-
-
-def default_folder(source: Path, suffix: str = "") -> Path:
-    if is_recipe(source) and source.name != RECIPE:
-        return Path("runs", source.stem + suffix)
-    return Path("runs", (source if source.is_dir() else source.parent).resolve().name + suffix)

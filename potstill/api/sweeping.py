@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from potstill.api import PathLike
-from potstill.api.recipes import default_folder, likely_recipe, recipe_options, training_recipe
+from potstill.api.recipes import likely_recipe, recipe_options, training_recipe
 from potstill.config import Recipe
 from potstill.config.resolve import Overrides, as_mapping
 from potstill.errors import BadInput, require_extra
+from potstill.outputs import Output
 from potstill.pipeline.folder import BEST, JOURNAL, TRIALS, RunFolder
 from potstill.store import Store
 
@@ -28,8 +29,13 @@ def sweep(
             f"{source} names nothing to search. Add, for example:\n"
             "sweep:\n  search:\n    student.learning_rate: {low: 1e-5, high: 1e-3, log: true}"
         )
-    folder = RunFolder(Path(out) if out else default_folder(source, "-sweep"))
-    folder.check([BEST, JOURNAL, TRIALS])
+    folder = RunFolder.choose(out, "sweep", source)
+    for output in (
+        folder.output(BEST),
+        folder.output(TRIALS),
+        Output(folder.path / JOURNAL, "sweep", signature=b'"op_code"'),
+    ):
+        output.check()
     require_extra("train", "optuna")
     from potstill.pipeline.search import search
 

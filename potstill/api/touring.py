@@ -12,11 +12,11 @@ from potstill.api.loading import load
 from potstill.data.images import find_images
 from potstill.data.tables import read_table
 from potstill.errors import BadInput
+from potstill.outputs import Output
 from potstill.progress import progress, say
 from potstill.report.galleries import write_tours
 from potstill.runtime.writing import write_csv
 from potstill.spec import name_key
-from potstill.store import replacing
 from potstill.touring.grouping import MIN_CONFIDENCE, Guide, check_size
 
 _LISTING_COLUMN = "listing"
@@ -46,6 +46,7 @@ def tour(
             raise BadInput(f"--out {path} has no known format. End it with .json, .csv or .html.")
         if path.exists() and path.samefile(photos):
             raise BadInput(f"--out {path} is the table that is being read. Give another file.")
+        Output(path, "tour").check()
     listings = _listings(Path(photos), group, Path(root) if root else None)
     check_size(max(map(len, listings.values())))
     predictor = load(model, **running)
@@ -58,7 +59,8 @@ def tour(
             advance(len(paths))
     result = {"listings": tours}
     for path in files:
-        _write(path, result)
+        with Output(path, "tour").replacing() as partial:
+            _write(partial, path.suffix.lower(), result)
     return result
 
 
@@ -79,14 +81,12 @@ def _listings(source: Path, group: str | None, root: Path | None) -> dict[str | 
     return listings
 
 
-def _write(path: Path, result: dict[str, Any]) -> None:
+def _write(path: Path, suffix: str, result: dict[str, Any]) -> None:
     tours = result["listings"]
-    if path.suffix.lower() == ".html":
+    if suffix == ".html":
         write_tours(path, tours)
-    elif path.suffix.lower() == ".csv":
+    elif suffix == ".csv":
         rows = [photo | {"listing": own["listing"]} for own in tours for photo in own["photos"]]
         write_csv(path, [name for name in rows[0] if name != "listing" or rows[0]["listing"]], rows)
     else:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            partial.write_text(json.dumps(result, indent=1))
+        path.write_text(json.dumps(result, indent=1))

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from potstill.api import PathLike
-from potstill.api.recipes import default_folder, likely_recipe, recipe_options, training_recipe
+from potstill.api.recipes import likely_recipe, recipe_options, training_recipe
 from potstill.config.resolve import Overrides, packaged_settings
 from potstill.errors import BadInput, CheckFailed, require_extra, suggest
-from potstill.pipeline.folder import LOGS, RUN_FILES, TEACHERS, RunFolder
+from potstill.pipeline.folder import RunFolder
+from potstill.pipeline.publishing import check_run_folder, saved_teachers
 from potstill.store import Store, make_key
 
 STAGES = ("data", "teachers", "ensemble", "student", "export")
@@ -36,9 +37,8 @@ def run(
         raise BadInput(f"There is no stage {until!r}. {suggest(str(until), STAGES)}")
 
     options = recipe_options(data | {"unlabelled": unlabelled}, device)
-    recipe, folder = likely_recipe(source, preset, options, overrides), RunFolder(Path(out or default_folder(source)))
-    more = {TEACHERS: any(teacher.save for teacher in recipe.teachers), LOGS: recipe.report.loggers}
-    folder.check([*RUN_FILES, *(name for name, written in more.items() if written)])
+    recipe, folder = likely_recipe(source, preset, options, overrides), RunFolder.choose(out, "run", source)
+    check_run_folder(folder, saved_teachers(recipe))
     require_extra("cpu", "onnxruntime")
     recipe = training_recipe(source, preset, options, overrides)
     from potstill.modeling.devices import explaining_lack_of_memory

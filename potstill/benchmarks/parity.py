@@ -1,8 +1,10 @@
 """Does another file or backend still give the reference's answers, on real images?"""
 
+import math
+
 import numpy as np
 
-from potstill.artifact import SAMPLE_FILE, Artifact, HeadParity, Parity
+from potstill.artifact import SAMPLE_FILE, SELF_CHECK_FILE, Artifact, HeadParity, Parity, self_check_file
 from potstill.config import ParityLimits
 from potstill.data.catalog import Catalog
 from potstill.predictions import Predictions
@@ -10,12 +12,17 @@ from potstill.runtime.runner import Runner
 from potstill.spec import EMBEDDING_NAME
 
 _ROUNDING = 1e-9
+RISK = 0.05
+"""The chance of passing something that is just at its limit."""
 
 
 def compare(
     reference: Predictions, candidate: Predictions, catalog: Catalog | None, limits: ParityLimits, precision: str
 ) -> Parity:
-    """Without a catalog there are no labels, so scores and decisions alone are compared."""
+    """Without a catalog there are no labels, so scores and decisions alone are compared.
+
+    A catalog may cover only the first images.
+    """
     changed, beyond_ties = changed_decisions(reference, candidate, limits.tie_margin)
     gaps = {name: candidate.scores[name] - scores for name, scores in reference.scores.items()}
     # An embedding's distance from the reference is the most that its similarity to any other can change.
@@ -35,9 +42,9 @@ def compare(
 
         ties = (changed & ~beyond_ties)[:, None] & (precision != "int8")
         scores = {name: np.where(ties, values, candidate.scores[name]) for name, values in reference.scores.items()}
-        after = Outcomes.by_head(candidate, catalog)
-        charged = Outcomes.by_head(Predictions(candidate.ids, candidate.heads, scores), catalog)
-        for name, before in Outcomes.by_head(reference, catalog).items():
+        sides = (reference, candidate, Predictions(candidate.ids, candidate.heads, scores))
+        expected, after, charged = (Outcomes.by_head(side.take(np.arange(len(catalog))), catalog) for side in sides)
+        for name, before in expected.items():
             metric = before.head.main_metric
             heads[name] = HeadParity(metric=metric, metric_change=after[name].counted(metric) - before.counted(metric))
             if (drop := before.counted(metric) - charged[name].counted(metric)) > limits.max_metric_drop + _ROUNDING:
@@ -54,16 +61,39 @@ def compare(
     )
 
 
-def compare_on_sample(artifact: Artifact, runner: Runner) -> Parity:
-    """On the images that the model carries, against the PyTorch student's scores."""
-    pixels, scores = artifact.arrays(SAMPLE_FILE, "pixels")
-    ids, heads, precision = [""] * len(pixels), artifact.manifest.spec.heads, runner.setup.precision
-    limits = artifact.parity_limits(precision)
-    if precision == "int8":
-        # The few changes that INT8's budget allows on all validation images may fall into so small a sample.
-        limits = limits.model_copy(update={"max_changed": limits.max_changed + 2 / len(ids)})
-    fresh = Predictions(ids, heads, runner.run_all(pixels))
-    return compare(Predictions(ids, heads, scores), fresh, None, limits, precision)
+def images_to_rule_out(share: float) -> int:
+    """How many images, all without a fault, show with 95% confidence that fewer than this share have one.
+
+    A share below 1% is taken for 1%, since no number of images shows that there are none.
+    """
+    return 1 if share >= 1 else math.ceil(math.log(RISK) / math.log(1 - max(share, 0.01)))
+
+
+def carried_images(artifact: Artifact, variant: str = "fp32") -> tuple[np.ndarray, Predictions] | None:
+    """The images in the model's folder, and the scores that this variant should give them. Photos come first."""
+    if artifact.has(SAMPLE_FILE):
+        pixels, scores = artifact.arrays(SAMPLE_FILE, "pixels")
+    elif artifact.has(SELF_CHECK_FILE):
+        pixels, scores = artifact.arrays(SELF_CHECK_FILE, "pixels")
+        if artifact.has(self_check_file(variant)):
+            scores = artifact.scores(self_check_file(variant))
+    else:
+        return None
+    finite = np.flatnonzero(np.isfinite(np.hstack(list(scores.values()))).all(axis=1))
+    return pixels[finite], Predictions([""] * len(pixels), artifact.manifest.spec.heads, scores).take(finite)
+
+
+def self_check(artifact: Artifact, runner: Runner, limits: ParityLimits) -> Parity | None:
+    """Parity on the images that the model carries, or None if it carries none."""
+    carried = carried_images(artifact, runner.setup.variant)
+    if carried is None:
+        return None
+    pixels, expected = carried
+    if runner.setup.precision == "int8":
+        # The few changes that INT8's budget allows on many images may fall into so small a sample.
+        limits = limits.model_copy(update={"max_changed": limits.max_changed + 2 / len(pixels)})
+    fresh = Predictions(expected.ids, expected.heads, runner.run_all(pixels))
+    return compare(expected, fresh, None, limits, runner.setup.precision)
 
 
 def changed_decisions(

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import potstill
 from potstill.cli import options as shared
-from potstill.errors import CheckFailed
+from potstill.errors import PotstillError
 from potstill.progress import duration, say, speaks
 
 
@@ -74,6 +74,7 @@ def export(
     model: shared.Model,
     precision: Annotated[list[str] | None, Option(help="fp32, fp16 (the default) or int8. Repeatable.")] = None,
     tensorrt: Annotated[bool, Option("--tensorrt", help="Also build and check engines for this GPU.")] = False,
+    strip: Annotated[bool, Option("--strip", help="Remove the photos and paths that the model holds.")] = False,
     data: Annotated[
         Path | None, Option(help="Labelled images to calibrate and check with. By default the run's.")
     ] = None,
@@ -84,10 +85,12 @@ def export(
     empty: shared.Empty = None,
     skip_missing: shared.SkipMissing = False,
 ) -> None:
-    """Add ONNX files to a model, or build TensorRT engines."""
+    """Add ONNX files to a model, build TensorRT engines, or strip it of photos and paths."""
     options = shared.data_options(labels, group, root, empty, skip_missing)
     _shown(
-        lambda: potstill.export_model(model, precision or (), tensorrt=tensorrt, data=data, device=device, **options),
+        lambda: potstill.export_model(
+            model, precision or (), tensorrt=tensorrt, strip=strip, data=data, device=device, **options
+        ),
         _show_export,
     )
 
@@ -98,7 +101,7 @@ def _shown(work: Callable[[], dict[str, Any]], show: Callable[[dict[str, Any]], 
         result = work()
         if speaks():
             show(result)
-    except CheckFailed as failure:
+    except PotstillError as failure:
         if failure.result:
             show(failure.result)
         raise
@@ -110,7 +113,7 @@ def _show_summary(summary: dict[str, Any]) -> None:
     if summary["model"]:
         serving = summary["serving"]
         speed = f"{rate(serving['files_per_second'])} files a second ({serving['setup']})"
-        say(f"The model is {summary['model']}. It labels {speed}.")
+        say(f"The model is {summary['model']}, with the id {summary['model_id']}. It labels {speed}.")
     if summary["results"]:
         results_table(summary["results"]).show()
 

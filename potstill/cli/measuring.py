@@ -1,13 +1,16 @@
 """Commands that measure a model: bench, profile and gate."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, CallbackParam, Exit, Option
 
 import potstill
 from potstill.cli import options as shared
-from potstill.errors import CannotMeasure, CheckFailed
+from potstill.errors import CannotMeasure, CheckFailed, PotstillError
+
+if TYPE_CHECKING:
+    from potstill.outputs import Output
 
 Baseline = Annotated[Path | None, Option(help="The model to compare with.")]
 Timed = Annotated[Path, Argument(help="A model folder, or any ONNX file.", show_default=False)]
@@ -57,14 +60,31 @@ def profile(
     shared.show(result, as_json, profile_tables)
 
 
+def _verdict_file(path: Path, kind: str) -> "Output":
+    from potstill.outputs import Output
+    from potstill.report.verdicts import JUNIT_SIGNATURE, MARKDOWN_SIGNATURE
+
+    signature = JUNIT_SIGNATURE if kind == "junit" else MARKDOWN_SIGNATURE
+    return Output(path, "gate", f"--{kind}", signature.encode())
+
+
+def _discard(option: CallbackParam, path: Path | None) -> Path | None:
+    """Delete an earlier verdict before anything else can go wrong, so that CI never shows it as this gate's."""
+    if path:
+        _verdict_file(Path(path), str(option.name)).discard()
+    return path
+
+
 def gate(
     model: shared.Model,
     data: Annotated[Path, Option(help="Class folders or a label table.", show_default=False)],
     baseline: Baseline = None,
     policy: Annotated[Path | None, Option(help="A YAML file of limits.")] = None,
     as_json: shared.AsJson = False,
-    junit: Annotated[Path | None, Option(help="Write JUnit XML here.")] = None,
-    markdown: Annotated[Path | None, Option(help="Write Markdown for a pull request here.")] = None,
+    junit: Annotated[Path | None, Option(help="Write JUnit XML here.", callback=_discard, is_eager=True)] = None,
+    markdown: Annotated[
+        Path | None, Option(help="Write Markdown for a pull request here.", callback=_discard, is_eager=True)
+    ] = None,
     labels: shared.Labels = None,
     group: shared.Group = None,
     root: shared.Root = None,
@@ -73,18 +93,30 @@ def gate(
     rooms: shared.Rooms = None,
     backend: shared.Backend = None,
     precision: shared.Precision = None,
+    baseline_precision: Annotated[str | None, Option(help="The baseline's, where it should differ.")] = None,
     device: shared.Device = None,
     threads: shared.Threads = None,
 ) -> None:
     """Pass (exit 0), fail (1) or leave undecided (3) on accuracy and speed."""
-    from potstill.report.verdicts import gate_junit, gate_markdown, gate_tables
+    from potstill.report.verdicts import error_junit, error_markdown, gate_junit, gate_markdown, gate_tables
 
     options = shared.data_options(labels, group, root, empty, skip_missing)
     options |= {"rooms": rooms} | shared.running_options(backend, precision, device, threads)
-    result = potstill.gate(model, data, baseline=baseline, policy=policy, **options)
-    for path, render in ((junit, gate_junit), (markdown, gate_markdown)):
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(render(result), "utf-8")
+    files = {kind: _verdict_file(path, kind) for kind, path in (("junit", junit), ("markdown", markdown)) if path}
+    for file in files.values():
+        file.check()
+
+    def write(**texts: str) -> None:
+        for kind, file in files.items():
+            file.write_text(texts[kind])
+
+    try:
+        result = potstill.gate(
+            model, data, baseline=baseline, policy=policy, baseline_precision=baseline_precision, **options
+        )
+    except PotstillError as error:
+        write(junit=error_junit(str(error)), markdown=error_markdown(str(error)))
+        raise
+    write(junit=gate_junit(result), markdown=gate_markdown(result))
     shared.show(result, as_json, gate_tables)
     raise Exit({"pass": 0, "fail": CheckFailed.exit_code, "undecided": CannotMeasure.exit_code}[result["verdict"]])

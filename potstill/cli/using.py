@@ -26,34 +26,32 @@ def predict(
     threads: shared.Threads = None,
 ) -> None:
     """Label images: one row each, in input order."""
+    from potstill.outputs import Output
     from potstill.runtime.predictor import expand
-    from potstill.runtime.resuming import skip_written
+    from potstill.runtime.resuming import Kept, skip_written
     from potstill.runtime.writing import csv_writer, json_lines_writer
 
     if out and out.suffix.lower() not in (".csv", ".jsonl"):
         raise BadInput(f"--out {out} has no known format. End it with .csv or .jsonl.")
     if resume and not out:
         raise BadInput("--resume needs the file to go on with. Add --out FILE.")
+    output = Output(out, "predict") if out else None
+    if output and not resume:
+        output.check()
     total = sum(1 for _ in expand(paths))
     if not total or not any(path.exists() for path in paths):
         raise BadInput(f"{paths[0]} {'holds no images' if paths[0].exists() else 'does not exist'}. Check the path.")
     predictor = potstill.load(model, **shared.running_options(backend, precision, device, threads))
-    say(f"Using {predictor.runner.setup}")
-    if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
-    sources, as_lines, kept = expand(paths), out is not None and out.suffix.lower() == ".jsonl", 0
+    say(f"Using model {predictor.model_id} with {predictor.runner.setup}")
+    sources, as_lines, kept = expand(paths), out is not None and out.suffix.lower() == ".jsonl", Kept()
     columns = predictor.columns(scores or as_lines)
-    if out and resume and out.exists():
-        kept = skip_written(out, sources, columns, as_lines)
-        say(f"Keeping {kept:,} rows")
-    started, failed, total = time.perf_counter(), 0, total - kept
-    target = (
-        out.open("a" if kept else "w", encoding="utf-8", errors="surrogateescape", newline="")
-        if out
-        else nullcontext(sys.stdout)
-    )
-    with target as file, progress("Labelling", total) as advance:
-        write = json_lines_writer(file) if as_lines else csv_writer(file, columns, header=not kept)
+    if output and resume and output.path.is_file():
+        kept = skip_written(output, predictor, sources, columns, as_lines)
+        say(f"Keeping {kept.rows:,} rows of model {predictor.model_id}")
+    started, failed, total = time.perf_counter(), 0, total - kept.rows
+    target = output.appending(predictor.model_id, kept.bytes) if output else nullcontext(sys.stdout.write)
+    with target as append, progress("Labelling", total) as advance:
+        write = json_lines_writer(append) if as_lines else csv_writer(append, columns, header=not kept.bytes)
         for row in predictor.label_all(sources, by_class=scores or as_lines):
             write(row)
             if row["error"]:

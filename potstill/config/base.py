@@ -1,5 +1,6 @@
 """What all settings share."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +8,17 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | Path | dict) else value)
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def read_per_cent(value: Any) -> Any:
+    """A text such as `2%` as the share that it means. Anything else stays as it is."""
+    if isinstance(value, str) and value.strip().endswith("%"):
+        with suppress(ValueError):
+            return float(value.strip()[:-1].replace(",", ".")) / 100
+    return value
+
+
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(read_per_cent)]
 
 
 class Settings(BaseModel):

@@ -1,10 +1,11 @@
-"""A gate's limits. Accuracy figures are shares from 0 to 1."""
+"""A gate's limits. Accuracy figures are shares from 0 to 1, or texts such as `2%`."""
 
-from typing import Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from potstill.config.base import Settings, Share
+from potstill.config.base import Settings, read_per_cent
 
 HeadMetric = Literal["main", "accuracy", "micro_f1", "macro_f1", "precision", "recall"]
 ClassMetric = Literal["precision", "recall", "f1"]
@@ -12,25 +13,55 @@ ClassMetric = Literal["precision", "recall", "f1"]
 DEFAULT_MAX_DROP = 0.02
 
 
+def _unmistakable(one_allowed: bool) -> BeforeValidator:
+    """Reads `2%`, and refuses a bare number that was surely meant as per cent, since it would lift the limit."""
+
+    def read(value: Any) -> Any:
+        number = 0.0
+        with suppress(TypeError, ValueError):
+            number = float(value)
+        if number > 1 or (number == 1 and not one_allowed):
+            raise ValueError(
+                f'{number:g} would mean {number:.0%}. For {number:g}%, write "{number:g}%" or {number / 100:g}'
+            )
+        return read_per_cent(value)
+
+    return BeforeValidator(read)
+
+
+Share = Annotated[float, Field(ge=0, le=1), _unmistakable(one_allowed=True)]
+Loss = Annotated[float, Field(ge=0, le=1), _unmistakable(one_allowed=False)]
+"""A share that may be lost or wrong. Nobody means to allow all of it."""
+Slowdown = Annotated[float, Field(ge=0), _unmistakable(one_allowed=True)]
+_MainIfAlone = BeforeValidator(
+    lambda value: {"main": value} if isinstance(value, str | int | float) and value != "" else value
+)
+
+
 class ClassLimits(Settings):
     min: dict[ClassMetric, Share] = {}
     """Floors for the class's `precision`, `recall` or `f1`."""
-    max_drop: dict[ClassMetric, Share] = {}
+    max_drop: dict[ClassMetric, Loss] = {}
     """The most that each may fall below the baseline's."""
 
 
 class HeadLimits(Settings):
-    min: dict[HeadMetric, Share] = {}
+    min: Annotated[dict[HeadMetric, Share], _MainIfAlone] = {}
     """Floors. `main` is `accuracy` for a single-label head and `micro_f1` for a multi-label one. Both kinds have
-    `macro_f1`; a multi-label head also has `precision` and `recall`."""
-    max_drop: dict[HeadMetric, Share | None] = {}
+    `macro_f1`; a multi-label head also has `precision` and `recall`. A number alone is the floor of `main`."""
+    max_drop: Annotated[dict[HeadMetric, Loss | None], _MainIfAlone] = {}
     """The most that each may fall below the baseline's. `main` is 0.02 unless given; `null` lifts it."""
-    max_calibration_error: Share | None = None
+    max_calibration_error: Loss | None = None
     """The largest expected calibration error, over 15 bins."""
     min_coverage: Share | None = None
     """The smallest share of images that must get a label."""
     allow_collapse: bool = False
     """Skip the check that no class has all but vanished from the answers."""
+    max_unjudged_classes: Share = 0.05
+    """The largest share of the classes that may have too few judged images. Beyond it the gate is undecided."""
+    trust_rule: bool = False
+    """Without a baseline, judge a dependent head only on the rows that its own `when` picks. By default, a row outside
+    them that has one of its classes counts as a lost answer."""
     every_class: ClassLimits = ClassLimits()
     """Limits for each class, new ones included."""
     classes: dict[str, ClassLimits] = {}
@@ -38,8 +69,9 @@ class HeadLimits(Settings):
 
 
 class SpeedLimits(Settings):
-    max_slowdown: float | None = Field(0.1, ge=0)
-    """How much longer than the baseline the model may take, in latency and in throughput. `null` lifts it."""
+    max_slowdown: Slowdown | None = 0.1
+    """How much longer than the baseline the model may take, in latency and in throughput. `null` lifts it. Write more
+    than twice the time in per cent, as in `200%`."""
     max_latency_ms: float | None = Field(None, gt=0)
     """For one call of the model alone."""
     min_images_per_second: float | None = Field(None, gt=0)
@@ -53,9 +85,9 @@ class SpeedLimits(Settings):
 
 
 class TourLimits(Settings):
-    max_error: Share | None = None
+    max_error: Loss | None = None
     """The largest share of photos that must be moved to correct the tours. The data needs `--rooms`."""
-    max_rise: Share | None = None
+    max_rise: Loss | None = None
     """The most that this share may exceed the baseline's."""
 
 
@@ -63,8 +95,10 @@ class Policy(Settings):
     every_head: HeadLimits = HeadLimits()
     heads: dict[str, HeadLimits] = {}
     """Limits for named heads, which take the place of those above."""
-    max_changed: Share | None = None
+    max_changed: Loss | None = None
     """The largest share of images whose decision may differ from the baseline's. For two exports of the same weights
     it is the precision's parity limit unless given."""
+    max_unreadable: Loss = 0.05
+    """The largest share of the data's files that may be missing or unreadable. Beyond it the gate is undecided."""
     speed: SpeedLimits = SpeedLimits()
     tour: TourLimits = TourLimits()

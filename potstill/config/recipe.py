@@ -35,8 +35,9 @@ DEFAULT_PARITY: dict[Precision, dict[str, float]] = {
 class ExportSettings(Settings):
     precisions: Annotated[list[Annotated[Precision, AnyCase]], OneOrMany] = ["fp32", "fp16"]
     """The ONNX files to write. FP32 is always among them."""
-    sample_images: int = Field(32, ge=0, le=1024)
-    """Validation images, at the model's size, that the model carries to check itself on another backend."""
+    sample_images: int = Field(0, ge=0, le=1024)
+    """Put this many validation photos into the model's folder. It then checks itself on another backend with them,
+    instead of with drawn images."""
     parity: dict[Precision, ParityLimits] = {}
     """Per precision, what an exported file may change."""
 

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from potstill.data.photos import Photos, White, scan
 from potstill.data.rooms import NO_ROOM, read_rooms
 from potstill.data.splits import LEFT_OUT, SPLITS, TEST, TRAIN, assign_splits, given_splits, tie_together
 from potstill.data.tables import Table, read_table
-from potstill.errors import BadInput, CannotMeasure, some
+from potstill.errors import BadInput, some
 from potstill.spec import Head, name_key
 from potstill.store import Store, make_key
 
@@ -49,6 +50,13 @@ class Catalog:
         return Catalog(
             self.photos.take(rows), self.heads, targets, groups, splits, listings, rooms, by_model, self.notes
         )
+
+    def followed_by(self, other: "Catalog") -> "Catalog":
+        """These images and then the other's. Both must be parts of one catalog."""
+        targets = {name: np.concatenate([values, other.targets[name]]) for name, values in self.targets.items()}
+        names = ("groups", "splits", "listings", "rooms", "model_labelled")
+        columns: dict[str, Any] = {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in names}
+        return replace(self, photos=self.photos + other.photos, targets=targets, **columns)
 
     def in_content_order(self) -> "Catalog":
         """Sorting the table or renaming files then changes neither a result nor the store's keys."""
@@ -126,24 +134,6 @@ def unlabelled_photos(folders: Sequence[Path], catalog: Catalog, store: Store) -
     return replace(photos, pad=catalog.photos.pad).take(
         first[~held_out[first] & ~np.isin(ids, catalog.photos.fingerprints["id"])]
     )
-
-
-def unseen_catalog(
-    settings: DataSettings, store: Store, heads: Sequence[Head], seen: np.ndarray
-) -> tuple[Catalog, int]:
-    """The images that can judge a finished model, and how many were left out because it has seen them."""
-    catalog = read_catalog(settings, store, heads, pad=settings.pad)[0]
-    tainted = np.isin(catalog.groups, catalog.groups[copies_any(catalog.photos.fingerprints, seen)])
-    wanted = catalog.splits == TEST if (catalog.splits == TEST).any() else np.ones(len(catalog), bool)
-    left_out = int((wanted & tainted).sum())
-    known = [catalog.rooms != NO_ROOM, *((targets != UNKNOWN).any(axis=1) for targets in catalog.targets.values())]
-    catalog = catalog.take(np.flatnonzero(wanted & ~tainted & np.any(known, axis=0)))
-    if not len(catalog):
-        raise CannotMeasure(
-            f"{settings.source} has no labelled image that is new to the model ({left_out} were used in training or "
-            "tuning, or share a group with one that was). Give images that it has not seen."
-        )
-    return catalog, left_out
 
 
 def read_catalog(

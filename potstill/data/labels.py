@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -45,8 +45,12 @@ def read_labels(
     settings: TableSettings,
     model_heads: Sequence[Head] = (),
     rules: Mapping[str, HeadSettings] | None = None,
+    doubted_rules: Collection[str] = (),
 ) -> tuple[tuple[Head, ...], dict[str, np.ndarray]]:
-    """Heads and their (rows, classes) targets. A model's heads fix kinds and class order; other classes come last."""
+    """Heads and their (rows, classes) targets. A model's heads fix kinds and class order; other classes come last.
+
+    For the model's dependent heads in `doubted_rules`, a cell that names one of their classes counts in any row.
+    """
     taken = {table.find(SPLIT_COLUMN), *(table.require(name) for name in (settings.group, settings.rooms) if name)}
     if table.find(LABELLED_BY_COLUMN):
         taken |= {column for column in table.columns if name_key(column).endswith(_MODEL_LABEL_COLUMNS)}
@@ -83,7 +87,10 @@ def read_labels(
                     f"{table.source}: {choice.name!r} depends on {rule.parent!r}, which is no head of this table. "
                     f"{suggest(str(rule.parent), names)}"
                 )
-            reader, eligible = _read_flags if choice.flags else _read_names, _unlabel(table, choice, ruled_out[key])
+            ignored = ruled_out[key]
+            if choice.name in doubted_rules:
+                ignored = ignored & ~_has_label(table, choice, known[choice.name])
+            reader, eligible = _read_flags if choice.flags else _read_names, _unlabel(table, choice, ignored)
             head, targets = reader(eligible, choice, settings.empty, known.get(choice.name))
             read[key] = head.model_copy(update=link), targets
         return read[key]
@@ -105,6 +112,17 @@ def _parent_columns(name: str, parent: Head, when: Sequence[str]) -> list[int]:
                 f"heads.{name}.when names {label!r}, which {parent.name!r} lacks. {suggest(label, parent.classes)}"
             )
     return parent.columns(when)
+
+
+def _has_label(table: Table, choice: _Choice, head: Head) -> np.ndarray:
+    """Per row, whether the head's cells give it a class, and hold nothing that could not be read."""
+    if choice.flags:
+        flags = np.array([[FLAGS.get(cell.lower(), np.nan) for cell in table.columns[name]] for name in choice.columns])
+        return (flags == 1).any(axis=0) & ~np.isnan(flags).any(axis=0)
+    classes = head.positions().keys()
+    names = [cell.split("|") if head.multi else [cell] for cell in table.columns[choice.columns[0]]]
+    keys = [{name_key(name) for name in row if name.strip()} for row in names]
+    return np.array([bool(row) and row <= classes for row in keys])
 
 
 def _unlabel(table: Table, choice: _Choice, rows: np.ndarray) -> Table:

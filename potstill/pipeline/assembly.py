@@ -15,12 +15,16 @@ from potstill.artifact import (
     Manifest,
     onnx_file,
 )
+from potstill.export.privacy import remove_paths
+from potstill.export.self_check import add_self_check
 from potstill.export.tracing import TRACING_VERSION, export_fp32
 from potstill.modeling.classifier import save_weights
 from potstill.modeling.sources import CONFIG_FILES, fetch
+from potstill.pipeline.parity_images import HeldOut, MorePhotos
 from potstill.pipeline.plan import Plan
 from potstill.pipeline.results import Scoreboard
-from potstill.pipeline.variants import HeldOut, add_variants, calibration_pixels, time_on_cpu
+from potstill.pipeline.variants import add_variants, calibration_pixels, time_on_cpu
+from potstill.progress import say
 from potstill.report.tables import export_name, verdict
 from potstill.spec import Precision
 from potstill.store import make_key
@@ -40,18 +44,27 @@ def assemble(board: Scoreboard, student: Student, folder: Path) -> Artifact:
     }
     sample = np.arange(min(settings.sample_images, len(data.val)))
     if len(sample):
+        say(f"  The model holds {len(sample)} of your photos, as `export.sample_images` asks.")
         artifact.write_arrays(
             SAMPLE_FILE, splits["val"].reference.take(sample).scores, pixels=splits["val"].pixels[sample]
         )
     calibration = calibration_pixels(data.train.photos, size, store)
     precisions: list[Precision] = list(dict.fromkeys(("fp32", *settings.precisions)))
-    predictions = {}
+    predictions, more = {}, MorePhotos(data.train, data.extra, artifact, store)
     for precision in precisions:
         if precision == "fp32" or artifact.manifest.variants["fp32"].passed:
-            for name, by_split in add_variants(artifact, precision, calibration, splits, settings.parity[precision]):
-                predictions[name] = by_split[data.reported[0]]
+            limits = settings.parity[precision]
+            for name, variant, by_split in add_variants(artifact, precision, calibration, splits, limits, more):
+                if variant.undecided:
+                    data.catalog.notes.append(f"No {name} file was made: {variant.parity['val'].failures[0]}.")
+                    say(f"  {data.catalog.notes[-1]}")
+                else:
+                    predictions[name] = by_split[data.reported[0]]
+    if artifact.manifest.variants["fp32"].passed:
+        add_self_check(artifact)
     time_on_cpu(artifact, calibration)
-    for name, variant in artifact.manifest.variants.items():
+    for name in predictions:
+        variant = artifact.manifest.variants[name]
         speed = next(iter(variant.images_per_second.values()), None)
         note = verdict(variant) + ", ONNX Runtime on cpu" * bool(speed)
         board.add("export", export_name(name), [predictions[name]], variant.bytes, speed, note)
@@ -77,6 +90,7 @@ def _start(plan: Plan, student: Student, folder: Path) -> Artifact:
     )
     fp32, key = onnx_file("fp32"), make_key(student.key, student.spec, TRACING_VERSION)
     traced = plan.bench.store.entry("onnx", key, lambda entry: export_fp32(student.served, student.spec, entry / fp32))
+    folder.mkdir()
     shutil.copyfile(traced / fp32, folder / fp32)
     save_weights(student.served.classifier, folder / WEIGHTS_FILE)
     (folder / BACKBONE_FOLDER).mkdir()
@@ -87,4 +101,5 @@ def _start(plan: Plan, student: Student, folder: Path) -> Artifact:
     artifact = Artifact(folder, manifest)
     for path in sorted(folder.rglob("*.*")):
         artifact.register(path.relative_to(folder).as_posix())
+    remove_paths(artifact)
     return artifact

@@ -4,16 +4,16 @@ import re
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
-from potstill.artifact import SAMPLE_FILE, Artifact, onnx_file
+from potstill.artifact import Artifact, onnx_file
 from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra, suggest
-from potstill.machine import cpu_name, usable_cores
+from potstill.machine import cpu_name, library_versions, usable_cores
 from potstill.progress import say
 from potstill.runtime.onnx_cpu import OnnxCpuRunner
 from potstill.runtime.runner import Runner, Setup
 from potstill.runtime.signature import Signature
-from potstill.spec import Precision
+from potstill.spec import PRECISIONS
 from potstill.store import Store
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Request:
     def _validate(self, backend: str, device: str) -> None:
         if backend and backend not in BACKENDS:
             raise BadInput(f"There is no backend {self.backend!r}. {suggest(backend, BACKENDS)}")
-        if self.precision and self.precision.lower() not in get_args(Precision):
+        if self.precision and self.precision.lower() not in PRECISIONS:
             raise BadInput(f"There is no precision {self.precision!r}. Choose from: fp32, fp16, int8.")
         if not re.fullmatch(r"|cpu|cuda(:\d+)?", device):
             raise BadInput(f"There is no device {self.device!r}. Give cpu, cuda or cuda:N.")
@@ -121,6 +121,11 @@ def model_file(artifact: Artifact, setup: Setup) -> Path:
         raise BadInput(
             f"The model has no {name} file. Run: potstill export {artifact.folder} --precision {setup.precision}"
         )
+    if variant.undecided:
+        raise CannotMeasure(
+            f"The {name} file could not be checked: {variant.parity['val'].failures[0]}. "
+            f"Run: potstill export {artifact.folder} --precision {setup.precision} --data DATA"
+        )
     if not variant.passed:
         raise CheckFailed(
             f"The {name} file failed parity: {'; '.join(variant.parity['val'].failures)}. Use another precision."
@@ -136,9 +141,8 @@ def open_file(path: Path, setup: Setup, signature: Signature, max_batch: int = M
         from potstill.export.engines import cached_engine
         from potstill.runtime.tensorrt_engine import TensorRtRunner
 
-        return TensorRtRunner(
-            cached_engine(path, signature, max_batch, processor(setup), Store()), setup, signature, max_batch
-        )
+        engine = cached_engine(path, signature, max_batch, processor(setup), Store.shared_or_temporary())
+        return TensorRtRunner(engine, setup, signature, max_batch)
     if setup.backend == "openvino":
         from potstill.runtime.openvino_cpu import OpenVinoRunner
 
@@ -172,41 +176,32 @@ def open_unchecked(artifact: Artifact, setup: Setup, max_batch: int = MAX_BATCH)
 
 
 def open_runner(artifact: Artifact, setup: Setup, max_batch: int = MAX_BATCH) -> Runner:
-    """ONNX Runtime on a CPU was checked at export. Anything else is checked now, on the model's sample images."""
-    runner = open_unchecked(artifact, setup, max_batch)
+    """ONNX Runtime on a CPU was checked at export. Anything else is checked now, on the model's own images."""
     if (setup.backend, setup.device) == ("onnxruntime", "cpu"):
-        return runner
-    on_data = (
-        verdict_file(runner).read_text() if setup.backend == "tensorrt" and verdict_file(runner).exists() else None
-    )
-    if on_data == "failed":
+        return open_unchecked(artifact, setup, max_batch)
+    from potstill.benchmarks.parity import self_check
+
+    variant = artifact.manifest.variants.get(setup.variant)
+    engine = variant.engines.get(processor(setup)) if variant and setup.backend == "tensorrt" else None
+    if engine and engine.failures:
         raise CheckFailed(
-            f"The {setup.precision} engine failed parity at export. Use another --backend or --precision."
+            f"The {setup.precision} engine failed parity at export: {'; '.join(engine.failures)}. Use another "
+            f"--backend or --precision, or check it again with: potstill export {artifact.folder} --tensorrt"
         )
-    if artifact.has(SAMPLE_FILE):
-        check_on_sample(artifact, runner)
-    elif setup.backend != "tensorrt":
-        say(f"The model carries no sample images, so parity with {setup.backend} on {setup.device} is not checked.")
-    elif on_data != "passed":
+    runner = open_unchecked(artifact, setup, max_batch)
+    parity = self_check(artifact, runner, artifact.parity_limits(setup.precision))
+    if parity and parity.failures:
+        raise CheckFailed(
+            f"With {setup}, the model fails parity on the {parity.images} images that it carries: "
+            f"{'; '.join(parity.failures)}. It is not served this way. Use another --backend or --precision."
+        )
+    if parity is None and setup.backend != "tensorrt":
+        say(
+            f"The model carries no images to check {setup.backend} with. `potstill export {artifact.folder}` adds some."
+        )
+    elif parity is None and not (engine and engine.tensorrt_version == library_versions().get("tensorrt")):
         raise CannotMeasure(
             "This engine has not passed parity, and the model carries no images to check it with. "
             f"Run: potstill export {artifact.folder} --tensorrt --data DATA"
         )
     return runner
-
-
-def verdict_file(runner: Runner) -> Path:
-    """Beside an engine: what `export --tensorrt` found on the user's data. It goes when the engine is rebuilt."""
-    assert runner.engine_file is not None
-    return runner.engine_file.with_name(".parity")
-
-
-def check_on_sample(artifact: Artifact, runner: Runner) -> None:
-    from potstill.benchmarks.parity import compare_on_sample
-
-    parity = compare_on_sample(artifact, runner)
-    if parity.failures:
-        raise CheckFailed(
-            f"With {runner.setup}, the model fails parity on its {parity.images} sample images: "
-            f"{'; '.join(parity.failures)}. It is not served this way. Use another --backend or --precision."
-        )

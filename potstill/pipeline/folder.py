@@ -1,68 +1,84 @@
-"""The folder that a run writes to. What it did not make is never overwritten, and a model is replaced only whole."""
+"""The folder that a run, an audit or a sweep writes to: its name, its lock, and its scratch space."""
 
+import os
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
-from potstill.artifact import Artifact
-from potstill.errors import BadInput, some
-from potstill.store import locked, replacing
+from potstill.config.resolve import is_recipe
+from potstill.errors import BadInput
+from potstill.outputs import HIDDEN_FOLDER, Output
+from potstill.store import locked
 
-MODEL, PREVIOUS, REPORT, SUMMARY, RECIPE = "model", "previous", "report.html", "summary.json", "recipe.yaml"
-RUN_FILES = (MODEL, PREVIOUS, REPORT, SUMMARY, RECIPE)
+MODEL, PREVIOUS, HISTORY, TEACHERS, LOGS = "model", "previous", "history", "teachers", "logs"
+REPORT, SUMMARY, RECIPE = "report.html", "summary.json", "recipe.yaml"
 BEST, TRIALS, JOURNAL = "best.yaml", "trials.csv", "journal.log"
-TEACHERS, LOGS = "teachers", "logs"
-
-_OWN = ".potstill"
-"""Marks the folder as a run's, and holds its lock and the model being assembled."""
+_DEFAULT_PARENT = Path("runs")
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    """Where `command` writes what it makes of `source`, which is data or a recipe."""
 
-    def check(self, names: Sequence[str]) -> None:
-        """`names` are what the command will write."""
-        if self.path.exists() and not self.path.is_dir():
-            raise BadInput(f"{self.path} is a file. Give --out a folder.")
-        taken = [name for name in names if (self.path / name).exists()]
-        if taken and not (self.path / _OWN).is_dir():
-            raise BadInput(f"{self.path} holds {some(taken)}, which no potstill run made. Give --out another folder.")
+    path: Path
+    command: str
+    source: Path
+
+    @classmethod
+    def choose(cls, out: Path | str | os.PathLike[str] | None, command: str, source: Path) -> "RunFolder":
+        """The folder `out`, or else one below `runs/` that no other source has taken."""
+        if out:
+            if Path(out).exists() and not Path(out).is_dir():
+                raise BadInput(f"{out} is a file. Give --out a folder.")
+            return cls(Path(out), command, source)
+        suffix = "" if command == "run" else f"-{command}"
+        folders = (cls(_DEFAULT_PARENT / f"{name}{suffix}", command, source) for name in _default_names(source))
+        return next(folder for folder in folders if folder._is_free())
+
+    def output(self, name: str) -> Output:
+        """One of the command's files in this folder."""
+        return Output(self.path / name, self.command)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        with locked(self.path / _OWN / "run"):
+        """Keep other processes out, and note whose folder this is."""
+        with locked(self.path / HIDDEN_FOLDER / "run"):
+            if not self._holds_source():
+                self._source_file.write_bytes(os.fsencode(os.path.relpath(self.source.resolve(), self.path.resolve())))
             yield
 
-    def write(self, name: str, text: str) -> None:
-        with replacing(self.path / name) as partial:
-            partial.write_text(text, "utf-8")
-
     def staging(self, name: str) -> Path:
-        folder = self.path / _OWN / name
+        """An empty hidden folder on the same file system, from which finished files can be renamed into place."""
+        folder = self.path / HIDDEN_FOLDER / name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         return folder
 
-    def publish(self, staged: Artifact) -> None:
-        model, previous, dropped = self.path / MODEL, self.path / PREVIOUS, self.path / _OWN / "dropped"
-        shutil.rmtree(dropped, ignore_errors=True)
-        if model.exists():
-            # Repeating a run must not push out the last model that was really different.
-            if previous.exists() and _same_files(model, staged):
-                model.rename(dropped)
-            else:
-                with suppress(FileNotFoundError):
-                    previous.rename(dropped)
-                model.rename(previous)
-        staged.folder.rename(model)
-        shutil.rmtree(dropped, ignore_errors=True)
+    @property
+    def _source_file(self) -> Path:
+        """Holds a relative path, so that a project can move."""
+        return self.path / HIDDEN_FOLDER / f"{self.command}-source"
+
+    def _holds_source(self) -> bool:
+        """As when a run's own resolved recipe is run again."""
+        return self.source.resolve() == (self.path / RECIPE).resolve()
+
+    def _is_free(self) -> bool:
+        if not self._source_file.is_file():
+            return not self.path.is_file()
+        earlier = (self.path / os.fsdecode(self._source_file.read_bytes())).resolve()
+        return self._holds_source() or earlier == self.source.resolve()
 
 
-def _same_files(model: Path, staged: Artifact) -> bool:
-    try:
-        return Artifact.open(model).manifest.files == staged.manifest.files
-    except BadInput:
-        return False
+def _default_names(source: Path) -> Iterator[str]:
+    """Ever more specific names, such as `photos`, `photos-rooms` and `photos-rooms-2`."""
+    folder = (source if source.is_dir() else source.parent).resolve()
+    if source.is_dir() or source.name == RECIPE:
+        short, long = folder.name, f"{folder.parent.name}-{folder.name}"
+    else:
+        short, long = source.stem if is_recipe(source) else folder.name, f"{folder.name}-{source.stem}"
+    yield from (short, long)
+    yield from (f"{long}-{number}" for number in count(2))

@@ -150,12 +150,13 @@ def _write(
 ) -> dict[str, Any]:
     rows = _rows(study, space)
     flat = [row | {key: v if isinstance(v, str) else json.dumps(v) for key, v in row["values"].items()} for row in rows]
-    write_csv(out.path / TRIALS, ["trial", "state", "val_loss", *space, "error"], flat)
+    with out.output(TRIALS).replacing() as partial:
+        write_csv(partial, ["trial", "state", "val_loss", *space, "error"], flat)
     complete = [row for row in rows if row["state"] == "complete"]
     if not complete:
         raise CannotMeasure(
             f"No trial finished; {out.path / TRIALS} gives the causes. Correct the recipe or its ranges."
         )
     best = min(complete, key=lambda row: row["val_loss"])
-    out.write(BEST, recipe_yaml(resolve(best["values"]).model_copy(update={"sweep": SweepSettings()})))
+    out.output(BEST).write_text(recipe_yaml(resolve(best["values"]).model_copy(update={"sweep": SweepSettings()})))
     return {"recipe": str(out.path / BEST), "best": best, "trials": rows}

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from potstill import machine
@@ -17,10 +18,12 @@ from potstill.modeling.ensemble import Teacher
 from potstill.modeling.team import Team
 from potstill.pipeline.assembly import assemble
 from potstill.pipeline.data import read_data
+from potstill.pipeline.data_sources import remember_data
 from potstill.pipeline.fitting import prepare, train_teachers
 from potstill.pipeline.folder import LOGS, MODEL, RECIPE, REPORT, SUMMARY, TEACHERS, RunFolder
 from potstill.pipeline.logs import make_loggers
 from potstill.pipeline.plan import Plan, make_plan
+from potstill.pipeline.publishing import publish, saved_teachers
 from potstill.pipeline.results import ENSEMBLE, Scoreboard
 from potstill.pipeline.students import student_stage
 from potstill.progress import duration, say
@@ -46,11 +49,12 @@ def run_stages(recipe: Recipe, out: RunFolder, store: Store, until: str | None, 
     started, loggers = time.monotonic(), make_loggers(recipe.report.loggers, out.path / LOGS)
     data = read_data(recipe, store)
     summary |= {"data": data.summary(), "notes": data.catalog.notes, "machine": machine.describe()}
-    stages: Iterator[tuple[str, Recipe]] = iter([("data", recipe)])
-    if until != "data":
-        plan = make_plan(recipe, data, store, team)
-        stages = _stages(replace(plan, bench=replace(plan.bench, loggers=loggers)), out, summary)
+    plan = None if until == "data" else make_plan(recipe, data, store, team)
     with out.claimed() if team.leads else nullcontext():
+        staged = out.staging("outputs") if team.leads else out.path
+        stages: Iterator[tuple[str, Recipe]] = iter([("data", recipe)])
+        if plan:
+            stages = _stages(replace(plan, bench=replace(plan.bench, loggers=loggers)), out, staged, summary)
         for stage, resolved in stages:
             summary["seconds"][stage] = round(time.monotonic() - started - sum(summary["seconds"].values()), 1)
             recipe = resolved
@@ -58,13 +62,15 @@ def run_stages(recipe: Recipe, out: RunFolder, store: Store, until: str | None, 
                 break
         # A run that makes no model leaves an existing one together with its own recipe and summary.
         if team.leads and (summary["model"] or not (out.path / MODEL).exists()):
-            out.write(RECIPE, recipe_yaml(recipe))
-            out.write(SUMMARY, json.dumps(summary, indent=1))
+            (staged / RECIPE).write_text(recipe_yaml(recipe), "utf-8")
+            (staged / SUMMARY).write_text(json.dumps(summary, indent=1), "utf-8")
+        if team.leads:
+            publish(out, staged, [name for name in saved_teachers(recipe) if (staged / name).exists()])
     say(f"Finished in {duration(time.monotonic() - started)}.")
     return summary
 
 
-def _stages(plan: Plan, out: RunFolder, summary: Summary) -> Iterator[tuple[str, Recipe]]:
+def _stages(plan: Plan, out: RunFolder, staged: Path, summary: Summary) -> Iterator[tuple[str, Recipe]]:
     """Does each stage and adds to `summary`. Yields the stage's name, and the recipe as far as it is resolved."""
     yield "data", plan.recipe
 
@@ -74,7 +80,7 @@ def _stages(plan: Plan, out: RunFolder, summary: Summary) -> Iterator[tuple[str,
     for planned, *by_seed in zip(plan.teachers, *teachers, strict=True):
         board.add_teacher(by_seed if planned.settings.tuned else by_seed[:1], planned.settings.mode)
     if bench.team.leads and any(settings.save for settings in recipe.teachers):
-        _save_teachers(plan, teachers[0], out)
+        _save_teachers(plan, teachers[0], staged / TEACHERS)
     yield "teachers", recipe
 
     ensembles, shares = zip(*(choose_ensemble(own, data.train, data.val, bench) for own in teachers), strict=True)
@@ -92,19 +98,17 @@ def _stages(plan: Plan, out: RunFolder, summary: Summary) -> Iterator[tuple[str,
     say("Exporting, and checking parity")
     if recipe.student.same_room and not all(head.multi for head in shipped.served.heads):
         shipped = with_same_room(shipped, ensembles[0], *plan.lessons, bench)
-    _publish(assemble(board, shipped, out.staging(MODEL)), board, out, summary)
+    _describe(assemble(board, shipped, staged / MODEL), board, out, summary)
     yield "export", plan.recipe
 
 
-def _save_teachers(plan: Plan, teachers: list[Teacher], out: RunFolder) -> None:
-    staged = out.staging(TEACHERS)
+def _save_teachers(plan: Plan, teachers: list[Teacher], staged: Path) -> None:
     for planned, teacher in zip(plan.teachers, teachers, strict=True):
         if planned.settings.save:
             save_teacher(planned.settings, planned.source, teacher, staged, plan.recipe.data.pad)
-    shutil.copytree(staged, out.path / TEACHERS, copy_function=shutil.move, dirs_exist_ok=True)
 
 
-def _publish(artifact: Artifact, board: Scoreboard, out: RunFolder, summary: Summary) -> None:
+def _describe(artifact: Artifact, board: Scoreboard, out: RunFolder, summary: Summary) -> None:
     manifest = artifact.manifest
     manifest.results = board.rows
     summary["variants"] = {name: v.model_dump() | {"passed": v.passed} for name, v in manifest.variants.items()}
@@ -115,11 +119,13 @@ def _publish(artifact: Artifact, board: Scoreboard, out: RunFolder, summary: Sum
         summary["lost_to_ensemble"] = board.gaps(board.predictions[ENSEMBLE], served)
         write_card(artifact)
         artifact.save()
-        out.publish(artifact)
-        summary["model"] = str(out.path / MODEL)
+        remember_data(artifact, board.plan.recipe, board.plan.bench.store)
+        summary |= {"model": str(out.path / MODEL), "model_id": artifact.id}
         started = time.monotonic()
-        write_report(out.path / REPORT, manifest, summary, board.plan.data.reported[1], board.predictions)
+        write_report(artifact.folder.parent / REPORT, manifest, summary, board.plan.data.reported[1], board.predictions)
         summary["report_seconds"] = round(time.monotonic() - started, 1)
+    else:
+        shutil.rmtree(artifact.folder)
 
 
 def _time_serving(artifact: Artifact, plan: Plan) -> dict[str, Any]:

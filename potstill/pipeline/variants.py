@@ -2,44 +2,37 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from potstill.artifact import TENSORRT_INT8, Artifact, Parity, Variant, onnx_file, record_file, speed_key
-from potstill.benchmarks.parity import compare
+from potstill.artifact import (
+    TENSORRT_INT8,
+    Artifact,
+    Parity,
+    Variant,
+    onnx_file,
+    record_file,
+    self_check_file,
+    speed_key,
+)
 from potstill.benchmarks.timing import median_throughputs
 from potstill.config import ParityLimits
-from potstill.data.catalog import Catalog
 from potstill.data.photos import Photos
 from potstill.export.fp16 import fp16_attempts, rounded_like_a_gpu
 from potstill.export.int8 import int8_attempts
 from potstill.machine import cpu_name, describe
+from potstill.pipeline.parity_images import HeldOut, MorePhotos, int8_parity, too_few_for_int8
 from potstill.predictions import Predictions
 from potstill.progress import say
 from potstill.runtime.onnx_cpu import OnnxCpuRunner
-from potstill.runtime.runner import Runner
 from potstill.spec import Precision, layer_of
-from potstill.store import Rows, Store, replacing
+from potstill.store import Store
 
 _CALIBRATION_IMAGES = 256
 
 Attempts = Iterator[tuple[onnx.ModelProto, set[str]]]
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """Real images with the scores that an exported file has to reproduce."""
-
-    pixels: Rows | np.ndarray
-    reference: Predictions
-    catalog: Catalog | None
-
-    def check(self, runner: Runner, limits: ParityLimits) -> tuple[Parity, Predictions]:
-        predictions = Predictions(self.reference.ids, self.reference.heads, runner.run_all(self.pixels))
-        return compare(self.reference, predictions, self.catalog, limits, runner.setup.precision), predictions
 
 
 def calibration_pixels(photos: Photos, size: int, store: Store) -> np.ndarray:
@@ -48,34 +41,54 @@ def calibration_pixels(photos: Photos, size: int, store: Store) -> np.ndarray:
 
 
 def add_variants(
-    artifact: Artifact, precision: Precision, calibration: np.ndarray, splits: dict[str, HeldOut], limits: ParityLimits
-) -> Iterator[tuple[str, dict[str, Predictions]]]:
-    """Record each file of this precision in the manifest, and keep it if it passes on `val`.
+    artifact: Artifact,
+    precision: Precision,
+    calibration: np.ndarray,
+    splits: dict[str, HeldOut],
+    limits: ParityLimits,
+    more: MorePhotos | None = None,
+) -> Iterator[tuple[str, Variant, dict[str, Predictions]]]:
+    """Make each file of this precision, and add it to the artifact if it passes. Yields its predictions by split too.
 
-    Yields its name, and its predictions by split.
+    A file that does not pass is recorded with the reason, unless the model already has a passing one of that name.
     """
     model = onnx.load(artifact.file(onnx_file("fp32")))
+    undecided = too_few_for_int8(splits["val"], more, limits) if precision == "int8" else None
     with tempfile.TemporaryDirectory() as scratch:
         for name, attempts in _attempts(model, precision, calibration, Path(scratch)).items():
-            say(f"  Writing {onnx_file(name)}")
-            yield name, _add_variant(artifact, name, precision, attempts, splits, limits)
+            if undecided:
+                variant = Variant(precision=precision, bytes=0, parity={"val": undecided}, machine=describe())
+                content, predictions = b"", dict[str, Predictions]()
+            else:
+                say(f"  Writing {onnx_file(name)}")
+                variant, content, predictions = _first_to_pass(name, precision, attempts, splits, limits, more)
+            earlier = artifact.manifest.variants.get(name)
+            if variant.passed:
+                _add_files(artifact, name, content, predictions.get("test", predictions["val"]))
+            if variant.passed or not (earlier and earlier.passed):
+                artifact.manifest.variants[name] = variant
+            yield name, variant, predictions
 
 
-def _add_variant(
-    artifact: Artifact,
+def _first_to_pass(
     name: str,
     precision: Precision,
     attempts: Attempts,
     splits: dict[str, HeldOut],
     limits: ParityLimits,
-) -> dict[str, Predictions]:
+    more: MorePhotos | None,
+) -> tuple[Variant, bytes, dict[str, Predictions]]:
+    """The first attempt that passes, or else the last."""
     for model, kept in attempts:
         onnx.checker.check_model(model)
         content = model.SerializeToString()
         forms = [] if name == TENSORRT_INT8 else [content]
         forms += [rounded_like_a_gpu(model).SerializeToString()] if name in ("fp16", TENSORRT_INT8) else []
         runners = [OnnxCpuRunner(form, precision) for form in forms]
-        checks = {"val": _worst(splits["val"], runners, limits)}
+        if precision == "int8":
+            checks = {"val": int8_parity(splits["val"], more, runners[0], limits)}
+        else:
+            checks = {"val": _worst(splits["val"], runners, limits)}
         layers = sorted({layer_of(node) for node in kept})
         if not checks["val"][0].failures:
             break
@@ -83,19 +96,15 @@ def _add_variant(
     checks |= {split: _worst(held_out, runners, limits) for split, held_out in splits.items() if split != "val"}
     parity = {split: check[0] for split, check in checks.items()}
     variant = Variant(precision=precision, bytes=len(content), kept_in_float=layers, parity=parity, machine=describe())
-    artifact.manifest.variants[name] = variant
-    path = artifact.folder / onnx_file(name)
-    if variant.passed:
-        with replacing(path) as partial:
-            partial.write_bytes(content)
-        artifact.register(path.name)
-        recorded = checks.get("test", checks["val"])[1]
-        scores = {head.name: recorded.scores[head.name] for head in recorded.heads}
-        artifact.write_arrays(record_file(name), scores, ids=np.array(recorded.ids))
-    else:
-        artifact.manifest.files.pop(path.name, None)
-        path.unlink(missing_ok=True)
-    return {split: check[1] for split, check in checks.items()}
+    return variant, content, {split: check[1] for split, check in checks.items()}
+
+
+def _add_files(artifact: Artifact, name: str, content: bytes, recorded: Predictions) -> None:
+    if name != "fp32":
+        artifact.write(onnx_file(name), content)
+        artifact.remove(self_check_file(name))  # Its scores were those of the earlier file.
+    scores = {head.name: recorded.scores[head.name] for head in recorded.heads}
+    artifact.write_arrays(record_file(name), scores, ids=np.array(recorded.ids))
 
 
 def time_on_cpu(artifact: Artifact, pixels: np.ndarray) -> None:

@@ -1,18 +1,32 @@
 """The model card."""
 
+import shutil
+
 import yaml
 
-from potstill.artifact import CARD_FILE, SAMPLE_FILE, Artifact
-from potstill.report.pages import write_page
+from potstill.artifact import CARD_FILE, EARLIER_CARD_FILE, SAMPLE_FILE, Artifact
+from potstill.progress import say
+from potstill.report.pages import render
 from potstill.report.tables import parity_table, results_table
 
 
 def write_card(artifact: Artifact) -> None:
+    """Add the card to the artifact, unless that would lose someone's edits."""
+    card, earlier = artifact.folder / CARD_FILE, artifact.folder / EARLIER_CARD_FILE
+    if card.exists() and not artifact.card_is_unedited():
+        if artifact.manifest.card_sha256 or earlier.exists():
+            say(f"{card} has been edited, so it is not brought up to date. Delete it to get a new one.")
+            return
+        shutil.copy2(card, earlier)
+    artifact.write_card(_render(artifact))
+
+
+def _render(artifact: Artifact) -> str:
     manifest = artifact.manifest
-    write_page(
-        artifact.folder / CARD_FILE,
+    return render(
         "card.md.jinja",
         manifest=manifest,
+        model_id=artifact.id,
         results=results_table(manifest.results),
         parity=parity_table(manifest.variants),
         recipe=yaml.safe_dump(manifest.recipe, sort_keys=False, allow_unicode=True),

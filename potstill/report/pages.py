@@ -9,7 +9,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from potstill.data.images import data_address, reduced_jpeg
 from potstill.errors import UnreadableImage
 from potstill.report.tables import markdown_text, metric_name, percent, rate
-from potstill.store import replacing
 
 _THUMBNAIL_SIZE = 192
 
@@ -41,6 +40,5 @@ def render(template: str, **values: Any) -> str:
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial:
-        partial.write_text(render(template, **values), "utf-8", errors="replace")
+    """Write a rendered template. For a file of the user's, `path` comes from `Output.replacing`."""
+    path.write_text(render(template, **values), "utf-8", errors="replace")

@@ -1,15 +1,19 @@
 """A gate's result for the terminal, for a CI system's test view, and for a pull request."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
+from potstill.data.holdout import describe_counts
 from potstill.report.tables import Table, markdown_text, printable
 from potstill.runtime.runner import Setup
 
 _IMAGES_IN_TERMINAL = 10
 # GitHub cuts a comment at 65,536 characters.
 _IMAGES_IN_MARKDOWN = 200
+_SUITE = "potstill gate"
+JUNIT_SIGNATURE, MARKDOWN_SIGNATURE = f'name="{_SUITE}"', "### Gate: "
+"""How each file starts, by which an earlier gate's is known."""
 _JUNIT_TAGS = {"fail": "failure", "undecided": "error"}
 
 
@@ -23,8 +27,15 @@ def gate_tables(result: Mapping[str, Any], most_images: int = _IMAGES_IN_TERMINA
             [[row[key] for key in columns] for row in changed[:most_images]],
         )
     rows = [[check["name"], check["status"], check["detail"]] for check in result["checks"]]
-    scope = f"{result['images']:,} images, {result['left_out_as_seen']:,} left out as seen; {Setup(**result['setup'])}"
-    yield Table(f"Gate: {result['verdict'].upper()} ({scope})", ["check", "result", ""], rows)
+    yield Table(f"Gate: {result['verdict'].upper()} ({_scope(result)})", ["check", "result", ""], rows)
+
+
+def _scope(result: Mapping[str, Any]) -> str:
+    """What was judged, and on how many images."""
+    sides = [f"model {result['model_id']} with {Setup(**result['setup'])}"]
+    if result["baseline"]:
+        sides.append(f"baseline {result['baseline_id']} with {Setup(**result['baseline_setup'])}")
+    return "; ".join([describe_counts(result), *sides])
 
 
 def gate_markdown(result: Mapping[str, Any]) -> str:
@@ -34,16 +45,35 @@ def gate_markdown(result: Mapping[str, Any]) -> str:
 
 
 def gate_junit(result: Mapping[str, Any]) -> str:
-    statuses = [check["status"] for check in result["checks"]]
+    """JUnit XML with a test case per check. The counts of images and the models' ids are its properties."""
+    keys = ("model_id", "baseline_id", "images", "left_out_as_seen", "unreadable")
+    properties = {key: result[key] for key in keys if result[key] is not None}
+    return _junit(result["checks"], properties, "\n".join(map(printable, [_scope(result), *result["notes"]])))
+
+
+def error_markdown(message: str) -> str:
+    """In place of a result, for a gate that stopped before it had one."""
+    return f"{MARKDOWN_SIGNATURE}NO VERDICT\n\n{markdown_text(message)}\n"
+
+
+def error_junit(message: str) -> str:
+    """In place of a result, for a gate that stopped before it had one."""
+    return _junit([{"name": "gate", "status": "undecided", "detail": message}], {}, printable(message))
+
+
+def _junit(checks: Sequence[Mapping[str, Any]], properties: Mapping[str, Any], output: str) -> str:
+    statuses = [check["status"] for check in checks]
     counts = {"tests": len(statuses), "failures": statuses.count("fail"), "errors": statuses.count("undecided")}
     suites = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(
-        suites, "testsuite", {key: str(n) for key, n in counts.items()}, name="potstill gate"
-    )
-    for check in result["checks"]:
+    suite = ElementTree.SubElement(suites, "testsuite", {key: str(n) for key, n in counts.items()}, name=_SUITE)
+    listed = ElementTree.SubElement(suite, "properties")
+    for name, value in properties.items():
+        ElementTree.SubElement(listed, "property", name=name, value=str(value))
+    for check in checks:
         case = ElementTree.SubElement(suite, "testcase", classname="potstill.gate", name=printable(check["name"]))
         if check["status"] in _JUNIT_TAGS:
             ElementTree.SubElement(case, _JUNIT_TAGS[check["status"]], message=printable(check["detail"]))
         ElementTree.SubElement(case, "system-out").text = printable(check["detail"])
+    ElementTree.SubElement(suite, "system-out").text = output
     ElementTree.indent(suites)
     return ElementTree.tostring(suites, encoding="unicode", xml_declaration=True) + "\n"

@@ -1,38 +1,97 @@
 """Going on with a file of predictions that an interrupted call left."""
 
 import csv
-import io
 import json
-import os
+from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from potstill.data.images import ImageSource
 from potstill.errors import BadInput
-from potstill.runtime.writing import csv_cell, csv_writer
+from potstill.outputs import Output
+from potstill.runtime.predictor import Predictor
+from potstill.runtime.writing import csv_cell, flat_value
 
 _LONGEST_ROW = 2**22
+_ROWS_REPEATED = 16
+_SAME_CONFIDENCE = 1e-4
 
 
-def skip_written(out: Path, sources: Iterator[ImageSource], columns: Sequence[str], as_lines: bool) -> int:
-    """Advance `sources` past the images that `out` holds, and cut off a half-written last row. Returns their number."""
+@dataclass(frozen=True)
+class Kept:
+    """The part of a file that stays: its whole rows, without a half-written last one."""
+
+    rows: int = 0
+    bytes: int = 0
+
+
+def skip_written(
+    output: Output, predictor: Predictor, sources: Iterator[ImageSource], columns: Sequence[str], as_lines: bool
+) -> Kept:
+    """Advance `sources` past the images that the file holds. Raises `BadInput` if this model did not write them."""
+    out, writer_id = output.path, output.record.model_id if output.record else None
+    advice = "Give --out another file, or delete this one."
+    if writer_id not in (None, predictor.model_id):
+        raise BadInput(
+            f"{out} holds the answers of model {writer_id}, and this is model {predictor.model_id}. {advice}"
+        )
+    refusal = BadInput(
+        f"{out} was not written by model {predictor.model_id}, with these options, for these images. {advice}"
+    )
+    last: deque[tuple[ImageSource, dict[str, Any]]] = deque(maxlen=_ROWS_REPEATED)
+    count = 0
+    try:
+        for row in _written_rows(out, columns, as_lines):
+            source = next(sources, None)
+            if source is None or row["path"] != (str(source) if as_lines else csv_cell(str(source))):
+                raise refusal
+            count += 1
+            if not row["error"]:
+                last.append((source, row))
+        # A file that was copied here has no record of its model, but its rows can be made again.
+        if writer_id is None and not all(_gives(predictor, source, row) for source, row in last):
+            raise refusal
+    except (ValueError, LookupError, TypeError, csv.Error) as error:
+        raise refusal from error
     with out.open("rb") as file:
         start = file.seek(max(0, out.stat().st_size - _LONGEST_ROW))
-        whole = start + file.read().rfind(b"\n") + 1
-    refusal = f"{out} was not written by this model, with these options, for these images. Leave out --resume."
+        whole_lines = start + file.read().rfind(b"\n") + 1
+    if not whole_lines and writer_id:
+        output.path.write_bytes(b"")  # Not even its header is whole.
+    return Kept(count, whole_lines)
+
+
+def _written_rows(out: Path, columns: Sequence[str], as_lines: bool) -> Iterator[dict[str, Any]]:
+    """Raises `ValueError` if the file has other columns."""
     with out.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
-        lines, count = (line for line in file if line.endswith("\n")), 0
-        csv_writer(header := io.StringIO(), columns)
-        if not as_lines and next(lines, header.getvalue()) != header.getvalue():
-            raise BadInput(refusal)
-        try:
-            written = (row["path"] if list(row) == columns else None for row in map(json.loads, lines))
-            for path in written if as_lines else (row[0] for row in csv.reader(lines)):
-                wanted = str(next(sources, None))
-                if path != (wanted if as_lines else csv_cell(wanted)):
-                    raise BadInput(refusal)
-                count += 1
-        except (ValueError, LookupError, TypeError, csv.Error) as error:
-            raise BadInput(refusal) from error
-    os.truncate(out, whole)
-    return count
+        lines = (line for line in file if line.endswith("\n"))
+        if as_lines:
+            for row in map(json.loads, lines):
+                if list(row) != columns:
+                    raise ValueError("other keys")
+                yield row
+            return
+        reader, header = csv.reader(lines), list(map(csv_cell, columns))
+        if next(reader, header) != header:
+            raise ValueError("another header")
+        yield from (dict(zip(columns, cells, strict=True)) for cells in reader)
+
+
+def _gives(predictor: Predictor, source: ImageSource, written: dict[str, Any]) -> bool:
+    """Whether the model answers for this image as the row has it."""
+    (fresh,) = predictor.predict([source])
+
+    def numbers(cell: Any) -> np.ndarray:
+        return np.array([float(part) for part in str(cell or "").split("|") if part])
+
+    for head in predictor.spec.heads:
+        label, column = flat_value(fresh[head.name]) or "", f"{head.name}_confidence"
+        if (written[head.name] or "") not in (label, csv_cell(label)):
+            return False
+        if not np.allclose(numbers(written[column]), numbers(flat_value(fresh[column])), rtol=0, atol=_SAME_CONFIDENCE):
+            return False
+    return True

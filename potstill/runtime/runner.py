@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -50,8 +49,6 @@ def end_to_end(durations: Iterable[tuple[str, str, float]]) -> list[Kernel]:
 
 class Runner(ABC):
     setup: Setup
-    engine_file: Path | None = None
-    """For a backend that compiles the model to a file."""
     batch_size = 4
     """What a pipeline should hand over at once. On a CPU, small batches keep activations in the cache."""
 

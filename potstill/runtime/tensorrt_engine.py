@@ -48,7 +48,6 @@ class LayerTimes(trt.IProfiler):
 class TensorRtRunner(CudaRunner):
     def __init__(self, plan: Path, setup: Setup, signature: Signature, max_batch: int) -> None:
         super().__init__(setup, signature, max_batch)
-        self.engine_file = plan
         self._runtime = trt.Runtime(LOG)
         self.engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
         if self.engine is None:

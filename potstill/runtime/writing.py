@@ -4,35 +4,40 @@ import csv
 import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from types import SimpleNamespace
+from typing import Any
 
 from potstill.data.cells import FORMULA
 from potstill.runtime.predictor import Row
-from potstill.store import replacing
+
+Append = Callable[[str], object]
 
 
-def csv_writer(file: TextIO, columns: Sequence[str], header: bool = True) -> Callable[[Row], object]:
-    writer = csv.writer(file, lineterminator="\n")
+def csv_writer(append: Append, columns: Sequence[str], header: bool = True) -> Callable[[Row], object]:
+    """A function that passes one row on as a line of CSV."""
+    writer = csv.writer(SimpleNamespace(write=append), lineterminator="\n")
     if header:
         writer.writerow(map(csv_cell, columns))
-    return lambda row: writer.writerow([csv_cell(_flat(row[column])) for column in columns])
+    return lambda row: writer.writerow([csv_cell(flat_value(row[column])) for column in columns])
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        write = csv_writer(file, columns)
+    """Write a whole table. For a file of the user's, `path` comes from `Output.replacing`."""
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        write = csv_writer(file.write, columns)
         for row in rows:
             write(row)
 
 
-def json_lines_writer(file: TextIO) -> Callable[[Row], object]:
-    return lambda row: file.write(json.dumps({key: _flat(value) for key, value in row.items()}) + "\n")
+def json_lines_writer(append: Append) -> Callable[[Row], object]:
+    """A function that passes one row on as a line of JSON."""
+    return lambda row: append(json.dumps({key: flat_value(value) for key, value in row.items()}) + "\n")
 
 
-def _flat(value: Any) -> Any:
+def flat_value(value: Any) -> Any:
+    """A value as a file holds it: numbers rounded, and a list joined with `|`."""
     if isinstance(value, list):
-        return "|".join(str(_flat(item)) for item in value)
+        return "|".join(str(flat_value(item)) for item in value)
     return round(value, 6) if isinstance(value, float) else value
 
 

@@ -116,11 +116,12 @@ def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
 
     @app.get("/model")
     async def model(request: Request) -> dict[str, Any]:
-        """The heads and their classes, how the model runs, and the limits of a request."""
+        """The model's id, its heads and their classes, how it runs, and the limits of a request."""
         authorise(request)
         limits = {"images": MAX_IMAGES, "bytes": MAX_REQUEST_BYTES, "queue": queue}
         limits |= {"jpeg_pixels": MAX_PIXELS, "other_pixels": MAX_DECODED_PIXELS}
-        return predictor.spec.model_dump() | {"setup": vars(predictor.runner.setup), "limits": limits}
+        facts = {"id": predictor.model_id, "setup": vars(predictor.runner.setup), "limits": limits}
+        return predictor.spec.model_dump() | facts
 
     @app.get("/metrics")
     async def prometheus(request: Request) -> Response:

@@ -20,7 +20,7 @@ from potstill.modeling.features import Workbench
 from potstill.modeling.textures import SameRoomHead, early_layers
 from potstill.modeling.views import view_parameters
 from potstill.progress import progress
-from potstill.spec import SameRoom
+from potstill.spec import SameRoom, room_type_head
 from potstill.store import make_key
 from potstill.student.training import Student
 
@@ -50,7 +50,7 @@ def with_same_room(student: Student, ensemble: Ensemble, train: Catalog, val: Ca
         (folder / _CALIBRATION_FILE).write_text(SameRoom.model_validate(found).model_dump_json())
 
     places = [first_of_kind(column).tolist() for part in (train, val) for column in (part.rooms, part.listings)]
-    key = make_key(student.key, layers, ensemble.key, train.digest(), val.digest(), places)
+    key = make_key(student.key, layers, ensemble.key, train.digest(), val.digest(), places, room_type_head(train.heads))
     folder = bench.store.entry("rooms", key, build)
     same_room, state = (
         SameRoom.model_validate_json((folder / _CALIBRATION_FILE).read_text()),
@@ -149,7 +149,8 @@ def _calibration(
 ) -> tuple[float, float]:
     """On pairs of the kind that a tour has to decide: of one predicted type and, given ids, of one listing."""
     parts, rooms = _described(student, val, by_ids, bench)
-    embeddings, scores = head(parts), student.served.from_parts(parts)[0]
+    heads = student.served.heads
+    embeddings, scores = head(parts), student.served.from_parts(parts)[heads.index(room_type_head(heads))]
     one, other = np.triu_indices(len(rooms), 1)
     similarity, same = (embeddings @ embeddings.T).numpy()[one, other], rooms[one] == rooms[other]
     kinds, wanted = scores.argmax(dim=1).numpy(), np.ones(len(same), bool)

@@ -12,7 +12,7 @@ from scipy.special import softmax
 from potstill.data.rooms import NO_ROOM, UNASSIGNED
 from potstill.errors import BadInput, suggest
 from potstill.runtime.predictor import Row
-from potstill.spec import EMBEDDING_NAME, Head, ModelSpec, SameRoom, name_key
+from potstill.spec import EMBEDDING_NAME, Head, ModelSpec, SameRoom, name_key, room_type_head
 
 OTHER = "Other"
 MAX_PHOTOS = 5000
@@ -133,10 +133,10 @@ def parse_counts(texts: Sequence[str]) -> dict[str, int]:
 
 def _room_head(spec: ModelSpec, name: str | None) -> Head:
     single = {name_key(head.name): head for head in spec.heads if not head.multi}
-    if not single:
+    if (usual := room_type_head(spec.heads)) is None:
         raise BadInput("A tour needs a single-label head of room types, and the model has none. Use another model.")
     if name and name_key(name) not in single:
         raise BadInput(
             f"The model has no single-label head {name!r}. {suggest(name, (h.name for h in single.values()))}"
         )
-    return single[name_key(name)] if name else single.get("room", next(iter(single.values())))
+    return single[name_key(name)] if name else usual

@@ -16,9 +16,9 @@ from potstill.touring.grouping import Guide
 def tour_error(spec: ModelSpec, predictions: Predictions, catalog: Catalog) -> dict[str, Any] | None:
     """The share of photos that must be moved, with an interval that resamples listings, and that of types alone.
 
-    None where no photo's room is known.
+    None where no photo's room is known, or the model makes no tours.
     """
-    if (catalog.rooms == NO_ROOM).all():
+    if spec.same_room is None or (catalog.rooms == NO_ROOM).all():
         return None
     guide = Guide.of(spec)
     scores, embeddings = predictions.scores[guide.head.name], predictions.scores[EMBEDDING_NAME]

@@ -7,10 +7,11 @@ import pytest
 
 import potstill
 from potstill.artifact import WEIGHTS_FILE, Artifact
-from potstill.benchmarks.gate.accuracy import accuracy_checks, limits_by_head
+from potstill.benchmarks.gate.accuracy import Answers, accuracy_checks
 from potstill.benchmarks.gate.checks import verdict
 from potstill.benchmarks.gate.speed import Contender, speed_checks
 from potstill.config.policy import Policy, SpeedLimits
+from potstill.data.holdout import Holdout
 from potstill.errors import BadInput
 from tests.support import answering, labelled, rewrite_onnx, scramble_heads, write_photos
 
@@ -18,8 +19,8 @@ UNTIMED = {"speed": {"max_slowdown": None}}
 
 
 def judged(truth, candidate, baseline=None, classes="abc", groups=None, **policy):
-    limits = limits_by_head(Policy.model_validate(policy), candidate.heads, baseline is not None)
-    checks = accuracy_checks(limits, labelled(classes, truth, groups), candidate, baseline, same_weights=False)
+    holdout = Holdout.of(labelled(classes, truth, groups))
+    checks = accuracy_checks(Policy.model_validate(policy), holdout, Answers(candidate), baseline and Answers(baseline))
     return verdict(checks), {check.name: check for check in checks}
 
 
@@ -59,9 +60,11 @@ def test_a_lost_rare_class_never_passes(rare, expected):
 def test_a_forgotten_class_does_not_pass_just_because_the_data_lacks_it():
     truth = list("ab" * 500)
     baseline, forgetful = answering("abc", truth), answering("abc", truth)
-    assert judged(truth, forgetful, baseline)[0] == "pass"
-    forgetful.scores["room"][:, 2] /= 100
     assert judged(truth, forgetful, baseline)[0] == "undecided"
+    lenient = {"max_unjudged_classes": 0.5}
+    assert judged(truth, forgetful, baseline, every_head=lenient)[0] == "pass"
+    forgetful.scores["room"][:, 2] /= 100
+    assert judged(truth, forgetful, baseline, every_head=lenient)[0] == "undecided"
 
 
 def test_reordered_added_and_removed_classes():
@@ -89,8 +92,11 @@ def test_reordered_added_and_removed_classes():
     ],
 )
 def test_floors(limits, expected):
-    truth = list("ab" * 50)
-    assert judged(truth, with_errors(truth, range(10)), heads={"room": limits})[0] == expected
+    truth = list("ab" * 150)
+    assert (
+        judged(truth, with_errors(truth, range(30)), heads={"room": limits | {"max_unjudged_classes": 0.5}})[0]
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,7 +107,7 @@ def test_floors(limits, expected):
         ({"heads": {"colour": {"classes": {"pink": {"min": {"f1": 0.5}}}}}}, "class 'pink'"),
         ({"heads": {"tags": {"min": {"accuracy": 0.5}}}}, "has no accuracy"),
         ({"every_head": {"min": {"acuracy": 0.5}}}, "acuracy"),
-        ({"every_head": {"min": {"main": 95}}}, "less than or equal to 1"),
+        ({"every_head": {"min": {"main": 95}}}, "95 would mean 9500%"),
         ({"every_head": {"max_drop": {"main": 0.1}}}, "Add --baseline"),
     ],
 )

@@ -11,7 +11,8 @@ from potstill.config import ExportSettings
 from potstill.export.fp16 import rounded_like_a_gpu, to_fp16
 from potstill.export.int8 import int8_attempts
 from potstill.export.tracing import export_fp32
-from potstill.pipeline.variants import HeldOut, add_variants
+from potstill.pipeline.parity_images import HeldOut
+from potstill.pipeline.variants import add_variants
 from potstill.predictions import Predictions
 from potstill.runtime.onnx_cpu import OnnxCpuRunner
 from potstill.spec import Head, InputSpec, ModelSpec
@@ -60,6 +61,7 @@ def exported(network, folder):
     def add(precision, **limits):
         splits, limits = {"val": HeldOut(PIXELS, reference, None)}, LIMITS[precision].model_copy(update=limits)
         list(add_variants(artifact, precision, PIXELS[:128], splits, limits))
+        artifact.save()
         return manifest.variants[precision]
 
     return add

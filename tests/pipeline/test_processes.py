@@ -51,7 +51,7 @@ def test_runs_killed_in_each_stage_end_in_the_unbroken_runs_model(trained, recip
         ("store/features/*/*.ids", signal.SIGKILL),
         ("store/teachers/*.partial/last.ckpt", signal.SIGKILL),
         ("store/students/*.partial/last.ckpt", signal.SIGINT),
-        ("run/.potstill/model/model.fp32.onnx", signal.SIGKILL),
+        ("run/.potstill/outputs/model/model.fp32.onnx", signal.SIGKILL),
     ]
     for sign, how in stops:
         process = start(recipe, tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
@@ -61,7 +61,7 @@ def test_runs_killed_in_each_stage_end_in_the_unbroken_runs_model(trained, recip
         process.send_signal(how)
         assert "Traceback" not in process.communicate()[1]
         assert process.returncode == (130 if how == signal.SIGINT else -how)
-        for folder in (tmp_path / "run", tmp_path / "run/.potstill"):
+        for folder in (tmp_path / "run", tmp_path / "run/.potstill/outputs"):
             with pytest.raises(BadInput, match="not a potstill model"):
                 Artifact.open(folder)
     for process in [start(recipe, tmp_path, out) for out in ("run", "other")]:

@@ -57,10 +57,10 @@ def test_a_changed_student_reuses_all_teacher_work_and_keeps_the_previous_model(
     forbid(monkeypatch, "teachers.tuning.fit")
     features = set(store.root.glob("features/*/*.npy"))
     for _ in ("changed", "repeated"):
-        potstill.run(recipe, out, overrides={"student.heads": "colour", "export.sample_images": 0})
+        potstill.run(recipe, out, overrides={"student.heads": "colour", "export.sample_images": 8})
     assert set(store.root.glob("features/*/*.npy")) == features
     assert [head.name for head in potstill.load(out / "model").spec.heads] == ["colour"]
-    assert not (out / "model/sample.npz").exists()
+    assert len(Artifact.open(out).arrays("sample.npz", "pixels")[0]) == 8
     assert Artifact.open(out / "previous").manifest == Artifact.open(trained.model).manifest
 
 
@@ -149,7 +149,7 @@ def test_the_cards_code_gives_potstills_answer_from_the_file_alone(trained, tmp_
     for fact in (
         file_sha256(trained.model / "student.safetensors"),
         trained.summary["data"]["digest"],
-        "32 validation images",
+        "No photo.",
         "lora_rank",
     ):
         assert fact in card

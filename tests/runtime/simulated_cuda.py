@@ -90,7 +90,7 @@ class SimulatedRunner(CudaRunner):
 
     def __init__(self, cuda, model, setup, signature, max_batch):
         super().__init__(setup, signature, max_batch)
-        self.cuda, self.engine_file, self.model = cuda, model, OnnxCpuRunner(model, setup.precision, 1)
+        self.cuda, self.model = cuda, OnnxCpuRunner(model, setup.precision, 1)
 
     def launch(self, lane, count):
         def on_device(buffer):

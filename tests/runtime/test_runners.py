@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import potstill
-from potstill.artifact import SAMPLE_FILE, Artifact, speed_key
+from potstill.artifact import SELF_CHECK_FILE, Artifact, speed_key
 from potstill.benchmarks.timing import filled
 from potstill.errors import CannotMeasure, CheckFailed
 from potstill.machine import cpu_name, gpus
@@ -40,7 +40,7 @@ def runner(request, trained):
 
 
 def test_the_contract_of_every_runner(runner, trained):
-    pixels, expected = Artifact.open(trained.model).arrays(SAMPLE_FILE, "pixels")
+    pixels, expected = Artifact.open(trained.model).arrays(SELF_CHECK_FILE, "pixels")
     tolerance = 1e-4 if runner.setup.precision == "fp32" else 0.03
 
     def check(size, alone=False):
@@ -106,13 +106,13 @@ def engines(simulated_cuda, monkeypatch, tmp_path):
 def test_no_engine_serves_before_it_has_passed_parity(model_copy, engines):
     assert potstill.load(model_copy, backend="tensorrt").runner.setup.precision == "fp16"
     rewrite_onnx(model_copy, scramble_heads, "fp16")
-    with pytest.raises(CheckFailed, match="fails parity on its 32 sample images"):
+    with pytest.raises(CheckFailed, match="fails parity on the 32 images that it carries"):
         potstill.load(model_copy, backend="tensorrt")
 
 
 def test_without_sample_images_an_engine_is_checked_on_the_users_data(model_copy, table, engines):
     artifact = Artifact.open(model_copy)
-    del artifact.manifest.files[SAMPLE_FILE]
+    del artifact.manifest.files[SELF_CHECK_FILE]
     artifact.save()
     with pytest.raises(CannotMeasure, match="--tensorrt --data"):
         potstill.load(model_copy, backend="tensorrt")
@@ -120,6 +120,24 @@ def test_without_sample_images_an_engine_is_checked_on_the_users_data(model_copy
     assert (
         potstill.load(model_copy, backend="tensorrt").predict(table.parent / "images/0001.jpg")[0]["colour"] == "green"
     )
+
+
+def test_an_engines_failed_parity_outlives_the_store(model_copy, table, engines, tmp_path, monkeypatch):
+    run = SimulatedRunner.run
+
+    def faulty(self, pixels, alone=False):
+        return {name: np.roll(scores, 1, axis=1) for name, scores in run(self, pixels, alone).items()}
+
+    with monkeypatch.context() as patch, pytest.raises(CheckFailed, match="the fp16 engine"):
+        patch.setattr(SimulatedRunner, "run", faulty)
+        potstill.export_model(model_copy, tensorrt=True, data=table)
+    monkeypatch.setenv("POTSTILL_STORE", str(tmp_path / "empty"))
+    with pytest.raises(CheckFailed, match="failed parity at export"):
+        potstill.load(model_copy, backend="tensorrt")
+    with pytest.raises(CheckFailed, match="the fp16 engine"):
+        potstill.export_model(model_copy, tensorrt=True)
+    potstill.export_model(model_copy, tensorrt=True, data=table)
+    assert potstill.load(model_copy, backend="tensorrt")
 
 
 def test_int8_is_the_default_only_where_it_measured_faster(model_copy):

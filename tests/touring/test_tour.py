@@ -123,9 +123,32 @@ def test_the_default_model_tours_a_folder_and_an_older_one_says_why_it_cannot(tr
     assert (result.code, "no same-room embedding" in result.err) == (2, True)
 
 
+def test_a_model_with_room_ids_and_no_embedding_is_evaluated(recipe, with_ids, tmp_path):
+    overrides = {"student.same_room": False, "export.precisions": "fp32"}
+    potstill.run(with_ids[0].parent / "recipe.yaml", tmp_path, overrides=overrides)
+    result = potstill.evaluate(tmp_path, with_ids[1])
+    assert (result["images"], result["tour"]) == (108, None)
+    assert potstill.gate(tmp_path, with_ids[1], policy={"tour": {"max_error": 0.5}})["verdict"] == "undecided"
+
+
+def test_the_same_room_odds_are_calibrated_among_photos_of_one_room_type(recipe, table, tmp_path, monkeypatch):
+    from sklearn.linear_model import LogisticRegression
+
+    fit, pairs = LogisticRegression.fit, []
+    monkeypatch.setattr(LogisticRegression, "fit", lambda self, x, y: pairs.append(len(x)) or fit(self, x, y))
+    rows = [row | {"room": row["colour"], "sky": "sky" in row["tags"]} for row in read_rows(table)]
+    data = {"source": write_rows(tmp_path / "rooms.csv", rows, ["path", "sky", "room"]), "group": None}
+    student = {"epochs": 1, "control_rates": []}
+    settings = {"teachers.vit.mode": "frozen", "student": student, "export.precisions": "fp32"}
+    summary = potstill.run(recipe, tmp_path / "run", overrides=settings | {"data": data | {"labels": ["sky", "room"]}})
+    glimpses = 4 * summary["data"]["images"]["val"]
+    # Three room types leave a third of all pairs, and the two classes of the first head would leave half or more.
+    assert pairs[-1] < 0.42 * glimpses * (glimpses - 1) / 2
+
+
 def test_parity_covers_the_embedding(trained):
     artifact = Artifact.open(trained.model)
-    scores, heads = artifact.arrays("sample.npz", "pixels")[1], artifact.manifest.spec.heads
+    scores, heads = artifact.arrays("selfcheck.npz", "pixels")[1], artifact.manifest.spec.heads
     assert np.linalg.norm(scores["same_room"], axis=1) == pytest.approx(1, abs=1e-5)
     shifted = scores | {"same_room": np.roll(scores["same_room"], 1, axis=0)}
     sides = [Predictions([""] * 32, heads, own) for own in (scores, shifted)]

@@ -1,7 +1,7 @@
 """One check's outcome, and the verdict that follows from all."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Status = Literal["pass", "fail", "undecided"]
@@ -9,6 +9,8 @@ Status = Literal["pass", "fail", "undecided"]
 
 @dataclass(frozen=True)
 class Check:
+    """One line of a gate's result."""
+
     name: str
     status: Status
     detail: str
@@ -17,11 +19,25 @@ class Check:
     interval: tuple[float, float] | None = None
     images_needed: int | None = None
 
+    def needing(self, needed: int, present: int) -> "Check":
+        """This check as undecided, with the number of images that would decide it."""
+        detail = f"{self.detail}. About {needed:,} images are needed to decide, not {present:,}"
+        return replace(self, status="undecided", detail=detail, images_needed=needed)
 
-def held(condition: bool) -> Status:
+
+def pass_if(condition: bool) -> Status:
+    """A pass if the condition holds, and else a failure."""
     return "pass" if condition else "fail"
 
 
+def no_images(name: str) -> Check:
+    """The check of something that the data has no example of."""
+    return Check(name, "undecided", "no image to measure this on; add some to the data")
+
+
 def verdict(checks: Iterable[Check]) -> Status:
+    """One failure fails the gate, and only passes alone pass it."""
     statuses = {check.status for check in checks}
-    return "fail" if "fail" in statuses else "pass" if statuses == {"pass"} else "undecided"
+    if "fail" in statuses:
+        return "fail"
+    return "pass" if statuses == {"pass"} else "undecided"

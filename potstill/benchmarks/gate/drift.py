@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from potstill import machine
-from potstill.artifact import SAMPLE_FILE, Artifact, record_file, speed_key
-from potstill.benchmarks.gate.checks import Check, held
+from potstill.artifact import Artifact, Parity, record_file, speed_key
+from potstill.benchmarks.gate.checks import Check, pass_if
 from potstill.benchmarks.gate.speed import Contender, recorded_speed_check
-from potstill.benchmarks.parity import compare, compare_on_sample
+from potstill.benchmarks.parity import compare, self_check
+from potstill.config import ParityLimits
 from potstill.predictions import Predictions
 
 # What can change a model's speed. A new Pillow, say, cannot: the model is timed without decoding.
@@ -16,8 +17,15 @@ _RUNTIMES = ("onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt", "nvidia-d
 
 
 def drift_checks(
-    role: str, artifact: Artifact, fresh: Predictions, contender: Contender, processor: str, max_slowdown: float | None
+    role: str,
+    artifact: Artifact,
+    fresh: Predictions,
+    contender: Contender,
+    processor: str,
+    limits: ParityLimits,
+    max_slowdown: float | None,
 ) -> Iterator[Check]:
+    """Hold a model to the scores recorded at its export, and with `max_slowdown` to the recorded speed."""
     setup = contender.runner.setup
     name = setup.variant
     if name not in artifact.manifest.variants:
@@ -29,18 +37,15 @@ def drift_checks(
 
     ids, scores = artifact.arrays(record_file(name), "ids")
     _, recorded_rows, fresh_rows = np.intersect1d(ids, fresh.ids, return_indices=True)
-    parity = None
     if len(fresh_rows):
         recorded = Predictions(ids.tolist(), fresh.heads, scores).take(recorded_rows)
-        parity = compare(
-            recorded, fresh.take(fresh_rows), None, artifact.parity_limits(setup.precision), setup.precision
-        )
-    elif artifact.has(SAMPLE_FILE):
-        parity = compare_on_sample(artifact, contender.runner)
+        parity: Parity | None = compare(recorded, fresh.take(fresh_rows), None, limits, setup.precision)
+    else:
+        parity = self_check(artifact, contender.runner, limits)
     if parity:
         found = "; ".join(parity.failures) or f"scores within {parity.max_score_difference:.1g}"
         yield Check(
-            f"{role}: recorded scores", held(not parity.failures), f"{found} on {parity.images} images; {changes}"
+            f"{role}: recorded scores", pass_if(not parity.failures), f"{found} on {parity.images} images; {changes}"
         )
 
     speed = variant.images_per_second.get(speed_key(setup.backend, processor))

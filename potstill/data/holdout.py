@@ -1,0 +1,109 @@
+"""Which images of a data set may judge finished models. `evaluate` and `gate` both settle that here."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from potstill.config import DataSettings
+from potstill.data.catalog import Catalog, read_catalog
+from potstill.data.fingerprints import copies_any
+from potstill.data.labels import UNKNOWN, read_labels
+from potstill.data.rooms import NO_ROOM
+from potstill.data.splits import TEST, given_splits, tie_together
+from potstill.data.tables import read_table
+from potstill.errors import CannotMeasure
+from potstill.spec import Head, name_key
+from potstill.store import Store
+
+# Enough to show whether the left-out images are harder than the judged ones.
+_MOST_SEEN_KEPT = 1000
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """The images that judge, and an account of those that cannot."""
+
+    judged: Catalog
+    class_counts: dict[str, np.ndarray]
+    """Per head, each class's images in the whole holdout, seen and unreadable ones included."""
+    seen_count: int
+    """How many images a model has seen, or share a group with one that it has."""
+    unreadable_count: int
+    """How many files are missing or cannot be decoded."""
+    seen: Catalog
+    """A fair sample of the seen images."""
+    seen_by: list[np.ndarray]
+    """Per model, which images of that sample it has seen."""
+
+    @classmethod
+    def of(cls, catalog: Catalog, seen_by: Sequence[np.ndarray] = ()) -> "Holdout":
+        """From the readable images of a holdout, and per model whether it has seen each."""
+        seen = np.any([np.zeros(len(catalog), bool), *seen_by], axis=0)
+        by_hash = np.argsort(catalog.photos.fingerprints["id"], kind="stable")
+        sample = by_hash[seen[by_hash]][:_MOST_SEEN_KEPT]
+        return cls(
+            judged=catalog.take(np.flatnonzero(~seen)),
+            class_counts={name: (targets == 1).sum(axis=0) for name, targets in catalog.targets.items()},
+            seen_count=int(seen.sum()),
+            unreadable_count=0,
+            seen=catalog.take(sample),
+            seen_by=[has_seen[sample] for has_seen in seen_by],
+        )
+
+    def counts(self) -> dict[str, int]:
+        """The numbers of judged, seen and unreadable images, under their keys in a result."""
+        return {"images": len(self.judged), "left_out_as_seen": self.seen_count, "unreadable": self.unreadable_count}
+
+    def __str__(self) -> str:
+        return describe_counts(self.counts())
+
+
+def describe_counts(counts: Mapping[str, Any]) -> str:
+    """The words in which every output gives a holdout's counts."""
+    return "{images:,} images judged, {left_out_as_seen:,} left out as seen, {unreadable:,} unreadable".format(**counts)
+
+
+def read_holdout(
+    settings: DataSettings,
+    store: Store,
+    heads: Sequence[Head],
+    seen_fingerprints: Sequence[np.ndarray],
+    more_groups: Sequence[str] = (),
+    doubted_rules: Collection[str] = (),
+) -> Holdout:
+    """Read the test split, or all rows if there is none, for models that have seen these fingerprints.
+
+    `more_groups` are further columns that tie images together. `doubted_rules` is as for `read_labels`.
+    """
+    catalog, _, problems = read_catalog(settings, store, heads, pad=settings.pad)
+    table = read_table(settings.source, settings.root)
+    all_targets = read_labels(table, settings, heads, doubted_rules=doubted_rules)[1]
+    unreadable_paths = {path for path, _ in problems}
+    readable = np.array([path not in unreadable_paths for path in table.paths])
+    catalog = replace(catalog, targets={name: targets[readable] for name, targets in all_targets.items()})
+    for column in more_groups:
+        names = [name_key(cell) or f"row {row}" for row, cell in enumerate(table.columns[table.require(column)])]
+        catalog = replace(catalog, groups=tie_together(np.array(names)[readable], catalog.groups))
+
+    splits = given_splits(table)
+    wanted = splits == TEST if (splits == TEST).any() else np.ones(len(splits), bool)
+    seen_by = [
+        np.isin(catalog.groups, catalog.groups[copies_any(catalog.photos.fingerprints, fingerprints)])
+        for fingerprints in seen_fingerprints
+    ]
+    labelled = [(targets != UNKNOWN).any(axis=1) for targets in catalog.targets.values()]
+    counts_for_something = np.any([catalog.rooms != NO_ROOM, *labelled, *seen_by], axis=0)
+    rows = np.flatnonzero(wanted[readable] & counts_for_something)
+    holdout = replace(
+        Holdout.of(catalog.take(rows), [has_seen[rows] for has_seen in seen_by]),
+        class_counts={name: (targets[wanted] == 1).sum(axis=0) for name, targets in all_targets.items()},
+        unreadable_count=int((wanted & ~readable).sum()),
+    )
+    if not len(holdout.judged):
+        raise CannotMeasure(
+            f"{settings.source} has no labelled image that is new to the model ({holdout}). An image counts as seen "
+            "if it was used in training or tuning, or shares a group with one that was. Give other images."
+        )
+    return holdout

@@ -1,0 +1,183 @@
+"""The one writer of users' files. It replaces only what the same command wrote, and nobody has edited since.
+
+What was written is recorded in a hidden folder beside the file, and not in the store: the record then moves with the
+folder, and a CI job that starts with an empty store can still repeat a command.
+"""
+
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from potstill.errors import BadInput
+from potstill.store import file_sha256, folder_hashes, make_key, replacing
+
+HIDDEN_FOLDER = ".potstill"
+# Appended text is written out at either limit, which bounds what an interruption loses.
+_FLUSH_BYTES, _FLUSH_SECONDS = 2**15, 0.5
+
+
+class Record(BaseModel):
+    """What a command last wrote to one path."""
+
+    command: str
+    digests: list[str]
+    """The content before and after the last write. Both count, since a process can die between the two."""
+    model_id: str | None = None
+    """The model whose answers the file holds."""
+
+
+def content_digest(path: Path) -> str:
+    """A hash of a file's bytes, or of all files in a folder."""
+    return make_key(folder_hashes(path)) if path.is_dir() else file_sha256(path)
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file or folder that a command writes for the user."""
+
+    path: Path
+    command: str
+    option: str = "--out"
+    """The option that names the path, for messages."""
+    signature: bytes | None = None
+    """For a file that only programs read: bytes near its start by which it is known when it has no record."""
+
+    @property
+    def record(self) -> Record | None:
+        """What potstill last wrote here, if that is known."""
+        try:
+            return Record.model_validate_json(self._record_file.read_bytes())
+        except (OSError, ValueError):
+            return None
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether the path is a pipe or a device, such as /dev/stdout, which is written to and never replaced."""
+        return self.path.is_fifo() or self.path.is_char_device() or self.path.parent in (Path("/dev"), Path("/dev/fd"))
+
+    def is_replaceable(self) -> bool:
+        """Whether writing here would destroy nothing but this command's own, unedited output."""
+        if self.is_stream or not self.path.exists() or (self.path.is_file() and not self.path.stat().st_size):
+            return True
+        if record := self.record:
+            return record.command == self.command and content_digest(self.path) in record.digests
+        if self.signature and self.path.is_file():
+            with self.path.open("rb") as file:
+                return self.signature in file.read(256)
+        return False
+
+    def check(self) -> None:
+        """Raise `BadInput` unless the path may be written. Commands call this before they start their work."""
+        if self.is_replaceable():
+            return
+        record = self.record
+        if record is None:
+            cause = f"exists, and there is no record that `potstill {self.command}` wrote it"
+        elif record.command != self.command:
+            cause = f"was written by `potstill {record.command}`"
+        else:
+            cause = f"has been edited since `potstill {self.command}` wrote it"
+        raise BadInput(f"{self.path} {cause}, so it is kept. Move or delete it, or give {self.option} another path.")
+
+    def record_coming(self, staged: Path) -> None:
+        """Record that the content of `staged` is about to take this path, which must have been checked."""
+        before = [content_digest(self.path)] if self.path.exists() else []
+        self._save_record([*before, content_digest(staged)])
+
+    @contextmanager
+    def replacing(self) -> Iterator[Path]:
+        """Yield a scratch file, which takes this path once it is whole."""
+        self.check()
+        if self.is_stream:
+            with tempfile.TemporaryDirectory() as scratch:
+                yield (partial := Path(scratch) / "output")
+                with partial.open("rb") as source, self.path.open("ab") as stream:
+                    shutil.copyfileobj(source, stream)
+            return
+        self._target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self._target) as partial:
+            yield partial
+            self.check()
+            self.record_coming(partial)
+
+    def write_text(self, text: str) -> None:
+        """Replace the file by this text, as UTF-8."""
+        with self.replacing() as partial:
+            partial.write_text(text, "utf-8")
+
+    def discard(self) -> None:
+        """Delete the file, if it is this command's own."""
+        if self.path.is_file() and not self.is_stream and self.path.stat().st_size and self.is_replaceable():
+            self._target.unlink()
+
+    @contextmanager
+    def appending(self, model_id: str | None, kept_bytes: int = 0) -> Iterator[Callable[[str], None]]:
+        """Yield a function that adds text after the file's first `kept_bytes`. What it added outlives a crash."""
+        if not kept_bytes:
+            self.check()
+        # A file that someone has edited can be added to, but must not become replaceable by that.
+        edited_from = None if self.is_replaceable() else (self.record.digests if self.record else [])
+        self._target.parent.mkdir(parents=True, exist_ok=True)
+        digest = hashlib.sha256()
+        if self.path.is_file():
+            os.truncate(self.path, kept_bytes)
+            with self.path.open("rb") as kept:
+                digest = hashlib.file_digest(kept, "sha256")
+        pending, due = bytearray(), time.monotonic() + _FLUSH_SECONDS
+
+        def flush() -> None:
+            nonlocal due
+            before = digest.hexdigest()
+            digest.update(pending)
+            self._save_record([before, digest.hexdigest()] if edited_from is None else edited_from, model_id)
+            file.write(pending)
+            file.flush()
+            pending.clear()
+            due = time.monotonic() + _FLUSH_SECONDS
+
+        def append(text: str) -> None:
+            pending.extend(text.encode("utf-8", "surrogateescape"))
+            if len(pending) >= _FLUSH_BYTES or time.monotonic() >= due:
+                flush()
+
+        with self.path.open("ab") as file:
+            flush()
+            try:
+                yield append
+            finally:
+                flush()
+
+    @property
+    def _target(self) -> Path:
+        """A link is written through, as by any other program."""
+        return self.path.resolve()
+
+    @property
+    def _record_file(self) -> Path:
+        return self._target.parent / HIDDEN_FOLDER / "written" / self._target.name
+
+    def _save_record(self, digests: list[str], model_id: str | None = None) -> None:
+        self._record_file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self._record_file) as partial:
+            partial.write_text(Record(command=self.command, digests=digests, model_id=model_id).model_dump_json())
+
+
+def move_together(moves: list[tuple[Path, Path]]) -> None:
+    """Rename each first path to the second, in order. If one fails or is interrupted, all are undone."""
+    done = []
+    try:
+        for source, target in moves:
+            source.rename(target)
+            done.append((source, target))
+    except BaseException:
+        for source, target in reversed(done):
+            target.rename(source)
+        raise
