@@ -1,6 +1,7 @@
 """From a source, a preset and overrides to one validated recipe."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from importlib import resources
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Any, get_args
 
 import yaml
 
+from potstill.config.effects import Layer, Location, Provenance, without_idle_settings
 from potstill.config.files import parse_yaml, read_yaml, validate
+from potstill.config.models import TeacherSettings
 from potstill.config.recipe import Preset, Recipe
 from potstill.errors import BadInput, suggest
 
@@ -16,6 +19,12 @@ Overrides = Mapping[str, Any] | Sequence[str]
 """Dotted keys with their values, or `KEY=VALUE` texts as `--set` takes them."""
 
 _PATH_KEYS = ("source", "root", "unlabelled", "pairs", "cost_file", "backbone", "teachers")
+# The keys that the resolved recipes of all releases have in common.
+_RESOLVED_KEYS = {"preset", "seed", "device", "data", "augment", "teachers", "student", "export"}
+_RESOLVED_TEACHER_KEYS = {
+    *("name", "backbone", "size", "blocks", "mode", "lora_rank", "lora_blocks"),
+    *("epochs", "batch_size", "learning_rate", "weight_decay", "update_batch_norm"),
+}
 
 
 def is_recipe(source: Path) -> bool:
@@ -35,15 +44,19 @@ def resolve_recipe(
     source: Path, preset: str | None, default_preset: str, options: Mapping[str, Any], overrides: Overrides
 ) -> Recipe:
     """Later layers win: the preset, the recipe file, the options that are set, the overrides."""
-    own = _anchored(read_yaml(source), source.parent) if is_recipe(source) else {"data": {"source": source}}
+    written = _anchored(read_yaml(source), source.parent) if is_recipe(source) else {"data": {"source": source}}
     changes = as_mapping(overrides)
-    preset = str(changes.pop("preset", None) or preset or own.get("preset") or default_preset).lower()
+    preset = str(changes.pop("preset", None) or preset or written.get("preset") or default_preset).lower()
     if preset not in get_args(Preset):
         raise BadInput(f"There is no preset {preset!r}. {suggest(preset, get_args(Preset))}")
-    values = _merged(packaged_settings(preset), own) | {"preset": preset}
+    values = _merged(packaged_settings(preset), written) | {"preset": preset}
+    assigned, file_is_resolved = [(Layer.FILE, leaf) for leaf in _leaves(written)], _is_resolved(written)
     for key, value in [*given(options).items(), *changes.items()]:
-        _assign(values, key, deepcopy(value))
-    return validate(Recipe, _anchored(values, Path.cwd()), str(source) if is_recipe(source) else "recipe")
+        location = _assign(values, key, deepcopy(value))
+        assigned += [(Layer.OVERRIDES, leaf) for leaf in _leaves(value, location)]
+    origin = str(source) if is_recipe(source) else "recipe"
+    recipe = validate(Recipe, _anchored(values, Path.cwd()), origin)
+    return without_idle_settings(recipe, Provenance(assigned, _searched(recipe), file_is_resolved), origin)
 
 
 def recipe_yaml(recipe: Recipe) -> str:
@@ -67,26 +80,64 @@ def _merged(base: Any, change: Any) -> Any:
     return base | {key: _merged(base.get(key), value) for key, value in change.items()}
 
 
-def _assign(values: Any, dotted: str, value: Any) -> None:
+def _assign(values: dict[str, Any], dotted: str, value: Any) -> Location:
+    """Set a dotted key, and return where that is."""
     *parents, last = dotted.split(".")
+    section: Any = values
+    location: Location = ()
     for part in parents:
-        place = _place(values, part, dotted)
-        values = values.setdefault(place, {}) if isinstance(values, dict) else values[place]
-    place = _place(values, last, dotted)
-    values[place] = _merged(values.get(place) if isinstance(values, dict) else values[place], value)
+        location = (*location, _place(section, location, part, dotted))
+        section = section.setdefault(part, {}) if isinstance(section, dict) else section[location[-1]]
+    place = _place(section, location, last, dotted)
+    section[place] = _merged(section.get(place) if isinstance(section, dict) else section[place], value)
+    return (*location, place)
 
 
-def _place(values: Any, part: str, dotted: str) -> str | int:
-    """An item of a list goes by its name or its position."""
+def _place(values: Any, location: Location, part: str, dotted: str) -> str | int:
+    """An item of a list goes by its position, and a teacher also by its name."""
     if isinstance(values, dict):
         return part
     if not isinstance(values, list):
         raise BadInput(f"Cannot set {dotted}: the key before {part!r} holds one value, not further keys.")
-    places = {str(at): at for at in range(len(values))}
-    places |= {item["name"]: at for at, item in enumerate(values) if isinstance(item, dict) and "name" in item}
+    places, names = {str(at): at for at in range(len(values))}, {}
+    if location == ("teachers",):
+        values[:] = [{"backbone": item} if isinstance(item, str) else item for item in values]
+        names = {_teacher_name(item): at for at, item in enumerate(values) if isinstance(item, dict)}
+    if part in names:
+        # A default name would otherwise change with the backbone, and the next key would not find its teacher.
+        values[names[part]]["name"] = part
+        return names[part]
     if part not in places:
-        raise BadInput(f"Cannot set {dotted}: there is no item {part!r}. {suggest(part, places)}")
+        raise BadInput(f"Cannot set {dotted}: there is no item {part!r}. {suggest(part, places | names)}")
     return places[part]
+
+
+def _teacher_name(teacher: Mapping[str, Any]) -> str:
+    unnamed = {"backbone": str(teacher.get("backbone") or "teacher")}
+    return str(teacher.get("name") or TeacherSettings.model_validate(unnamed).name)
+
+
+def _leaves(value: Any, location: Location = ()) -> list[Location]:
+    """The settings that `value` replaces when it is merged in at `location`. A list is replaced whole."""
+    if not isinstance(value, dict):
+        return [location]
+    return [leaf for key, inner in value.items() for leaf in _leaves(inner, (*location, key))]
+
+
+def _searched(recipe: Recipe) -> list[Location]:
+    locations = []
+    for key in recipe.sweep.search:
+        with suppress(BadInput):  # A run ignores the search, and a sweep reports a wrong key itself.
+            locations.append(_assign(recipe.model_dump(), key, None))
+    return locations
+
+
+def _is_resolved(written: Mapping[str, Any]) -> bool:
+    """Whether a file spells out all keys, as the recipes do that runs and sweeps write."""
+    teachers = written.get("teachers")
+    if not (written.keys() >= _RESOLVED_KEYS and isinstance(teachers, list)):
+        return False
+    return all(isinstance(teacher, dict) and teacher.keys() >= _RESOLVED_TEACHER_KEYS for teacher in teachers)
 
 
 def _anchored(values: Any, base: Path, key: str = "") -> Any:
