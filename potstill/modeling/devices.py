@@ -13,6 +13,8 @@ from potstill.errors import CannotMeasure
 from potstill.machine import gpus, usable_cores
 
 _LARGEST_SIZE_FOR_PLAIN_ATTENTION = 256
+# As many as the widest vector register holds.
+_CHANNEL_BLOCK = 16
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 # glibc raises both thresholds up to these by itself, but no longer does once any option has been set.
 _GLIBC_USUAL = {_M_TRIM_THRESHOLD: 64 * 2**20, _M_MMAP_THRESHOLD: 32 * 2**20, _M_MMAP_MAX: 65536}
@@ -42,6 +44,25 @@ def fast_dtype(model: nn.Module, device: torch.device) -> torch.dtype:
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
     return torch.autocast(device.type, dtype if dtype != torch.float32 else None, enabled=dtype != torch.float32)
+
+
+def move_for_training(model: nn.Module, device: torch.device) -> None:
+    """Put the model on `device` with channels last, which trains faster, except for layers that crash in that layout.
+
+    On a CPU, PyTorch's backward pass of a strided 1×1 convolution corrupts memory if the layer has less than a block
+    of input channels, and either its weight or its input has channels last. The stems of RepVGG, MobileOne and FastViT
+    hold such a layer.
+    """
+    nn.Module.to(model, device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    for layer in model.modules():
+        if device.type == "cpu" and isinstance(layer, nn.Conv2d) and _needs_channels_first(layer):
+            # `contiguous()` would keep the strides, since a 1×1 weight counts as contiguous in both layouts.
+            layer.weight.data = layer.weight.data.clone(memory_format=torch.contiguous_format)
+            layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(), *inputs[1:]))
+
+
+def _needs_channels_first(layer: nn.Conv2d) -> bool:
+    return max(layer.kernel_size) == 1 and max(layer.stride) > 1 and layer.in_channels < _CHANNEL_BLOCK
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from potstill.data.catalog import Catalog
 from potstill.errors import BadInput, CannotMeasure
 from potstill.evaluation.calibration import calibrated_loss
 from potstill.modeling.classifier import Classifier
-from potstill.modeling.devices import autocast, fast_dtype, quick_backward_pass, reusing_memory
+from potstill.modeling.devices import autocast, fast_dtype, move_for_training, quick_backward_pass, reusing_memory
 from potstill.modeling.features import run_batches
 from potstill.modeling.objective import Batch, Objective
 from potstill.modeling.optimising import make_optimiser, make_schedule, step_uphill
@@ -186,7 +186,7 @@ def fit(
         logits = join_scores(part for parts in bench.team.gather(own) for part in parts)
         return calibrated_loss(val.heads, logits, val.targets)
 
-    nn.Module.to(model, device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    move_for_training(model, device)
     if settings.checkpointing:
         model.backbone.save_memory()
     module = _Training(model, objective, judge, keep_epoch is not None, bench.loggers(name) if bench.team.leads else [])

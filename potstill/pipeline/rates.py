@@ -10,7 +10,7 @@ from potstill.benchmarks.timing import call_times, filled
 from potstill.config import TrainingSettings
 from potstill.data.photos import Photos
 from potstill.modeling.backbones import Backbone
-from potstill.modeling.devices import autocast, fast_dtype, quick_backward_pass, reusing_memory
+from potstill.modeling.devices import autocast, fast_dtype, move_for_training, quick_backward_pass, reusing_memory
 from potstill.modeling.features import Embedder, Workbench
 from potstill.modeling.training import set_training
 
@@ -26,7 +26,8 @@ def forward_rate(embedder: Embedder, photos: Photos, bench: Workbench) -> float:
 def training_rate(backbone: Backbone, embedder: Embedder, settings: TrainingSettings, bench: Workbench) -> float:
     inputs = torch.zeros(settings.batch_size, embedder.size, embedder.size, 3, dtype=torch.uint8, device=bench.device)
     inputs = embedder.below.start(bench.device)(inputs, None) if embedder.below else inputs
-    set_training(backbone.to(bench.device), update_batch_norm=False)
+    move_for_training(backbone, bench.device)
+    set_training(backbone, update_batch_norm=False)
 
     def step() -> float:
         precision = autocast(bench.device, fast_dtype(backbone, bench.device))
