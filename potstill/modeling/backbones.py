@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from potstill.errors import BadInput
+from potstill.modeling.preprocessing import timm_input, transformers_input
 from potstill.modeling.sources import is_timm
 from potstill.spec import InputSpec
 
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
+# A config.json may name a repository on the hub as its attention or its experts, whose code transformers would run.
+_INSTALLED_CODE = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
 
 # A pretrained transformer forgets what it knows at the rate that suits a small convolutional network.
 _TRANSFORMER_RATE, _CONVOLUTIONAL_RATE = 2e-5, 3e-4
@@ -58,6 +59,8 @@ class Backbone(nn.Module):
         self.net.set_grad_checkpointing()
 
     def forward(self, pixels: Tensor) -> Tensor:
+        if self.input.channels == "bgr":
+            pixels = pixels.flip(1)
         return self.embed((pixels - self.mean) * self.scale)
 
     def embed(self, normalised: Tensor) -> Tensor:
@@ -100,14 +103,17 @@ def build_backbone(
     blocks: int | None,
     pooling: str = "own",
     *,
-    pretrained: bool = True,
+    trained_on: InputSpec | None = None,
     keep_classifier: bool = False,
 ) -> Backbone:
-    """The model in `folder`. Without `pretrained`, only its JSON files are needed."""
+    """The pretrained model in `folder`, with the preprocessing that its own library gives it.
+
+    With `trained_on`, it is the backbone of a finished model: it has that preprocessing, and no weights are read.
+    """
     config = json.loads((folder / "config.json").read_text())
     build = _build_timm if is_timm(folder) else _build_transformers
     try:
-        return build(folder, config, size, blocks, pooling, pretrained, keep_classifier)
+        return build(folder, config, size, blocks, pooling, trained_on, keep_classifier)
     except BadInput:
         raise
     except Exception as error:  # Each architecture has its own way to refuse a size or a file.
@@ -116,6 +122,17 @@ def build_backbone(
             f"{folder} does not work as a vision backbone at {f'{size} px' if size else 'its own size'} "
             f"({type(error).__name__}: {cause}). Try another `size`, or another model."
         ) from error
+
+
+def load_transformers_model(model_class: Any, folder: Path, **options: Any) -> Any:
+    """`from_pretrained` in FP32, with safetensors weights and installed code only.
+
+    By default transformers swaps layers for kernels from the hub, on loading and in each `train()` or `eval()`. Its
+    switch `USE_HUB_KERNELS` is left alone, since it would break the models of a program that imports potstill.
+    """
+    return model_class.from_pretrained(
+        folder, dtype=torch.float32, use_safetensors=True, use_kernels=False, **_INSTALLED_CODE, **options
+    )
 
 
 def _check_blocks(folder: Path, blocks: int, available: int) -> None:
@@ -129,20 +146,20 @@ def _build_timm(
     size: int | None,
     blocks: int | None,
     pooling: str,
-    pretrained: bool,
+    trained_on: InputSpec | None,
     keep_classifier: bool,
 ) -> Backbone:
     preprocessing = config.get("pretrained_cfg", config)
     size = size or preprocessing["input_size"][-1]
     options = {"img_size": size} if preprocessing.get("fixed_input_size") else {}
     options |= {} if keep_classifier else {"num_classes": 0}
-    net = timm.create_model(f"local-dir:{folder}", pretrained=pretrained, **options)
+    net = timm.create_model(f"local-dir:{folder}", pretrained=trained_on is None, **options)
     if blocks:
         _check_blocks(folder, blocks, len(net.blocks) if hasattr(net, "patch_embed") else 0)
         net.blocks = net.blocks[:blocks]
     names = config.get("label_names", []) if keep_classifier else []
     names = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
-    return Backbone(net, InputSpec(size=size, mean=preprocessing["mean"], std=preprocessing["std"]), names, pooling)
+    return Backbone(net, trained_on or timm_input(net, size), names, pooling)
 
 
 def _build_transformers(
@@ -151,7 +168,7 @@ def _build_transformers(
     size: int | None,
     blocks: int | None,
     pooling: str,
-    pretrained: bool,
+    trained_on: InputSpec | None,
     keep_classifier: bool,
 ) -> Backbone:
     import transformers
@@ -161,40 +178,36 @@ def _build_transformers(
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     vision = getattr(config, "vision_config", config)
+    if any(getattr(part, "quantization_config", None) for part in (config, vision)):
+        raise BadInput(
+            f"{folder} holds quantised weights, for which transformers may download and run code. "
+            "Use the model that they were made from."
+        )
     if blocks:
         _check_blocks(folder, blocks, getattr(vision, "num_hidden_layers", 0))
         vision.num_hidden_layers = blocks
     if pooling == "mean":
         vision.vision_use_head = False  # SigLIP's attention pooling would run for nothing.
     auto = transformers.AutoModelForImageClassification if keep_classifier else transformers.AutoModel
-    options = {"config": config if keep_classifier else vision, "dtype": torch.float32, "trust_remote_code": False}
-    if pretrained:
-        net, loaded = auto.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
+    chosen = config if keep_classifier else vision
+    if trained_on is None:
+        net, loaded = load_transformers_model(auto, folder, config=chosen, output_loading_info=True)
         if missing := sorted(key for key in loaded["missing_keys"] if not key.startswith("pooler.")):
             raise BadInput(
                 f"{folder} has no weights for {missing[0]} and {len(missing) - 1} more. Save the model whole."
             )
     else:
-        net = auto.from_config(**options)
+        net = auto.from_config(chosen, dtype=torch.float32, **_INSTALLED_CODE)
     if hasattr(getattr(net, "pooler", None), "dense"):
         net.pooler = None  # ViT's dense pooler is absent from classifier checkpoints, so it would be random.
     size = size or getattr(vision, "image_size", 224)
     if vision.model_type == "dinov2" and not keep_classifier:
         _resize_positions_once(net.embeddings, size, vision.patch_size)
     names = [config.id2label[index] for index in range(config.num_labels)] if keep_classifier else []
-    return TransformersBackbone(net, _transformers_input(folder, vision.model_type, size), names, pooling)
+    return TransformersBackbone(net, trained_on or transformers_input(folder, vision.model_type, size), names, pooling)
 
 
 def _resize_positions_once(embeddings: Any, size: int, patch: int) -> None:
     """DINOv2 would otherwise interpolate its position table in every step, and inside the exported graph."""
     tokens = torch.zeros(1, 1 + (size // patch) ** 2, embeddings.position_embeddings.shape[-1])
     embeddings.position_embeddings = nn.Parameter(embeddings.interpolate_pos_encoding(tokens, size, size).detach())
-
-
-def _transformers_input(folder: Path, model_type: str, size: int) -> InputSpec:
-    file = folder / "preprocessor_config.json"
-    stated = json.loads(file.read_text()) if file.exists() else {}
-    if not stated.get("do_normalize", model_type != "radio"):
-        return InputSpec(size=size, mean=(0, 0, 0), std=(1, 1, 1))
-    usual = ((0.5,) * 3,) * 2 if model_type.startswith(("siglip", "vit", "ijepa")) else (_IMAGENET_MEAN, _IMAGENET_STD)
-    return InputSpec(size=size, mean=stated.get("image_mean", usual[0]), std=stated.get("image_std", usual[1]))

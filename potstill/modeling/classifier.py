@@ -92,7 +92,7 @@ def load_served(artifact: Artifact) -> Served:
     configs = [artifact.file(name) for name in artifact.manifest.files if name.startswith(f"{BACKBONE_FOLDER}/")]
     folder = configs[0].parent
     backbone = build_backbone(
-        folder, spec.input.size, manifest.student_blocks, manifest.student_pooling, pretrained=False
+        folder, spec.input.size, manifest.student_blocks, manifest.student_pooling, trained_on=spec.input
     )
     state = load_file(artifact.file(WEIGHTS_FILE))
     same_room = SameRoomHead(own.layers, len(state["same_room.centre"]), own.width) if (own := spec.same_room) else None

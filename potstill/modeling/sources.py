@@ -13,7 +13,10 @@ from huggingface_hub.repocard import metadata_load
 from potstill.errors import BadInput
 from potstill.store import file_sha256, make_key
 
-CONFIG_FILES = ("config.json", "preprocessor_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+CONFIG_FILES = ("config.json", *PROCESSOR_FILES)
+PREPROCESSING_VERSION = 1
+"""Part of the store key. Raise it when a backbone would get other input from the same files."""
 _WANTED_FILES = [*CONFIG_FILES, "model*.safetensors*", "README.md"]
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.*", "spiece.model", "special_tokens_map.json")
 
@@ -28,7 +31,7 @@ class Source:
     @property
     def key(self) -> str:
         configs = [(self.folder / name).read_text() for name in CONFIG_FILES if (self.folder / name).exists()]
-        return make_key(self.weights_sha256, configs)
+        return make_key(self.weights_sha256, configs, PREPROCESSING_VERSION)
 
 
 def fetch(name: str, tokenizer: bool = False) -> Source:
@@ -80,8 +83,8 @@ def _download(name: str, tokenizer: bool) -> Path:
     # A copy on disk wins: runs then work offline, and a new upload cannot change a teacher unnoticed.
     with suppress(OSError, ValueError):
         folder = Path(snapshot_download(repository, allow_patterns=wanted, local_files_only=True))
-        needed = [CONFIG_FILES[1]] * (not is_timm(folder)) + [_TOKENIZER_FILES[0]] * tokenizer
-        if _is_whole(folder) and all((folder / file).exists() for file in needed):
+        has_processor = is_timm(folder) or any((folder / file).exists() for file in PROCESSOR_FILES)
+        if _is_whole(folder) and has_processor and (not tokenizer or (folder / _TOKENIZER_FILES[0]).exists()):
             return folder
     try:
         return Path(snapshot_download(repository, allow_patterns=wanted))

@@ -38,14 +38,14 @@ def ready_teacher(settings: TeacherSettings, heads: Sequence[Head], pad: bool) -
             raise BadInput(f"Teacher {settings.name!r} was trained with `data.pad: {spec.input.pad}`. Set the same.")
         licences = ", ".join(sorted({backbone["licence"] for backbone in artifact.manifest.backbones}))
         source = Source(settings.backbone, folder, licences, {WEIGHTS_FILE: artifact.manifest.files[WEIGHTS_FILE]})
-        size, outputs = spec.input.size, {head.name: head.classes for head in spec.heads}
+        contract, outputs = spec.input, {head.name: head.classes for head in spec.heads}
         load = lambda: _JoinedLogits(load_served(artifact).classifier)  # noqa: E731
         built = load()
     else:
         source = fetch(settings.backbone)
         load = lambda: build_backbone(source.folder, settings.size, None, keep_classifier=True)  # noqa: E731
         built = backbone = load()
-        size, outputs = backbone.input.size, {"": tuple(backbone.class_names)}
+        contract, outputs = backbone.input, {"": tuple(backbone.class_names)}
     names = [name for classes in outputs.values() for name in classes]
     picks = {head: columns for head in heads if (columns := _columns(head, outputs))}
     if not picks:
@@ -56,7 +56,8 @@ def ready_teacher(settings: TeacherSettings, heads: Sequence[Head], pad: bool) -
     picked = Heads(list(picks), len(names))
     for layer, columns in zip(picked.layers, picks.values(), strict=True):
         layer.load_state_dict({"weight": torch.eye(len(names))[columns], "bias": torch.zeros(len(columns))})
-    embedder = Embedder(settings.name, make_key(source.key, size, "ready"), size, len(names), weight_bytes(built), load)
+    key = make_key(source.key, contract, "ready")
+    embedder = Embedder(settings.name, key, contract.size, len(names), weight_bytes(built), load)
     return source, Teacher(make_key(embedder.key, list(picks)), embedder, picked, out_of_fold={}, tuned=False)
 
 

@@ -17,6 +17,7 @@ from potstill.errors import BadInput
 from potstill.modeling.backbones import Backbone, TransformersBackbone
 from potstill.modeling.classifier import Heads
 from potstill.modeling.ensemble import Teacher
+from potstill.modeling.preprocessing import matching_processor
 from potstill.modeling.sources import Source
 from potstill.spec import Head
 
@@ -89,12 +90,12 @@ def _transformers(
     model = transformers.AutoModelForImageClassification.from_config(config).eval()
     getattr(model, "vision_model", model.base_model).load_state_dict(backbone.net.state_dict())
     [part for part in model.classifier.modules() if isinstance(part, nn.Linear)][-1].load_state_dict(layer.state_dict())
-    size = {"height": contract.size, "width": contract.size}
-    processor = transformers.ViTImageProcessor(size=size, image_mean=contract.mean, image_std=contract.std)
+    # No processor of the library pads as potstill does, and a wrong one is worse than none.
+    processor = None if pad else matching_processor(contract)
 
     def save(folder: Path) -> None:
         model.save_pretrained(folder)
-        if not pad:  # No processor of the library pads as potstill does, and a wrong one is worse than none.
+        if processor:
             processor.save_pretrained(folder)
 
     return lambda pixels: model(pixel_values=pixels).logits, save
