@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from potstill.errors import CannotMeasure
 from potstill.modeling.classifier import Served
@@ -18,8 +19,27 @@ TRACING_VERSION = 1
 
 
 def export_fp32(served: Served, spec: ModelSpec, path: Path) -> None:
+    """Write the ONNX file, for any batch size and with `spec` inside. Raises `CannotMeasure` if PyTorch cannot."""
+    try:
+        model = _traced(served, spec.input.size)
+    except CannotMeasure:
+        # Fused attention is traced with one memory layout and exported with another, which breaks a later `view`, as
+        # in transformers' Swin. Plain attention has no such trouble, but is second choice since its graph is longer.
+        with sdpa_kernel(SDPBackend.MATH):
+            model = _traced(served, spec.input.size)
+    assert model.graph.inputs[0].shape is not None
+    if isinstance(model.graph.inputs[0].shape[0], int):
+        raise CannotMeasure("This student's code fixes the batch size when it is exported. Choose another backbone.")
+    _name_after_layers(model.graph)
+    for output, name in zip(model.graph.outputs, spec.outputs, strict=True):
+        output.name = name
+    model.metadata_props[METADATA_KEY] = spec.model_dump_json()
+    ir.save(model, path)
+
+
+def _traced(served: Served, size: int) -> ir.Model:
     # An example batch of one would be taken for a constant.
-    example = torch.zeros(2, spec.input.size, spec.input.size, 3, dtype=torch.uint8)
+    example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
     for library in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(library).setLevel(logging.ERROR)
     try:
@@ -39,15 +59,7 @@ def export_fp32(served: Served, spec: ModelSpec, path: Path) -> None:
             f"PyTorch cannot export this student to ONNX ({cause}). Choose another backbone."
         ) from error
     assert program is not None
-    model = program.model
-    assert model.graph.inputs[0].shape is not None
-    if isinstance(model.graph.inputs[0].shape[0], int):
-        raise CannotMeasure("This student's code fixes the batch size when it is exported. Choose another backbone.")
-    _name_after_layers(model.graph)
-    for output, name in zip(model.graph.outputs, spec.outputs, strict=True):
-        output.name = name
-    model.metadata_props[METADATA_KEY] = spec.model_dump_json()
-    ir.save(model, path)
+    return program.model
 
 
 def _name_after_layers(graph: ir.Graph) -> None:

@@ -1,4 +1,4 @@
-"""Choosing the students to train: time each candidate on this machine, and keep the strongest that are fast enough."""
+"""Choosing the students to train: those that can be exported, and of several the strongest that are fast enough."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,19 +14,24 @@ from potstill.config import StudentSettings
 from potstill.config.models import Candidate
 from potstill.config.resolve import packaged_settings
 from potstill.data.catalog import Catalog
-from potstill.errors import CannotMeasure
+from potstill.errors import BadInput, CannotMeasure
 from potstill.export.fp16 import to_fp16
 from potstill.export.tracing import TRACING_VERSION, export_fp32
+from potstill.modeling.blocks import find_blocks
 from potstill.modeling.classifier import Classifier, Heads, Served
-from potstill.modeling.features import Workbench
+from potstill.modeling.features import Workbench, pretrained_backbone
+from potstill.modeling.sources import fetch
 from potstill.pipeline.backends import Request, open_file
 from potstill.progress import say
+from potstill.runtime.onnx_cpu import OnnxCpuRunner
 from potstill.runtime.signature import Signature
-from potstill.spec import ModelSpec
-from potstill.store import make_key
+from potstill.spec import Head, ModelSpec
+from potstill.store import Store, make_key
 from potstill.student.training import StudentPlan, plan_student, untuned_loss
 
 _LATENCY_TURNS = 5
+# Heads do not decide whether a student exports, so one stored trial serves all data.
+_TRIAL_HEADS = (Head(name="trial", kind="single", classes=("no", "yes")),)
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,14 @@ class Finalist:
 
 def choose_students(settings: StudentSettings, train: Catalog, val: Catalog, bench: Workbench) -> list[Finalist]:
     """Each finalist's settings name it alone, so that a recipe made from them repeats the run on any machine."""
-    alone = settings.model_copy(update={"candidates": [], "min_images_per_second": None, "max_latency_ms": None})
-    if alone == settings:
-        return [Finalist(plan_student(settings))]
-    candidates = settings.candidates or [
-        Candidate(**values) for values in packaged_settings("candidates")["candidates"]
-    ]
-    plans = [plan_student(alone.model_copy(update=candidate.model_dump())) for candidate in candidates]
+    usual = [Candidate(**values) for values in packaged_settings("candidates")["candidates"]]
+    if not (settings.candidates or settings.min_images_per_second or settings.max_latency_ms):
+        plan = plan_student(settings)
+        # The packaged candidates are known to export, which spares the usual run some seconds.
+        if settings.backbone not in {candidate.backbone for candidate in usual}:
+            _trial_export(plan, _TRIAL_HEADS, bench.store)
+        return [Finalist(plan)]
+    plans = [_plan_candidate(settings, candidate) for candidate in settings.candidates or usual]
     timed = []
     for plan in plans:
         timed.append(speed := bench.team.from_leader(partial(_time, plan, train, bench)))
@@ -76,18 +82,48 @@ def choose_students(settings: StudentSettings, train: Catalog, val: Catalog, ben
     return fitting[: settings.finalists]
 
 
-def _time(plan: StudentPlan, train: Catalog, bench: Workbench) -> Speed:
-    """Untrained heads take as long as trained ones."""
+def _plan_candidate(settings: StudentSettings, candidate: Candidate) -> StudentPlan:
+    """The student with this backbone and no budget. One that is no stack of blocks is tuned whole, from pixels."""
+    kept = settings.model_dump(exclude={"candidates", "min_images_per_second", "max_latency_ms", "finalists"})
+    settings = StudentSettings(**kept | candidate.model_dump())
+    in_parts = settings.tuned_blocks or settings.store_activations
+    if in_parts and not find_blocks(pretrained_backbone(fetch(settings.backbone), settings))[1]:
+        settings = settings.model_copy(update={"tuned_blocks": None, "store_activations": False})
+    return plan_student(settings)
+
+
+def _trial_export(plan: StudentPlan, heads: tuple[Head, ...], store: Store) -> tuple[Path, ModelSpec]:
+    """The store's folder with the untrained student's FP32 and FP16 files. Refuses a student that has none."""
     backbone = plan.backbone()
-    spec = ModelSpec(input=backbone.input, heads=train.heads)
+    spec = ModelSpec(input=backbone.input, heads=heads)
 
     def export(folder: Path) -> None:
-        torch.manual_seed(0)
-        served = Served(Classifier(backbone, Heads(spec.heads, backbone.width)), spec.heads)
-        export_fp32(served, spec, folder / onnx_file("fp32"))
-        onnx.save(to_fp16(onnx.load(folder / onnx_file("fp32")), set()), folder / onnx_file("fp16"))
+        fp32 = folder / onnx_file("fp32")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            served = Served(Classifier(backbone, Heads(heads, backbone.width)), heads)
+        try:
+            export_fp32(served, spec, fp32)
+            _run_once(fp32, spec)
+        except CannotMeasure as error:
+            raise BadInput(f"student.backbone: {plan.title} cannot ship. {error}") from error
+        onnx.save(to_fp16(onnx.load(fp32), set()), folder / onnx_file("fp16"))
 
-    folder = bench.store.entry("candidates", make_key(plan.embedder.key, spec, TRACING_VERSION), export)
+    return store.entry("candidates", make_key(plan.embedder.key, spec, TRACING_VERSION), export), spec
+
+
+def _run_once(file: Path, spec: ModelSpec) -> None:
+    """With another batch size than the one that was traced."""
+    try:
+        OnnxCpuRunner(file, "fp32", threads=1).run(np.zeros((3, spec.input.size, spec.input.size, 3), np.uint8))
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise CannotMeasure(f"ONNX Runtime cannot run its export ({cause}). Choose another backbone.") from error
+
+
+def _time(plan: StudentPlan, train: Catalog, bench: Workbench) -> Speed:
+    """Untrained heads take as long as trained ones."""
+    folder, spec = _trial_export(plan, train.heads, bench.store)
     setup = Request(device="cpu" if bench.device.type == "cpu" else None).resolve(None)
     setup = replace(setup, precision="fp32" if setup.device == "cpu" else "fp16")
     runner = open_file(folder / onnx_file(setup.precision), setup, Signature.of(spec))

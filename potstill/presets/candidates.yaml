@@ -1,4 +1,5 @@
 # The students to choose from when a recipe gives a speed budget and no candidates of its own.
+# A run skips the trial export of these backbones, so list only ones that are known to export.
 candidates:
   - {backbone: mobilenetv4_conv_small.e2400_r224_in1k, size: 128, learning_rate: 0.00005}
   - {backbone: mobilenetv3_large_100.ra_in1k, size: 96}
