@@ -55,7 +55,7 @@ def matching_processor(contract: InputSpec) -> Any:
         return transformers.ViTImageProcessor(image_mean=contract.mean, image_std=contract.std, **options)
     processor = transformers.MobileViTImageProcessor(do_center_crop=False, **options)
     if not _gives(contract, _outputs(processor)):
-        raise ValueError("no image processor stretches, reverses and normalises colours")
+        raise BadInput("no image processor of transformers stretches a photo, and reverses and normalises its colours")
     return processor
 
 

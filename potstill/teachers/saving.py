@@ -46,6 +46,8 @@ def plain_model(
             classify, save = _timm(source, backbone, head, heads.layers[at], pad)
         expected = heads(backbone.embed(normalised))[head.name]
         torch.testing.assert_close(classify(normalised), expected, rtol=1e-3, atol=1e-3)
+    except BadInput as error:
+        raise BadInput(f"Teacher {settings.name!r} cannot be saved: {error}. Turn off `save`.") from error
     except Exception as error:  # Each architecture would fail in its own way.
         raise BadInput(
             f"Teacher {settings.name!r} cannot be saved: its library's classifier pools or sizes images otherwise. "

@@ -1,6 +1,6 @@
 """Settings without an effect, and teachers that `--set` finds by a default name."""
 
-from pathlib import Path
+import json
 
 import pytest
 import yaml
@@ -102,6 +102,14 @@ def test_a_resolved_recipe_keeps_its_leftovers_but_takes_no_new_ones(resolve):
         resolve(stored, "teachers.dinov2.epochs=7")
 
 
+@pytest.mark.parametrize("model", ["model-v1", "model-v2"])
+def test_the_recipes_of_earlier_releases_run_with_their_leftovers(resolve, model):
+    stored = json.loads((ROOT / "tests/stored" / model / "potstill.json").read_text())["recipe"]
+    stored["teachers"][0] |= {"epochs": 2, "lora_blocks": 4}
+    (frozen,) = resolve(stored).teachers
+    assert (frozen.mode, frozen.epochs, frozen.lora_blocks) == ("frozen", 2, 4)
+
+
 def test_a_sweep_may_vary_a_setting_together_with_what_gives_it_an_effect(resolve):
     search = {"teachers.t.lora_rank": [4, 16], "teachers.0.mode": ["frozen", "lora"]}
     values = teacher(epochs=3) | {"sweep": {"search": search}}
@@ -123,7 +131,7 @@ def test_set_finds_a_teacher_that_has_no_name_of_its_own(resolve, written, addre
 def test_a_default_name_outlasts_a_change_of_backbone_and_is_suggested():
     def with_teacher(*changes):
         overrides = ["teachers=[resnet18.a1_in1k]", *changes]
-        return resolve_recipe(Path(ROOT, "configs/quick.yaml"), None, "fast", {}, overrides).teachers[0]
+        return resolve_recipe(ROOT / "configs/quick.yaml", None, "fast", {}, overrides).teachers[0]
 
     changed = with_teacher("teachers.resnet18.backbone=a/b", "teachers.resnet18.size=64")
     assert (changed.backbone, changed.size) == ("a/b", 64)

@@ -14,6 +14,7 @@ from PIL import Image
 
 import potstill
 from potstill.artifact import Artifact
+from potstill.config import TeacherSettings
 from potstill.config.resolve import resolve_recipe
 from potstill.errors import BadInput
 from potstill.export.tracing import export_fp32
@@ -26,6 +27,7 @@ from potstill.pipeline.plan import make_plan
 from potstill.runtime.onnx_cpu import OnnxCpuRunner
 from potstill.spec import Head, ModelSpec
 from potstill.store import Store
+from potstill.teachers.planning import plan_teacher
 from tests.support import ROOT, photo, write_photos
 
 COLOUR = (90, 200, 10)
@@ -111,6 +113,12 @@ def test_reversed_colours_reach_the_onnx_file_the_stored_model_and_the_saved_tea
     assert network_input(load_served(artifact).classifier.backbone) == pytest.approx(processed(processor))
 
 
+def test_a_teacher_is_not_saved_with_a_processor_that_does_not_match(folder):
+    transformers.PPLCNetImageProcessor().save_pretrained(folder)
+    with pytest.raises(BadInput, match=r"no image processor.*Turn off `save`"):
+        plan_teacher(TeacherSettings(backbone=str(folder), save=True), (HEAD,), Store())
+
+
 def test_no_model_takes_kernels_from_the_hub(backbones, tmp_path, monkeypatch):
     def forbidden(*_, **__):
         pytest.fail("transformers looked for kernels")
@@ -176,7 +184,7 @@ def test_a_student_that_cannot_be_exported_is_refused_before_training(
 
     monkeypatch.setattr(Backbone, "embed", fixing_the_batch_size)
     monkeypatch.setenv("POTSTILL_STORE", str(tmp_path / "store"))
-    changes = ["--set", f"teachers=[{backbones / 'siglip'}]", "--set", "student.size=24"]
+    changes = ["--set", f"teachers=[{backbones / 'siglip'}]", "--set", "student={size: 24, same_room: false}"]
     result = cli("run", recipe, "--out", tmp_path / "run", *changes, *options)
     assert (result.code, "cnn at 24 px cannot ship" in result.err) == (2, True)
     assert not list(Store().root.glob("probes/*"))
