@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from potstill.data.parallel import chunks
 from potstill.errors import BadInput, suggest
+from potstill.modeling.backbones import load_transformers_model
 from potstill.modeling.classifier import Heads
 from potstill.modeling.sources import Source, fetch
 from potstill.spec import Head, name_key
@@ -77,7 +78,7 @@ def _embed(source: Source, texts: list[str], store: Store) -> np.ndarray:
 
         folder = fetch(source.name, tokenizer=True).folder
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        tower = transformers.SiglipTextModel.from_pretrained(folder, use_safetensors=True, dtype=torch.float32)
+        tower = load_transformers_model(transformers.SiglipTextModel, folder)
         length = tower.config.max_position_embeddings
         for batch in chunks((texts[at] for at in missing), _TEXTS_AT_ONCE):
             # The tower was trained on padded texts, and reads its answer from the last position.

@@ -21,10 +21,9 @@ from tests.support import ROOT, photo, read_rows, write_photos, write_rows
 def tiny(backbones, table):
     """The overrides that shrink a recipe. `teachers` names each teacher's tiny backbone."""
 
-    def overrides(teachers, **more):
-        own = {
-            f"teachers.{name}": {"backbone": backbones / net, "size": 32, "epochs": 1} for name, net in teachers.items()
-        }
+    def overrides(teachers, frozen=(), **more):
+        own = {f"teachers.{name}": {"backbone": backbones / net, "size": 32} for name, net in teachers.items()}
+        own |= {f"teachers.{name}.epochs": 1 for name in teachers if name not in frozen}
         student = {"backbone": backbones / "cnn", "size": 32, "epochs": 2, "views": 1, "control_rates": []}
         shared = {"student": student, "export.precisions": "fp32", "device": "cpu", "augment.min_crop": 0.9}
         return own | shared | {"data.source": table} | more
@@ -69,7 +68,7 @@ def test_short_stay(tiny, other_photos, backbones, tmp_path):
 
 def test_property_portal(tiny, tmp_path):
     changes = {"data.labels": "tags", "heads.tags.threshold": 0.4}
-    overrides = tiny({"siglip": "ijepa", "dinov2": "radio", "lora": "radio"}, **changes)
+    overrides = tiny({"siglip": "ijepa", "dinov2": "radio", "lora": "radio"}, ["siglip", "dinov2"], **changes)
     summary = potstill.run(ROOT / "configs/property-portal.yaml", tmp_path, overrides=overrides)
     assert all(own["tags"]["value"] > 0.8 for own in rows_of(summary).values())
     assert potstill.load(tmp_path).spec.heads[0].threshold == 0.4
@@ -78,7 +77,9 @@ def test_property_portal(tiny, tmp_path):
 def test_a_sweep_prunes_resumes_shares_the_store_and_writes_the_best_recipe(tiny, tmp_path, monkeypatch, cli):
     from potstill.pipeline import search
 
-    overrides = tiny({"siglip": "siglip", "dinov2": "dinov2", "lora": "vit"}, **{"data.labels": "tags"})
+    overrides = tiny(
+        {"siglip": "siglip", "dinov2": "dinov2", "lora": "vit"}, ["siglip", "dinov2"], **{"data.labels": "tags"}
+    )
     overrides |= {"teachers.lora.epochs": 2, "sweep.sampler": "random"}
     recipe, loss, started = ROOT / "configs/property-portal.yaml", search._loss, []
 
@@ -185,7 +186,7 @@ def test_noisy_labels(tiny, table, tmp_path):
         "heads.scene.words": None,
         "heads.scene.precision": 0.99,
     }
-    overrides = tiny({"siglip": "whole-siglip", "dinov2": "dinov2"}, **changes) | {
+    overrides = tiny({"siglip": "whole-siglip", "dinov2": "dinov2"}, ["siglip"], **changes) | {
         "heads.scene": {"words": {"green": "grass"}}
     }
     summary = potstill.run(ROOT / "configs/noisy-labels.yaml", tmp_path / "run", overrides=overrides)
