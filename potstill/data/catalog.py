@@ -1,6 +1,7 @@
 """Images with their splits, groups and per-head targets."""
 
 import hashlib
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -165,7 +166,7 @@ def read_catalog(
         _require_files(table)
     white = settings.white if isinstance(settings, DataSettings) else "auto"
     test_rows = [] if (splits == TEST).all() else np.flatnonzero(splits == TEST).tolist()
-    photos, problems = scan(table.paths, store, white, test_rows)
+    photos, problems = scan(table.paths, store, white, test_rows, _label_numbers(targets, len(table.paths)))
     notes: list[str] = []
     _note_unreadable(table.paths, problems, notes)
     notes += photos.notes()
@@ -188,6 +189,11 @@ def read_catalog(
     photos = replace(photos, pad=pad)
     catalog = Catalog(photos, heads, targets, groups, splits[rows], listings, rooms, by_model[rows], notes)
     return catalog, group_names, [(table.paths[row], cause) for row, cause in sorted(problems.items())]
+
+
+def _label_numbers(targets: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
+    """A number per row, which rows with equal labels share."""
+    return np.array([zlib.crc32(b"".join(values[row].tobytes() for values in targets.values())) for row in range(rows)])
 
 
 def _require_files(table: Table) -> None:

@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import struct
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -62,6 +63,8 @@ class Inspection:
     """The number of pixels in the file."""
     encoding: str
     """The size, format and encoder settings."""
+    checksum: int
+    """Of the decoded picture, which files share if only their metadata differs."""
     level: float | None
     """The `bright_level` of an image of more than 8 bits."""
 
@@ -114,7 +117,8 @@ def inspect(content: bytes, size: int, white: float | None) -> Inspection:
         width, height = (side / factor for side in extent or image.size)
         aligned = reduced.resize((size, size), Image.Resampling.BILINEAR, (0, 0, width, height))
         pixels = resize(_upright(reduced, image), size)
-        return Inspection(pixels, np.asarray(_upright(aligned, image)), area, encoding, level)
+        checksum = zlib.crc32(reduced.tobytes())
+        return Inspection(pixels, np.asarray(_upright(aligned, image)), area, encoding, checksum, level)
 
 
 def resize(image: Image.Image, size: int, pad: bool = False) -> np.ndarray:

@@ -4,43 +4,52 @@ A near match of fingerprints makes two images candidates. Where many are linked 
 be different pictures: a visible difference anywhere, or other pixels in spite of the same size and encoder settings.
 """
 
+import zlib
+
 import numpy as np
 from PIL import Image
 
 from potstill.data.fingerprints import connect, distinct_pairs, have_like_colours, near_pairs
+from potstill.data.images import Inspection
 
 _DETAIL_SIZE = 24
-DETAIL = np.dtype((np.uint8, _DETAIL_SIZE**2))
-"""A grey thumbnail. It can show the photo, and so must stay out of model folders."""
+EVIDENCE = np.dtype([("detail", "u1", _DETAIL_SIZE**2), ("encoding", "<u4"), ("checksum", "<u4")])
+"""`detail` is a grey thumbnail. It can show the photo, and so must stay out of model folders."""
 
 _MOST_GREY_DIFFERENCE = 16
 # A small copy is also blurred, which takes it further from the original.
 _MOST_CANDIDATE_DIFFERENCE, _MOST_DIFFERENCE_BY_CONTRAST = 32, 0.2
 # A few unlike pictures that match are edits of one photo, or shots of one moment. Tying those together costs nothing.
 _MOST_VERSIONS = 8
-# Copies may also have been brought to one size and format. Only a series that fills the data is taken for shots.
-_LEAST_SERIES_SHARE = 0.05
+# Copies may also have been brought to one size and format. Only a series that fills the data or a class is shots.
+_SERIES_SHARE_OF_ALL, _SERIES_SHARE_OF_CLASS = 0.05, 0.25
 _AXES, _AXES_SAMPLE, _CANDIDATES = 12, 256, 6
 _BLOCK = 4096
 _LEAST_PROGRESS = 0.01
 
 
-def detail(pixels: np.ndarray) -> np.ndarray:
-    """The `DETAIL` of a decoded image."""
-    grey = Image.fromarray(pixels).convert("L")
-    return np.asarray(grey.resize((_DETAIL_SIZE, _DETAIL_SIZE), Image.Resampling.BILINEAR)).ravel()
+def evidence_of(image: Inspection) -> np.ndarray:
+    """The `EVIDENCE` of one image."""
+    detail = Image.fromarray(image.aligned).convert("L").resize((_DETAIL_SIZE,) * 2, Image.Resampling.BILINEAR)
+    return np.array((np.asarray(detail).ravel(), zlib.crc32(image.encoding.encode()), image.checksum), EVIDENCE)
 
 
-def sort_out(fingerprints: np.ndarray, details: np.ndarray, encodings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For distinct files: the row that stands for all copies of each one's photo, and whether that is a look-alike."""
+def sort_out(fingerprints: np.ndarray, evidence: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For distinct files: the row that stands for all copies of each one's photo, and whether that is a look-alike.
+
+    `classes` has a number per file, which files with equal labels share.
+    """
     count = len(fingerprints)
     leaders, look_alike = np.arange(count), np.zeros(count, bool)
-    for crowd in _members(_candidate_sets(fingerprints, details, encodings)):
+    _, class_of, class_sizes = np.unique(classes, return_inverse=True, return_counts=True)
+    series_size = np.minimum(_SERIES_SHARE_OF_ALL * count, _SERIES_SHARE_OF_CLASS * class_sizes[class_of])
+    for crowd in _members(_candidate_sets(fingerprints, evidence["detail"], evidence["encoding"])):
         leaders[crowd] = crowd[0]
         if len(crowd) > _MOST_VERSIONS:
-            pictures = _same_pictures(details[crowd])
-            if len(set(pictures)) > _MOST_VERSIONS or _has_series(pictures, details[crowd], encodings[crowd], count):
-                leaders[crowd], look_alike[crowd] = crowd[_same_pictures(details[crowd], encodings[crowd])], True
+            members = evidence[crowd]
+            pictures = _same_pictures(members, by_encoding=False)
+            if len(set(pictures)) > _MOST_VERSIONS or _has_series(pictures, members, series_size[crowd]):
+                leaders[crowd], look_alike[crowd] = crowd[_same_pictures(members, by_encoding=True)], True
     return leaders, look_alike
 
 
@@ -77,12 +86,12 @@ def _agree(pairs: np.ndarray, fingerprints: np.ndarray, details: np.ndarray) -> 
     return agree
 
 
-def _has_series(pictures: np.ndarray, details: np.ndarray, encodings: np.ndarray, all_files: int) -> bool:
+def _has_series(pictures: np.ndarray, evidence: np.ndarray, series_size: np.ndarray) -> bool:
     """Whether one of the pictures is many shots of one camera that show no visible difference."""
     for members in _members(pictures):
-        if len(members) > _LEAST_SERIES_SHARE * all_files:
-            shots = np.unique(encodings[members[_distinct(details[members])[0]]], return_counts=True)[1]
-            if shots.max() > _MOST_VERSIONS:
+        if len(members) > np.median(series_size[members]):
+            distinct = members[np.unique(evidence["checksum"][members], return_index=True)[1]]
+            if np.unique(evidence["encoding"][distinct], return_counts=True)[1].max() > _MOST_VERSIONS:
                 return True
     return False
 
@@ -93,23 +102,19 @@ def _members(numbers: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else []
 
 
-def _distinct(details: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first row of each distinct thumbnail, and each row's place among those."""
-    return np.unique(details.view(f"V{details.shape[1]}").ravel(), return_index=True, return_inverse=True)[1:]
-
-
-def _same_pictures(details: np.ndarray, encodings: np.ndarray | None = None) -> np.ndarray:
-    """For each image, the first of a set in which no two differ visibly, nor share one of the given `encodings`.
+def _same_pictures(evidence: np.ndarray, by_encoding: bool) -> np.ndarray:
+    """For each image, one of a set in which no two differ visibly, nor, with `by_encoding`, are encoded alike.
 
     The nearest sets are joined first. Since every two members must agree, no chain of small steps can link unlike ones.
     """
-    if encodings is None and np.ptp(details, axis=0).max() <= _MOST_GREY_DIFFERENCE:
+    details, encodings = evidence["detail"], evidence["encoding"]
+    if not by_encoding and np.ptp(details, axis=0).max() <= _MOST_GREY_DIFFERENCE:
         return np.zeros(len(details), int)
-    first, distinct_of = _distinct(details)
-    if encodings is not None and (encodings == encodings[0]).all():
+    _, first, distinct_of = np.unique(evidence["checksum"], return_index=True, return_inverse=True)
+    if by_encoding and (encodings == encodings[0]).all():
         return first[distinct_of]
     darkest, brightest, places = details[first], details[first], _main_axes(details[first])
-    used = [set() if encodings is None else {encodings[row]} for row in first]
+    used = [{encodings[row]} if by_encoding else set() for row in first]
     leader = np.arange(len(first))
     while len(sets := np.unique(leader)) > 1:
         pairs = sets[_nearest_pairs(places[sets])]
@@ -146,8 +151,11 @@ def _nearest_pairs(places: np.ndarray) -> np.ndarray:
     """Each place with its few nearest ones."""
     from scipy.spatial import KDTree
 
-    nearest = KDTree(places).query(places, min(_CANDIDATES + 1, len(places)), eps=2)[1]
-    return distinct_pairs(np.stack([np.arange(len(places)).repeat(nearest.shape[1]), nearest.ravel()], axis=1))
+    # A tree cannot divide equal places, and would compare every two of them.
+    places, first, place_of = np.unique(places, axis=0, return_index=True, return_inverse=True)
+    nearest = KDTree(places).query(places, range(1, 1 + min(_CANDIDATES + 1, len(places))), eps=2)[1]
+    near = np.stack([first.repeat(nearest.shape[1]), first[nearest.ravel()]], axis=1)
+    return distinct_pairs(np.concatenate([near, np.stack([first[place_of], np.arange(len(place_of))], axis=1)]))
 
 
 def _distances(details: np.ndarray, pairs: np.ndarray) -> np.ndarray:

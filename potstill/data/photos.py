@@ -12,7 +12,7 @@ import numpy as np
 from potstill.data.depth import choose_white, white_notes
 from potstill.data.fingerprints import FINGERPRINT, FINGERPRINT_SIZE, connect, copy_sets, fingerprint, mark_look_alikes
 from potstill.data.images import DECODER_VERSION, decode, inspect, read
-from potstill.data.look_alikes import DETAIL, detail, sort_out
+from potstill.data.look_alikes import EVIDENCE, evidence_of, sort_out
 from potstill.data.parallel import chunks, parallel_map
 from potstill.errors import BadInput, UnreadableImage
 from potstill.progress import progress
@@ -21,10 +21,10 @@ from potstill.store import Rows, Store, make_key
 White = float | Literal["auto"] | None
 """A white level for images of more than 8 bits: a value, one found from the images, or none."""
 
-TRAITS = np.dtype([("area", "<i8"), ("bytes", "<i8"), ("encoding", "S8"), ("level", "<f4"), ("picture", "S32")])
+TRAITS = np.dtype([("area", "<i8"), ("bytes", "<i8"), ("level", "<f4"), ("picture", "S32")])
 """What `scan` learns of a file. `level` is NaN for 8 bits, and `picture` is an id that all copies of a photo share."""
 
-_SCANNED = np.dtype([("fingerprint", FINGERPRINT), ("traits", TRAITS), ("detail", DETAIL)])
+_SCANNED = np.dtype([("fingerprint", FINGERPRINT), ("traits", TRAITS), ("evidence", EVIDENCE)])
 _CHUNK = 16
 
 
@@ -96,12 +96,17 @@ class Photos:
 
 
 def scan(
-    paths: Sequence[Path], store: Store, white: White = "auto", test_rows: Sequence[int] = ()
+    paths: Sequence[Path],
+    store: Store,
+    white: White = "auto",
+    test_rows: Sequence[int] = (),
+    classes: np.ndarray | None = None,
 ) -> tuple[Photos, dict[int, str]]:
     """The readable photos, and the cause for each position whose file is not.
 
     Fingerprints of images of more than 8 bits depend on `white`. To compare them with a model's, give the model's.
-    The images at the positions `test_rows` have no say in finding it.
+    The images at the positions `test_rows` have no say in finding it. `classes` has a number per path, which
+    equal labels share. It helps to tell copies from look-alikes.
     """
     problems: dict[int, str] = {}
 
@@ -140,15 +145,15 @@ def scan(
         except UnreadableImage as error:
             problems[row] = str(error)
     readable = np.flatnonzero(scanned["fingerprint"]["id"] != b"")
-    scanned = scanned[readable]
-    photos = _photos_of([paths[rows[position]] for position in readable], scanned)
+    scanned, readable_rows = scanned[readable], np.array(rows, int)[readable]
+    photos = _photos_of([paths[row] for row in readable_rows], scanned)
     deep = photos.take(photos.deep)
     if white == "auto":
-        voters = deep.take(np.flatnonzero(~np.isin(np.array(rows, int)[readable][photos.deep], test_rows)))
+        voters = deep.take(np.flatnonzero(~np.isin(readable_rows[photos.deep], test_rows)))
         white = choose_white(voters.traits["level"][np.unique(voters.fingerprints["id"], return_index=True)[1]])
     if white is not None and len(deep):
         scanned[photos.deep] = _described_at(white, deep, store)
-    _find_copies(scanned)
+    _find_copies(scanned, np.zeros(len(scanned), int) if classes is None else classes[readable_rows])
     return replace(_photos_of(photos.paths, scanned), white=white), problems
 
 
@@ -159,8 +164,8 @@ def _photos_of(paths: Sequence[Path], scanned: np.ndarray) -> Photos:
 def _describe(content: bytes, image_id: str, white: float | None = None) -> np.ndarray:
     found = inspect(content, FINGERPRINT_SIZE, white)
     level = np.nan if found.level is None else found.level
-    traits = (found.area, len(content), _content_id(found.encoding.encode())[:8], level, image_id)
-    return np.array((fingerprint(found.pixels, image_id), traits, detail(found.aligned)), _SCANNED)
+    traits = (found.area, len(content), level, image_id)
+    return np.array((fingerprint(found.pixels, image_id), traits, evidence_of(found)), _SCANNED)
 
 
 def _described_at(white: float, deep: Photos, store: Store) -> np.ndarray:
@@ -176,11 +181,11 @@ def _scan_key(white: float | None) -> str:
     return make_key(DECODER_VERSION, _SCANNED.descr, white)
 
 
-def _find_copies(scanned: np.ndarray) -> None:
+def _find_copies(scanned: np.ndarray, classes: np.ndarray) -> None:
     """Fill in each image's `picture`, and mark the look-alikes."""
     fingerprints, traits = scanned["fingerprint"], scanned["traits"]
     _, first, file_of = np.unique(fingerprints["id"], return_index=True, return_inverse=True)
-    leaders, look_alike = sort_out(fingerprints[first], scanned["detail"][first], traits["encoding"][first])
+    leaders, look_alike = sort_out(fingerprints[first], scanned["evidence"][first], classes[first])
     leaders, rows = first[leaders][file_of], np.flatnonzero(look_alike[file_of])
     traits["picture"] = fingerprints["id"][leaders]
     # With one likeness for all its copies, a look-alike can still be singled out from the other pictures later.

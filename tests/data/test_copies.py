@@ -137,6 +137,23 @@ def test_shots_from_an_inspection_line_are_no_copies(wobble, tmp_path, store):
     assert copies_any(scan(paths[:40], store)[0].fingerprints, seen).all()
 
 
+def test_shots_that_differ_less_than_a_thumbnail_shows_are_no_copies(tmp_path, store):
+    paths = [tmp_path / f"{number}-shot.bmp" for number in range(30)]
+    for number, path in enumerate(paths):
+        image = Image.new("L", (640, 480), 200)
+        image.paste(60, (0, 0, 250, 130))
+        image.putpixel((300 + 9 * number, 300), 150)
+        image.save(path)
+    assert shares(splits_by_photo(paths, store)).all()
+
+
+def test_many_products_with_a_few_shots_each_all_reach_training(tmp_path, store):
+    noise = np.random.default_rng(0).normal(0, 2, (300, 72, 96, 3))
+    shots = (Image.fromarray((photo(at // 12) + noise[at]).clip(0, 255).astype(np.uint8)) for at in range(300))
+    found = splits_by_photo(save_copies(tmp_path, shots), store, {"label": lambda path: f"p{number_of(path) // 12}"})
+    assert {number // 12 for number, splits in found.items() if TRAIN in splits} == set(range(25))
+
+
 def test_copies_are_found_among_look_alikes(tmp_path, store):
     found = splits_by_photo(save_copies(tmp_path, map(form, range(60)), TEN_SAVES), store)
     assert shares(found) == pytest.approx([0.7, 0.15, 0.15], abs=0.18)
