@@ -60,5 +60,5 @@ def audit(
     result |= {"counts": dict(Counter(row["kind"] for row in rows)), "suspects": rows}
     with folder.claimed(), folder.output(SUSPECTS).replacing() as table, folder.output(PAGE).replacing() as page:
         write_csv(table, COLUMNS, rows)
-        write_audit(page, result)
+        write_audit(page, result, catalog.photos.white)
     return result

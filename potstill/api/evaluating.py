@@ -5,10 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from potstill.api import PathLike
-from potstill.artifact import SEEN_FILE, Artifact
+from potstill.artifact import Artifact
 from potstill.config import DataSettings
 from potstill.config.files import validate
 from potstill.config.resolve import given
@@ -83,7 +81,7 @@ def evaluate(
 
 def data_settings(artifact: Artifact, data: PathLike, options: Mapping[str, Any]) -> DataSettings:
     """The run's group and room columns apply again if the table has them."""
-    own = {"source": data, "pad": artifact.manifest.spec.input.pad}
+    own = {"source": data, "pad": artifact.manifest.spec.input.pad, "white": artifact.manifest.spec.input.white}
     settings, run = validate(DataSettings, given(options) | own, "data"), artifact.manifest.recipe["data"]
     inherited = {key: run[key] for key in ("group", "rooms") if run.get(key) and not getattr(settings, key)}
     if inherited and settings.source.is_file():
@@ -107,8 +105,7 @@ def holdout_for(
     settings = [data_settings(artifact, data, options) for artifact in artifacts]
     # A model that was trained without groups must not get the other's listings counted as independent or unseen.
     more_groups = [other.group for other in settings if other.group and other.group != settings[0].group]
-    seen = [np.load(artifact.file(SEEN_FILE)) for artifact in artifacts]
-    holdout = read_holdout(settings[0], Store.shared_or_temporary(), heads, seen, more_groups, doubted_rules)
+    holdout = read_holdout(settings[0], Store.shared_or_temporary(), heads, artifacts, more_groups, doubted_rules)
     for head in heads:
         _note_unknown_classes(head, holdout.judged)
     say(f"{holdout}.")

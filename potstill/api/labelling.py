@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from potstill.api import PathLike
-from potstill.api.recipes import training_recipe
+from potstill.api.recipes import likely_recipe, training_recipe
 from potstill.config import HeadSettings
 from potstill.config.resolve import Overrides
 from potstill.data.catalog import folder_photos
@@ -54,7 +54,8 @@ def label(
     output = Output(table, "label")
     output.check()
     notes: list[str] = []
-    photos = folder_photos([folder], store, notes)
+    white = likely_recipe(folder, preset, {"device": device}, overrides).data.white
+    photos = folder_photos([folder], store, notes, white)
     if url and model:
         from potstill.labelling.prompted import Endpoint
 

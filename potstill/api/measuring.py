@@ -165,7 +165,8 @@ def profile(
         batch = filled(subject.pixels(), batch_size or subject.signature.fixed_batch or runner.batch_size)
         peaks[setup] = peaks.get(setup) or _peak_flops(setup)
         pad = subject.spec is not None and subject.spec.input.pad
-        steps, step_events = profile_steps(runner, batch, paths[:: 1 + len(paths) // _FILES_PROFILED], pad)
+        white = subject.spec.input.white if subject.spec else None
+        steps, step_events = profile_steps(runner, batch, paths[:: 1 + len(paths) // _FILES_PROFILED], pad, white)
         found, kernel_events = profile_model(
             runner, batch, read_nodes(subject.graph(setup), subject.signature), peaks[setup]
         )

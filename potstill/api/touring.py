@@ -60,7 +60,7 @@ def tour(
     result = {"listings": tours}
     for path in files:
         with Output(path, "tour").replacing() as partial:
-            _write(partial, path.suffix.lower(), result)
+            _write(partial, path.suffix.lower(), result, predictor.spec.input.white)
     return result
 
 
@@ -81,10 +81,10 @@ def _listings(source: Path, group: str | None, root: Path | None) -> dict[str | 
     return listings
 
 
-def _write(path: Path, suffix: str, result: dict[str, Any]) -> None:
+def _write(path: Path, suffix: str, result: dict[str, Any], white: float | None) -> None:
     tours = result["listings"]
     if suffix == ".html":
-        write_tours(path, tours)
+        write_tours(path, tours, white)
     elif suffix == ".csv":
         rows = [photo | {"listing": own["listing"]} for own in tours for photo in own["photos"]]
         write_csv(path, [name for name in rows[0] if name != "listing" or rows[0]["listing"]], rows)

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from potstill.artifact import SEEN_FILE, Artifact
 from potstill.config import DataSettings
 from potstill.data.catalog import Catalog, read_catalog
 from potstill.data.fingerprints import copies_any
 from potstill.data.labels import UNKNOWN, read_labels
+from potstill.data.photos import scan
 from potstill.data.rooms import NO_ROOM
 from potstill.data.splits import TEST, given_splits, tie_together
 from potstill.data.tables import read_table
@@ -69,11 +71,11 @@ def read_holdout(
     settings: DataSettings,
     store: Store,
     heads: Sequence[Head],
-    seen_fingerprints: Sequence[np.ndarray],
+    models: Sequence[Artifact],
     more_groups: Sequence[str] = (),
     doubted_rules: Collection[str] = (),
 ) -> Holdout:
-    """Read the test split, or all rows if there is none, for models that have seen these fingerprints.
+    """Read the test split, or all rows if there is none, to judge these models with.
 
     `more_groups` are further columns that tie images together. `doubted_rules` is as for `read_labels`.
     """
@@ -89,10 +91,7 @@ def read_holdout(
 
     splits = given_splits(table)
     wanted = splits == TEST if (splits == TEST).any() else np.ones(len(splits), bool)
-    seen_by = [
-        np.isin(catalog.groups, catalog.groups[copies_any(catalog.photos.fingerprints, fingerprints)])
-        for fingerprints in seen_fingerprints
-    ]
+    seen_by = [_seen_by(model, catalog, store) for model in models]
     labelled = [(targets != UNKNOWN).any(axis=1) for targets in catalog.targets.values()]
     counts_for_something = np.any([catalog.rooms != NO_ROOM, *labelled, *seen_by], axis=0)
     rows = np.flatnonzero(wanted[readable] & counts_for_something)
@@ -107,3 +106,11 @@ def read_holdout(
             "if it was used in training or tuning, or shares a group with one that was. Give other images."
         )
     return holdout
+
+
+def _seen_by(model: Artifact, catalog: Catalog, store: Store) -> np.ndarray:
+    """Per image, whether the model has seen it, a copy of it, or another image of its group."""
+    photos, white = catalog.photos, model.manifest.spec.input.white
+    if len(photos.deep) and white != photos.white:
+        photos = scan(photos.paths, store, white)[0]  # Their fingerprints depend on how they are scaled.
+    return np.isin(catalog.groups, catalog.groups[copies_any(photos.fingerprints, np.load(model.file(SEEN_FILE)))])

@@ -32,8 +32,9 @@ class Endpoint:
         self.chat, self.head = Chat(url, model), head
         lines = [f"- {name}" + "".join(f": {text}" for text in descriptions.get(name, ())) for name in head.classes]
         self.prompt = "\n".join(["Which class fits this photo best?", *lines, "Answer with the class's name alone."])
-        question = (url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", model, self.prompt)
-        self._key, self._first_version_key = make_key(*question, _ANSWERS_VERSION), make_key(*question)
+        self._question = (url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", model, self.prompt)
+        self._key = ""
+        self._white: float | None = None
         self._paths: dict[str, Path] = {}
         self._answers: dict[str, np.ndarray] = {}
         self._unsaved: deque[tuple[str, np.ndarray]] = deque()
@@ -41,11 +42,14 @@ class Endpoint:
 
     def label(self, photos: Photos, store: Store) -> tuple[np.ndarray, np.ndarray]:
         """Each photo's class or `NO_ANSWER`, and the confidence, which is NaN unless the API gives probabilities."""
-        self._paths = dict(zip(photos.ids, photos.paths, strict=True))
+        self._paths, self._white = dict(zip(photos.ids, photos.paths, strict=True)), photos.white
+        # Answers were paid for, so the key of 8-bit photos must stay as it is.
+        question = (*self._question, photos.white) if len(photos.deep) else self._question
+        self._key = make_key(*question, _ANSWERS_VERSION)
         # A second process waits, and does not pay for the same answers.
         with locked(store.root / PAID_KIND / self._key):
             # The first version stored failures as `NO_ANSWER` too, so only its classes can be trusted.
-            earlier = store.find_rows(PAID_KIND, self._first_version_key, photos.ids)
+            earlier = store.find_rows(PAID_KIND, make_key(*question), photos.ids)
             self._answers = {image: answer for image, answer in earlier.items() if answer[0] != NO_ANSWER}
             self._answers |= store.find_rows(PAID_KIND, self._key, photos.ids)
             if missing := [image for image in self._paths if image not in self._answers]:
@@ -102,7 +106,7 @@ class Endpoint:
 
     def _ask(self, image: str) -> Failure | None:
         """The answer is noted on the asking thread, so that it is kept even if the run is stopping."""
-        jpeg = reduced_jpeg(self._paths[image], _IMAGE_SIZE, quality=85)
+        jpeg = reduced_jpeg(self._paths[image], _IMAGE_SIZE, quality=85, white=self._white)
         outcome = self.chat.ask(self.prompt, data_address("image/jpeg", jpeg))
         if not isinstance(outcome, Reply):
             return outcome

@@ -30,7 +30,7 @@ def run_data(artifact: Artifact, store: Store) -> tuple[DataSettings, dict[str, 
         source = Path(recipe["data"]["source"])
         if without_paths(recipe["data"]) == wanted and source.is_absolute() and source.exists():
             rules = {name: HeadSettings(**rule) for name, rule in recipe.get("heads", {}).items()}
-            return DataSettings.model_validate(recipe["data"]), rules
+            return DataSettings.model_validate(recipe["data"] | {"white": artifact.manifest.spec.input.white}), rules
     return None
 
 

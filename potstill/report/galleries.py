@@ -24,23 +24,25 @@ KINDS = {
 """What an audit finds, the most harmful first."""
 
 
-def write_audit(path: Path, result: Mapping[str, Any]) -> None:
+def write_audit(path: Path, result: Mapping[str, Any], white: float | None) -> None:
     galleries = {}
     for kind, found in groupby(result["suspects"], key=lambda suspect: suspect["kind"]):
         suspects = list(found)
         shown = f", the first {_MOST_PER_KIND} shown" * (len(suspects) > _MOST_PER_KIND)
-        galleries[f"{KINDS[kind]} ({len(suspects):,}{shown})"] = list(map(_suspect, suspects[:_MOST_PER_KIND]))
+        galleries[f"{KINDS[kind]} ({len(suspects):,}{shown})"] = [
+            _suspect(one, white) for one in suspects[:_MOST_PER_KIND]
+        ]
     lead = f"{len(result['suspects']):,} findings among {result['images']:,} images. The CSV beside this page has all."
     sections = [(None, galleries)]
     write_page(path, "galleries.html.jinja", title="Label audit", notes=[lead, *result["notes"]], sections=sections)
 
 
-def _suspect(suspect: Mapping[str, Any]) -> Thumbnail:
+def _suspect(suspect: Mapping[str, Any], white: float | None) -> Thumbnail:
     lines = [f"{key}: {suspect[key].replace('|', ', ')}" for key in ("label", "suggestion") if suspect[key]]
-    return Thumbnail(Path(suspect["path"]), [*lines, suspect["detail"] or f"score {suspect['score']:.2f}"])
+    return Thumbnail(Path(suspect["path"]), [*lines, suspect["detail"] or f"score {suspect['score']:.2f}"], white)
 
 
-def write_tours(path: Path, listings: Sequence[Mapping[str, Any]]) -> None:
+def write_tours(path: Path, listings: Sequence[Mapping[str, Any]], white: float | None) -> None:
     sections, shown = [], 0
     for listing in listings:
         if shown >= _MOST_TOURED:
@@ -49,7 +51,7 @@ def write_tours(path: Path, listings: Sequence[Mapping[str, Any]]) -> None:
         for photo in listing["photos"]:
             sure = [] if photo["confidence"] is None else [f"{photo['confidence']:.0%} sure of the type"]
             galleries[photo["room"]].append(
-                Thumbnail(Path(photo["path"]), [photo["error"]] if photo["error"] else sure)
+                Thumbnail(Path(photo["path"]), [photo["error"]] if photo["error"] else sure, white)
             )
         sections.append((listing["listing"], galleries))
         shown += len(listing["photos"])

@@ -80,6 +80,8 @@ def head_section(
     def names(row: np.ndarray) -> str:
         return some([own.head.classes[at] for at in np.flatnonzero(row)], 6) or "none"
 
+    white = catalog.photos.white
+
     def gallery(differ: np.ndarray, sides: Mapping[str, Outcomes]) -> list[Thumbnail]:
         """Where the shipped model is surest of a class on which it differs."""
         sureness = (differ * np.where(own.decisions, own.scores, 1 - own.scores if head.multi else 0)).max(axis=1)
@@ -93,7 +95,9 @@ def head_section(
         def label(row: int) -> str:
             return f"label{' only' * head.multi}: {names((own.targets[row] == 1) & (differ[row] | (not head.multi)))}"
 
-        return [Thumbnail(paths[row], [label(row), *(line(*side, row) for side in sides.items())]) for row in rows]
+        return [
+            Thumbnail(paths[row], [label(row), *(line(*side, row) for side in sides.items())], white) for row in rows
+        ]
 
     mistakes = (own.decisions != (own.targets == 1)) & (own.targets >= 0)
     section.galleries["The most confident mistakes"] = gallery(mistakes, {"model": own})

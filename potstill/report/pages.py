@@ -17,11 +17,12 @@ _THUMBNAIL_SIZE = 192
 class Thumbnail:
     path: Path
     lines: list[str]
+    white: float | None
 
     @property
     def address(self) -> str | None:
         try:
-            return data_address("image/jpeg", reduced_jpeg(self.path, _THUMBNAIL_SIZE, quality=70))
+            return data_address("image/jpeg", reduced_jpeg(self.path, _THUMBNAIL_SIZE, quality=70, white=self.white))
         except UnreadableImage:
             return None
 

@@ -61,6 +61,7 @@ class Student:
     served: Served
     history: History
     pad: bool
+    white: float | None
     val_loss: float = np.nan
     val_score: float = np.nan
     """The sum of the heads' main metrics."""
@@ -69,7 +70,7 @@ class Student:
 
     @property
     def spec(self) -> ModelSpec:
-        contract = self.served.classifier.backbone.input
+        contract = self.served.classifier.backbone.input.model_copy(update={"white": self.white})
         contract = contract.model_copy(update={"resize": "pad-bilinear"}) if self.pad else contract
         return ModelSpec(input=contract, heads=self.served.heads, same_room=self.same_room)
 
@@ -151,8 +152,9 @@ def train_student(
         save_weights(model, folder / WEIGHTS_FILE)
 
     taught = (ensemble.key, settings.only(DistillationSettings), extra.ids if extra else []) if ensemble else None
+    white = train.photos.white or (extra.white if extra else None)
     training = settings.only(TrainingSettings), bench.augment, bench.costs_key(settings), seed, keep_epoch
-    key = make_key(embedder.key, training, train.digest(), val.digest(), taught)
+    key = make_key(embedder.key, training, train.digest(), val.digest(), taught, *([white] if white else []))
     folder = bench.team.entry(bench.store, "students", key, build)
     model = Classifier(plan.backbone(), Heads(train.heads, embedder.width, settings.hidden))
     model.load_state_dict(load_file(folder / WEIGHTS_FILE))
@@ -160,7 +162,7 @@ def train_student(
     if refit:
         # Fitted again on images that it has now learned from, the temperatures would make it overconfident.
         return replace(refit, key=key, served=Served(model, refit.served.heads), _parts={})
-    student = Student(plan, key, Served(model, train.heads), History.read(folder), train.photos.pad)
+    student = Student(plan, key, Served(model, train.heads), History.read(folder), train.photos.pad, white)
     logits = run_batches(model.heads, iter([student.parts(val.photos, bench)[0].numpy()]))
     heads = calibrate(val.heads, logits, val.targets)
     outcomes = Outcomes.by_head(predictions_from(val.photos.ids, heads, logits), val)
