@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 
 from potstill.config.base import AnyCase, OneOrMany, Settings, Share
 from potstill.config.data import TableSettings
@@ -27,12 +27,19 @@ class HeadFitting(Settings):
     """Make each head a two-layer MLP of this width. By default heads are linear."""
     label_smoothing: float = Field(0, ge=0, lt=1)
     """The share of each label that is spread over all classes."""
-    balance: Annotated[Literal["loss", "sampling"] | None, AnyCase] = None
-    """Give all classes equal weight, in the loss or by drawing rare ones more often."""
+    balance: Annotated[Literal["auto", "loss", "sampling"] | None, AnyCase] = "auto"
+    """Give all classes equal weight, in the `loss` or by `sampling` rare ones more often, or not at all with `null`.
+    `auto` means `loss` for each single-label head whose classes are clearly uneven."""
+    balance_heads: Annotated[list[str], OneOrMany] = []
+    """The heads that `balance` applies to. By default all."""
     transport_weight: Share = 0
     """The optimal-transport loss's share in a single-label head. It makes mistaking a class for a near one cheaper."""
     transport_blur: float = Field(0.1, ge=0.01, le=10)
     """The strength of that loss's entropy term."""
+
+    def balances(self, head: str) -> bool:
+        """Whether the classes of this head get equal weight. A run's plan has resolved `auto` by then."""
+        return self.balance in ("loss", "sampling") and (not self.balance_heads or head in self.balance_heads)
 
 
 class TrainingSettings(HeadFitting):
@@ -66,11 +73,21 @@ class TrainingSettings(HeadFitting):
     with 0, every fresh view takes the answer for the whole photo."""
 
 
+def _known_flip(value: Any) -> Any:
+    """Gives one error for a wrong value, where the union would give one for each of its parts."""
+    if str(value).lower() == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError("write true, false or auto") from None
+
+
 class AugmentSettings(Settings):
     min_crop: float = Field(0.5, gt=0, le=1)
     """The smallest share of a photo's area that a training view shows."""
-    flip: bool = True
-    """Mirror half of the views. Turn it off where left and right matter, as in text."""
+    flip: Annotated[bool | Literal["auto"], BeforeValidator(_known_flip)] = "auto"
+    """Mirror half of the views. With `auto`, the run does so unless it finds that mirroring changes the label."""
     jitter: float = Field(0.2, ge=0, lt=1)
     """The largest relative change of brightness and contrast."""
     colour: float = Field(0, ge=0, lt=1)

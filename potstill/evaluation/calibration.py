@@ -1,7 +1,7 @@
 """From logits to probabilities that mean what they say, and to a threshold for each multi-label head."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from scipy.optimize import minimize_scalar
@@ -9,6 +9,7 @@ from scipy.special import expit, logit, softmax
 
 from potstill.config import HeadSettings
 from potstill.errors import CannotMeasure
+from potstill.evaluation.balance import class_weights
 from potstill.predictions import Predictions, decide
 from potstill.spec import Head
 
@@ -29,15 +30,18 @@ class LogLoss:
     """The mean loss per labelled image, computed in the precision of the logits that it is given.
 
     Targets are softened by one image's worth of doubt, as in Platt's method: a validation set without any
-    mistake would otherwise drive every probability to 0 or 1.
+    mistake would otherwise drive every probability to 0 or 1. With `balanced`, each class of a single-label head
+    counts equally, however few images it has.
     """
 
-    def __init__(self, head: Head, targets: np.ndarray) -> None:
+    def __init__(self, head: Head, targets: np.ndarray, balanced: bool = False) -> None:
         self.multi, self.known = head.multi, targets >= 0
         images = max(1, int(self.known.any(axis=1).sum()))
         doubt = 1 / (1 + (int(self.known.sum()) if head.multi else images))
         self.soft = targets * np.float32(1 - doubt) + np.float32(doubt / (2 if head.multi else targets.shape[1]))
         self.soft *= self.known
+        if balanced:
+            self.soft *= ((targets == 1) @ class_weights(targets))[:, None]
         self.shares, self.scale = self.soft.sum(axis=1), head.loss_scale / images
 
     def __call__(self, logits: np.ndarray) -> float:
@@ -54,20 +58,26 @@ class LogLoss:
         return (answers - self.soft) * self.scale
 
 
-def fit_temperature(head: Head, logits: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
+def fit_temperature(head: Head, logits: np.ndarray, targets: np.ndarray, balanced: bool = False) -> tuple[float, float]:
     """The best temperature, and the loss with it."""
-    loss = LogLoss(head, targets)
+    loss = LogLoss(head, targets, balanced)
     best = minimize_scalar(lambda log: loss(logits / math.exp(log)), bounds=_LOG_TEMPERATURES, options={"xatol": 1e-3})
     return math.exp(best.x), float(best.fun)
 
 
 def calibrated_loss(
-    heads: Sequence[Head], logits: Mapping[str, np.ndarray], targets: Mapping[str, np.ndarray]
+    heads: Sequence[Head],
+    logits: Mapping[str, np.ndarray],
+    targets: Mapping[str, np.ndarray],
+    uneven: Collection[str] = (),
 ) -> float:
-    """What epochs are chosen by: steadier than accuracy on few images, and blind to curable overconfidence."""
+    """What epochs are chosen by: steadier than accuracy on few images, and blind to curable overconfidence.
+
+    In the heads that `uneven` names, each class counts equally.
+    """
     if not all(np.isfinite(logits[head.name]).all() for head in heads):
         return float("nan")
-    return sum(fit_temperature(head, logits[head.name], targets[head.name])[1] for head in heads)
+    return sum(fit_temperature(head, logits[head.name], targets[head.name], head.name in uneven)[1] for head in heads)
 
 
 def calibrate(

@@ -35,6 +35,8 @@ class Workbench:
     """Per head, what the transport loss charges for answering with a row's class in place of a column's."""
     loggers: Callable[[str], Sequence[Any]] = lambda _: ()
     """Lightning loggers for the model of this name."""
+    uneven: tuple[str, ...] = ()
+    """The heads whose classes are clearly uneven. In every choice between models, their classes count equally."""
 
     @property
     def batch_size(self) -> int:

@@ -12,12 +12,6 @@ _SINKHORN_ITERATIONS = 100
 _RULED_OUT = -1e4
 
 
-def class_weights(targets: np.ndarray) -> np.ndarray:
-    """Inverse frequencies, scaled so that the mean label weighs 1."""
-    counts = (targets == 1).sum(axis=0)
-    return (counts.sum() / max(1, np.count_nonzero(counts)) / np.maximum(counts, 1)).astype(np.float32)
-
-
 class HeadLoss(nn.Module):
     weights: Tensor | None
     costs: Tensor | None
@@ -42,12 +36,12 @@ class HeadLoss(nn.Module):
             )
             losses = (cells * known).sum(dim=1)
         else:
-            weights = 1 if self.weights is None else (wanted * self.weights).sum(dim=1)
             if smoothing:
                 wanted = wanted * (1 - smoothing) + smoothing * known / known.sum(dim=1, keepdim=True).clamp(min=1)
             # A class that the data does not cover must not be pushed down for being absent.
             logs = logits.masked_fill(~known, _RULED_OUT).log_softmax(dim=1)
-            losses = weights * self._with_transport(-(wanted * logs).sum(dim=1), logs, wanted, one_hot=not smoothing)
+            losses = self._with_transport(-(wanted * logs).sum(dim=1), logs, wanted, one_hot=not smoothing)
+            losses = losses * self.image_weights(targets)
         return self.head.loss_scale * (losses * labelled).sum() / labelled.sum().clamp(min=1)
 
     def soft(self, logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
@@ -60,6 +54,12 @@ class HeadLoss(nn.Module):
         cells = torch.stack([functional.kl_div(own, other, log_target=True, reduction="none") for own, other in pairs])
         losses = self.head.loss_scale * temperature**2 * cells.sum(dim=(0, 2))
         return self._with_transport(losses, logits.log_softmax(dim=1), teacher_logits.softmax(dim=1), one_hot=False)
+
+    def image_weights(self, targets: Tensor) -> Tensor | float:
+        """The weight of each image's class in a single-label head. An image without a label weighs 1."""
+        if self.weights is None or self.head.multi:
+            return 1.0
+        return torch.where((targets == 1).any(dim=1), ((targets == 1) * self.weights).sum(dim=1), 1)
 
     def _with_transport(self, losses: Tensor, logs: Tensor, wanted: Tensor, one_hot: bool) -> Tensor:
         if self.costs is None:

@@ -12,8 +12,9 @@ from potstill.config.models import AuxiliaryTask
 from potstill.data.catalog import Catalog
 from potstill.data.labels import UNKNOWN
 from potstill.data.photos import Photos
+from potstill.evaluation.balance import class_weights
 from potstill.modeling.features import Embedder, Workbench
-from potstill.modeling.losses import HeadLoss, class_weights
+from potstill.modeling.losses import HeadLoss
 from potstill.modeling.views import view_parameters
 from potstill.store import Rows
 
@@ -44,7 +45,9 @@ class Objective(nn.Module):
             HeadLoss(
                 head,
                 settings,
-                class_weights(train.targets[head.name]) if settings.balance == "loss" else None,
+                class_weights(train.targets[head.name])
+                if settings.balance == "loss" and settings.balances(head.name)
+                else None,
                 bench.costs.get(head.name),
             )
             for head in train.heads
@@ -57,8 +60,9 @@ class Objective(nn.Module):
         own = [name for name in targets if name not in self.auxiliary]
         main = np.any([labelled[name] for name in own], axis=0)
         rows, others = np.flatnonzero(main), np.flatnonzero(~main)
-        if self.settings.balance == "sampling":
-            weights = sum(((targets[name] == 1) * class_weights(targets[name])).max(axis=1) for name in own)
+        balanced = [name for name in own if self.settings.balances(name)]
+        if self.settings.balance == "sampling" and balanced:
+            weights = sum(((targets[name] == 1) * class_weights(targets[name])).max(axis=1) for name in balanced)
             weights = np.where(weights > 0, weights, 1)[rows].astype(np.float64)
             rows = random.choice(rows, len(rows), p=weights / weights.sum())
         drawn = [

@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 
 from potstill.config import HeadFitting
 from potstill.data.catalog import Catalog, first_of_kind
+from potstill.evaluation.balance import class_weights
 from potstill.modeling.classifier import Heads, save_weights
 from potstill.modeling.features import Embedder, Workbench
-from potstill.modeling.losses import HeadLoss, class_weights
+from potstill.modeling.losses import HeadLoss
 from potstill.modeling.regression import Regression, Scaling
 from potstill.predictions import Scores
 from potstill.progress import progress
@@ -79,9 +80,9 @@ def fit_probe(
             for at, head in enumerate(train.heads):
                 known, few, judging = labelled_rows(train, head), enough_rows(train, head), enough_rows(val, head)
                 targets = torch.from_numpy(train.targets[head.name][known]).to(raw.device)
-                weights = class_weights(train.targets[head.name]) if settings.balance else None
+                weights = class_weights(train.targets[head.name]) if settings.balances(head.name) else None
                 loss = HeadLoss(head, settings, weights, bench.costs.get(head.name)).to(raw.device)
-                regression, features = Regression(loss), scaling(raw[known])
+                regression, features = Regression(loss, uneven=head.name in bench.uneven), scaling(raw[known])
                 sample = features[: len(few)], targets[: len(few)]
                 if anchors:
                     regression = regression.anchored(scaling.of_unit_weights(anchors[head.name]), *sample)
@@ -100,7 +101,7 @@ def fit_probe(
         (folder / _OUT_OF_FOLD_FILE).write_bytes(numpy_files.save(held_out))
 
     started_from = {name: values.round(3).tolist() for name, values in (anchors or {}).items()}
-    fitting = settings.only(HeadFitting), bench.costs_key(settings), started_from
+    fitting = settings.only(HeadFitting), bench.costs_key(settings), bench.uneven, started_from
     key = make_key(embedder.key, train.digest(), val.digest(), fitting, out_of_fold)
     folder, heads = bench.store.entry("probes", key, build), Heads(train.heads, embedder.width, settings.hidden)
     heads.load_state_dict(load_file(folder / _HEADS_FILE))

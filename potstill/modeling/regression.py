@@ -2,7 +2,7 @@
 
 import math
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -55,13 +55,15 @@ class Regression:
     loss: HeadLoss
     anchor: Tensor | None = None
     """The weights that the penalty pulls a linear head towards, in place of zero."""
+    uneven: bool = False
+    """Whether each class counts equally in the choice of a penalty."""
 
     def anchored(self, weights: Tensor, features: Tensor, targets: Tensor) -> "Regression":
         """Anchored to as much of these weights as the labels bear out: class names may mean nothing."""
         logits, prior, known = (v.cpu().numpy() for v in (features @ weights.T, self._prior(targets), targets))
-        loss = LogLoss(self.loss.head, known)
+        loss = LogLoss(self.loss.head, known, self.uneven)
         best = minimize_scalar(lambda share: loss(share * logits + prior), bounds=(0, 1))
-        return Regression(self.loss, round(float(best.x), 2) * weights)
+        return replace(self, anchor=round(float(best.x), 2) * weights)
 
     def fit(self, features: Tensor, targets: Tensor, penalty: float, start: nn.Module | None = None) -> nn.Module:
         """All images must have a label."""
@@ -97,7 +99,7 @@ class Regression:
         best_loss, best = math.inf, None
         for penalty in _PENALTIES_FOR_MLP if hidden else _PENALTIES:
             layer = self.fit(features, targets, penalty, best[0] if best and not hidden else None)
-            loss = fit_temperature(self.loss.head, logits_of(layer, val_features), val_targets)[1]
+            loss = fit_temperature(self.loss.head, logits_of(layer, val_features), val_targets, self.uneven)[1]
             if best and loss >= best_loss:
                 break
             best_loss, best = loss, (layer, penalty)
@@ -121,6 +123,8 @@ class Regression:
         cells = targets.cpu().numpy()
         share = torch.tensor(((cells == 1).sum(axis=0) + 0.5) / ((cells >= 0).sum(axis=0) + 1), dtype=torch.float32)
         share = share.to(targets.device)
+        if self.loss.weights is not None and not self.loss.head.multi:
+            share = share * self.loss.weights
         return share.logit() if self.loss.head.multi else share.log()
 
     def _fresh(self, features: Tensor, prior: Tensor) -> nn.Module:

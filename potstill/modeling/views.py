@@ -29,7 +29,7 @@ def view_parameters(ids: Sequence[str], numbers: Iterable[int], settings: Augmen
     aspect = ((4 / 3) ** (2 * aspect - 1)).clip(area, 1 / area)
     width, height = np.sqrt(area * aspect), np.sqrt(area / aspect)
     columns = [
-        np.where(settings.flip & (mirror < 0.5), -width, width),
+        np.where(bool(settings.flip) & (mirror < 0.5), -width, width),
         height,
         (1 - width) * (2 * x - 1),
         (1 - height) * (2 * y - 1),

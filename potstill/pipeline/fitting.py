@@ -23,11 +23,10 @@ def prepare(plan: Plan) -> Plan:
         found = bench.team.from_leader(lambda: list(find_suspects(data.train, plan.teachers, bench)))
         dropped = {suspect.row: suspect.kind for suspect in found if suspect.kind in (WRONG, NO_CLASS)}
         kinds = Counter(dropped.values())
-        data.catalog.notes.append(
+        data.note(
             f"Left out of training: {kinds[WRONG]} images that seem wrongly labelled, and {kinds[NO_CLASS]} that seem "
             "to fit no class. `potstill audit` shows such images."
         )
-        say(f"  {data.catalog.notes[-1]}")
         data = replace(data, train=data.train.take(np.setdiff1d(np.arange(len(data.train)), list(dropped))))
     if plan.transports:
         open_heads = [head for head in data.train.heads if not head.multi and head.name not in bench.costs]

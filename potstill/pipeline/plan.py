@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from potstill.config import BackboneSettings, HeadSettings, Recipe, StudentSettings, TeacherSettings
+from potstill.config import AugmentSettings, BackboneSettings, HeadSettings, Recipe, StudentSettings, TeacherSettings
 from potstill.data.catalog import Catalog
 from potstill.errors import BadInput
 from potstill.modeling.devices import choose_device
@@ -10,12 +10,16 @@ from potstill.modeling.features import Workbench
 from potstill.modeling.team import Team
 from potstill.pipeline.budget import Finalist, choose_students
 from potstill.pipeline.data import Data
+from potstill.pipeline.defaults import with_balance, with_flip
 from potstill.pipeline.rates import forward_rate
 from potstill.progress import say
 from potstill.spec import Head, name_key
 from potstill.store import Store
 from potstill.teachers.costs import stated_costs
 from potstill.teachers.planning import TeacherPlan, plan_teacher
+
+# Stands in where no view is drawn, so that a workbench never holds `flip: auto`.
+_WHOLE_PHOTOS_ONLY = AugmentSettings(flip=False)
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,11 @@ class Plan:
 
 def make_plan(recipe: Recipe, data: Data, store: Store, team: Team | None = None) -> Plan:
     team, rules = team or Team(), data.rules(recipe)
-    bench = Workbench(store, choose_device(recipe.device, team.local_rank), recipe.augment, team)
-    settings = [_with_head_names(teacher, data) for teacher in recipe.teachers]
+    device = choose_device(recipe.device, team.local_rank)
+    bench = Workbench(store, device, _WHOLE_PHOTOS_ONLY, team, uneven=data.uneven)
+    settings = [
+        with_balance(_with_head_names(teacher, data), data, f"teachers.{teacher.name}") for teacher in recipe.teachers
+    ]
     auxiliary = {task.head for teacher in settings for task in teacher.auxiliary}
     main = [head.name for head in data.catalog.heads if head.name not in auxiliary]
     if not main:
@@ -53,7 +60,7 @@ def make_plan(recipe: Recipe, data: Data, store: Store, team: Team | None = None
         words = {name: rule.words for name, rule in rules.items()}
         teachers.append(plan_teacher(own, heads, store, words, data.stages[own.name], recipe.data.pad))
     _check_student(recipe.student, kept, teachers, data)
-    student = recipe.student.model_copy(update={"heads": kept})
+    student = with_balance(recipe.student, data, "student").model_copy(update={"heads": kept})
     student = team.from_leader(lambda: _with_views(student, teachers, data, bench))
     plan = Plan(recipe.model_copy(update={"student": student, "heads": rules}), data, bench, teachers, [])
     if plan.transports:
@@ -64,7 +71,8 @@ def make_plan(recipe: Recipe, data: Data, store: Store, team: Team | None = None
         bench = replace(bench, costs={name: own for name, own in costs.items() if own is not None})
     students = choose_students(student, *plan.lessons, bench)
     resolved = {"teachers": [teacher.settings for teacher in teachers], "student": students[0].plan.settings}
-    return Plan(plan.recipe.model_copy(update=resolved), data, bench, teachers, students)
+    bench = replace(bench, augment=with_flip(recipe, data, students[0].plan.embedder, bench))
+    return Plan(plan.recipe.model_copy(update=resolved | {"augment": bench.augment}), data, bench, teachers, students)
 
 
 def untuned_teachers(recipe: Recipe, heads: tuple[Head, ...], store: Store) -> tuple[list[TeacherPlan], Workbench]:
@@ -72,8 +80,10 @@ def untuned_teachers(recipe: Recipe, heads: tuple[Head, ...], store: Store) -> t
     rules = {name_key(name): rule for name, rule in recipe.heads.items()}
     words = {head.name: rules.get(name_key(head.name), HeadSettings()).words for head in heads}
     kept = {"name", "text_start", *BackboneSettings.model_fields}
-    settings = [TeacherSettings(**own.model_dump(include=kept)) for own in recipe.teachers if own.mode != "ready"]
-    bench = Workbench(store, choose_device(recipe.device), recipe.augment)
+    settings = [
+        TeacherSettings(balance=None, **own.model_dump(include=kept)) for own in recipe.teachers if own.mode != "ready"
+    ]
+    bench = Workbench(store, choose_device(recipe.device), _WHOLE_PHOTOS_ONLY)
     return [plan_teacher(own, heads, store, words) for own in settings], bench
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from potstill.evaluation.balance import headline_metric
 from potstill.evaluation.calibration import calibrate, predictions_from
 from potstill.evaluation.metrics import Outcomes
 from potstill.modeling.ensemble import Ensemble, Teacher
@@ -14,6 +15,7 @@ from potstill.modeling.training import History
 from potstill.pipeline.plan import Plan
 from potstill.pipeline.rates import forward_rate
 from potstill.predictions import Predictions
+from potstill.spec import Head
 from potstill.student.training import Student
 from potstill.teachers.selection import choose_ensemble
 
@@ -43,7 +45,7 @@ class Scoreboard:
     ) -> None:
         split, catalog = self.plan.data.reported
         outcomes = [Outcomes.by_head(predictions, catalog) for predictions in by_seed]
-        heads = {head: own.headline() for head, own in outcomes[0].items()}
+        heads = {head: own.headline(self._metric(own.head)) for head, own in outcomes[0].items()}
         for head, score in heads.items() if len(by_seed) > 1 else ():
             values = [own[head].counted(score["metric"]) for own in outcomes]
             score["seeds"] = {"values": values, "mean": float(np.mean(values)), "sd": float(np.std(values, ddof=1))}
@@ -74,9 +76,9 @@ class Scoreboard:
         self.add(role, name, predictions, first.plan.embedder.bytes, speed, note, first.history)
 
     def gaps(self, better: Predictions, worse: Predictions) -> dict[str, dict[str, float]]:
-        """Per head, how much of the main metric the second loses against the first, with the paired interval."""
+        """Per head, how much of the headline metric the second loses against the first, with the paired interval."""
         first, second = (Outcomes.by_head(own, self.plan.data.reported[1]) for own in (better, worse))
-        return {name: vars(first[name].drop_to(own, own.head.main_metric)) for name, own in second.items()}
+        return {name: vars(first[name].drop_to(own, self._metric(own.head))) for name, own in second.items()}
 
     def contributions(self, ensemble: Ensemble) -> dict[str, dict[str, dict[str, float]]]:
         """By teacher and head, what the ensemble loses when it is chosen again without that teacher."""
@@ -87,6 +89,9 @@ class Scoreboard:
             if smaller.factors:
                 found[teacher.name] = self.gaps(self.predictions[ENSEMBLE], self._answers(smaller))
         return found
+
+    def _metric(self, head: Head) -> str:
+        return headline_metric(head, head.name in self.plan.bench.uneven)
 
     def _answers(self, model: Teacher | Ensemble) -> Predictions:
         """On the reported split, with temperatures and thresholds from validation data."""

@@ -7,7 +7,6 @@ from potstill.errors import CannotMeasure
 from potstill.modeling.ensemble import Ensemble
 from potstill.pipeline.fitting import train_finalists
 from potstill.pipeline.results import ENSEMBLE, Scoreboard
-from potstill.progress import say
 from potstill.student.training import Student, train_control, train_student
 
 
@@ -20,10 +19,7 @@ def student_stage(board: Scoreboard, ensembles: list[Ensemble], summary: dict[st
     control_wins = bench.team.from_leader(lambda: control is not None and control.val_score > best.val_score)
     shipped = control if control and control_wins else best
     if control_wins:
-        plan.data.catalog.notes.append(
-            "The control, trained on labels alone, beat the student on validation data, so it ships."
-        )
-        say(f"  {plan.data.catalog.notes[-1]}")
+        plan.data.note("The control, trained on labels alone, beat the student on validation data, so it ships.")
 
     def again(model: Student, repeat: int, refit: Student | None = None) -> Student:
         if model is control:

@@ -10,7 +10,7 @@ from potstill.predictions import Predictions
 from potstill.report import plots
 from potstill.report.head_section import head_section
 from potstill.report.pages import write_page
-from potstill.report.tables import Table, export_name, parity_table, percent, rate, results_table
+from potstill.report.tables import Table, class_remarks, export_name, parity_table, percent, rate, results_table
 
 _RIVAL = "ensemble"
 
@@ -26,7 +26,7 @@ def write_report(
         overview["Training"] = plots.training_curves(trained)
     for name, points in summary["learning_curve"].items():
         caption = f"{name}: the untuned teachers' validation error by the labels used"
-        overview[caption] = plots.learning_curve(points, catalog.with_heads([name]).heads[0].main_metric)
+        overview[caption] = plots.learning_curve(points, scores[name]["metric"])
     price = manifest.recipe["report"]["price_per_hour"]
     tables = [_costs(rows, summary["serving"], price), _contributions(summary), parity_table(manifest.variants)]
     facts = {
@@ -61,6 +61,7 @@ def _write(
     **facts: Any,
 ) -> None:
     facts |= {"shipped": shipped, "rival": _RIVAL, "split": split, "model_labelled": catalog.model_labelled.any()}
+    facts["remarks"] = {name: class_remarks(score) for name, score in facts["scores"].items()}
     write_page(path, "report.html.jinja", manifest=manifest, sections=sections, serving=serving, notes=notes, **facts)
 
 

@@ -38,6 +38,8 @@ class HeadSection:
         )
         # With exactly one answer per image, these all equal the accuracy.
         names = [name for name in first["metrics"] if not (single and name in ("precision", "recall", "coverage"))]
+        if "balanced_accuracy" in names:
+            names.remove("macro_recall")  # The same figure.
         rows = [[model, *(metric_with_interval(own, name) for name in names)] for model, own in self.details.items()]
         title = f"Scores in %, on {first['images']:,} images, with 95% intervals that resample groups"
         return Table(title, ["model", *map(metric_name, names)], rows)

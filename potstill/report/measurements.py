@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from potstill.report.tables import Table, metric_name, metric_with_interval, percent, rate, with_interval
+from potstill.report.tables import Table, class_remarks, metric_name, metric_with_interval, percent, rate, with_interval
 from potstill.runtime.runner import Setup
 
 _ROWS_SHOWN = 15
@@ -24,7 +24,8 @@ def evaluation_tables(result: Result) -> Iterator[Table]:
             ]
             for label, own in head["classes"].items()
         ]
-        yield Table(f"{name}, by class", ["class", "images", "precision %", "recall %", "F1 %", ""], rows)
+        title = f"{name}, by class. {class_remarks(head)}".strip()
+        yield Table(title, ["class", "images", "precision %", "recall %", "F1 %", ""], rows)
     if tour := result.get("tour"):
         rows = [["the tour", with_interval(tour)], ["room types alone", percent(tour["by_type_alone"])]]
         title = f"Tours of {tour['listings']:,} listings with {tour['photos']:,} photos"

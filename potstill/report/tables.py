@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from potstill.artifact import Variant
+from potstill.errors import some
 
 METRIC_NAMES = {"micro_f1": "micro-F1", "macro_f1": "macro-F1", "map": "mAP", "auroc": "AUROC"}
 
@@ -81,9 +82,11 @@ def metric_name(metric: str) -> str:
 def results_table(results: Sequence[Mapping[str, Any]]) -> Table:
     heads = {name: score for result in results for name, score in result["heads"].items()}
     repeated = {name: own for row in results for name, score in row["heads"].items() if (own := score.get("seeds"))}
+    uneven = [name for name, score in heads.items() if score["metric"] == "balanced_accuracy"]
     header = [
         "model",
         *(f"{name}: {metric_name(score['metric'])} %" for name, score in heads.items()),
+        *(f"{name}: {column}" for name in uneven for column in ("accuracy %", "worst class's recall")),
         *(f"{name}: mean ± sd of {len(own['values'])} seeds" for name, own in repeated.items()),
         "MB",
         "images/s",
@@ -93,6 +96,7 @@ def results_table(results: Sequence[Mapping[str, Any]]) -> Table:
         [
             result["name"],
             *(with_interval(result["heads"][name]) if name in result["heads"] else "" for name in heads),
+            *(cell for name in uneven for cell in _beside_balanced(result["heads"].get(name))),
             *(_spread(result["heads"].get(name, {}).get("seeds")) for name in repeated),
             f"{result['bytes'] / 1e6:,.1f}",
             rate(result["images_per_second"]),
@@ -105,9 +109,43 @@ def results_table(results: Sequence[Mapping[str, Any]]) -> Table:
         + {"test": "test images", "val": "validation images, which also guided training"}[results[0]["split"]]
     )
     title = f"Results on {images}, with 95% intervals. Speeds are of the model alone."
+    for name, score in heads.items():
+        # The results of models from earlier releases lack it.
+        if "commonest_class" in score:
+            title += f" For {name}, {commonest_class(score)}."
     if by_model := results[0].get("model_labelled"):
         title += f" {by_model:,} of the images are model-labelled, so these scores measure agreement with a model."
     return Table(title, header, rows)
+
+
+def commonest_class(score: Mapping[str, Any]) -> str:
+    """What a model that knows nothing would score, from a single-label head's headline."""
+    commonest = score["commonest_class"]
+    text = f"always answering {commonest['name']!r} scores {percent(commonest['accuracy'])}% accuracy"
+    if score["metric"] == "balanced_accuracy":
+        text += f" and {percent(commonest['balanced_accuracy'])}% balanced accuracy"
+    return text
+
+
+def worst_class(score: Mapping[str, Any]) -> str:
+    """The lowest recall with its image count, and the classes that have none, from a single-label head's headline."""
+    worst, unmeasured = score["worst_class"], score["unmeasured_classes"]
+    found = round(worst["recall"] * worst["images"])
+    text = f"{worst['name']} {percent(worst['recall'])}% ({found:,} of {worst['images']:,})"
+    if unmeasured:
+        return f"{some(unmeasured, 3)} cannot be measured (no image); {text}"
+    return text
+
+
+def class_remarks(score: Mapping[str, Any]) -> str:
+    """Both of the above as sentences. Empty for a multi-label head."""
+    if "commonest_class" not in score:
+        return ""
+    return f"Worst class's recall: {worst_class(score)}. For comparison, {commonest_class(score)}."
+
+
+def _beside_balanced(score: Mapping[str, Any] | None) -> list[str]:
+    return [percent(score["accuracy"]), worst_class(score)] if score else ["", ""]
 
 
 def _spread(seeds: Mapping[str, Any] | None) -> str:

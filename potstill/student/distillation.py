@@ -68,6 +68,7 @@ class Distillation(Objective):
         for own in self.losses:
             assert isinstance(own, HeadLoss)
             soft = own.soft(logits[own.head.name], answers[own.head.name], settings.temperature)
+            soft = soft * own.image_weights(batch["targets"][own.head.name])
             loss = loss + settings.alpha * (soft * self._applies(own.head, answers, batch["targets"])).mean()
         for projection, embedding in zip(self.projections, taught, strict=True):
             similarity = functional.cosine_similarity(

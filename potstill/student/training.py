@@ -15,6 +15,7 @@ from potstill.config.models import DistillationSettings
 from potstill.data.catalog import Catalog
 from potstill.data.joining import join
 from potstill.data.photos import Photos
+from potstill.evaluation.balance import headline_metric
 from potstill.evaluation.calibration import calibrate, calibrated_loss, predictions_from, with_rule
 from potstill.evaluation.metrics import Outcomes
 from potstill.modeling.backbones import Backbone
@@ -63,7 +64,7 @@ class Student:
     pad: bool
     val_loss: float = np.nan
     val_score: float = np.nan
-    """The sum of the heads' main metrics."""
+    """The sum of the heads' headline metrics."""
     same_room: SameRoom | None = None
     _parts: dict[str, list[Tensor]] = field(default_factory=dict)
 
@@ -120,7 +121,7 @@ def untuned_loss(plan: StudentPlan, train: Catalog, val: Catalog, bench: Workben
     """The validation loss of heads on the pretrained backbone: a cheap guide to how well it will train."""
     embedder = replace(plan.embedder, below=None)
     heads = fit_probe(embedder, train, val, plan.settings, bench).heads
-    return calibrated_loss(val.heads, embedder.logits(heads, val.photos, bench), val.targets)
+    return calibrated_loss(val.heads, embedder.logits(heads, val.photos, bench), val.targets, bench.uneven)
 
 
 def train_student(
@@ -152,7 +153,7 @@ def train_student(
 
     taught = (ensemble.key, settings.only(DistillationSettings), extra.ids if extra else []) if ensemble else None
     training = settings.only(TrainingSettings), bench.augment, bench.costs_key(settings), seed, keep_epoch
-    key = make_key(embedder.key, training, train.digest(), val.digest(), taught)
+    key = make_key(embedder.key, training, train.digest(), val.digest(), bench.uneven, taught)
     folder = bench.team.entry(bench.store, "students", key, build)
     model = Classifier(plan.backbone(), Heads(train.heads, embedder.width, settings.hidden))
     model.load_state_dict(load_file(folder / WEIGHTS_FILE))
@@ -164,8 +165,8 @@ def train_student(
     logits = run_batches(model.heads, iter([student.parts(val.photos, bench)[0].numpy()]))
     heads = calibrate(val.heads, logits, val.targets)
     outcomes = Outcomes.by_head(predictions_from(val.photos.ids, heads, logits), val)
-    score = sum(own.counted(own.head.main_metric) for own in outcomes.values())
-    loss = calibrated_loss(val.heads, logits, val.targets)
+    score = sum(own.counted(headline_metric(own.head, name in bench.uneven)) for name, own in outcomes.items())
+    loss = calibrated_loss(val.heads, logits, val.targets, bench.uneven)
     return replace(student, served=Served(model, heads), val_loss=loss, val_score=score)
 
 

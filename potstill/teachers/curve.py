@@ -7,6 +7,7 @@ import numpy as np
 
 from potstill.config import HeadFitting
 from potstill.data.catalog import Catalog
+from potstill.evaluation.balance import headline_metric
 from potstill.evaluation.calibration import calibrate, predictions_from
 from potstill.evaluation.metrics import Outcomes
 from potstill.modeling.features import Embedder, Workbench
@@ -36,8 +37,10 @@ def learning_curve(
 
 def _error(embedders: Iterable[Embedder], train: Catalog, val: Catalog, bench: Workbench) -> dict[str, float]:
     (head,) = train.heads
-    each = [own.logits(fit_probe(own, train, val, HeadFitting(), bench).heads, val.photos, bench) for own in embedders]
+    uneven = head.name in bench.uneven
+    fitting = HeadFitting(balance="loss" if uneven else None)
+    each = [own.logits(fit_probe(own, train, val, fitting, bench).heads, val.photos, bench) for own in embedders]
     logits = {head.name: np.mean([own[head.name] for own in each], axis=0)}
     answers = predictions_from(val.photos.ids, calibrate([head], logits, val.targets), logits)
-    score = Outcomes.by_head(answers, val)[head.name].estimate(head.main_metric)
+    score = Outcomes.by_head(answers, val)[head.name].estimate(headline_metric(head, uneven))
     return {"error": 1 - score.value, "low": 1 - score.high, "high": 1 - score.low}

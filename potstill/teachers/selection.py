@@ -26,6 +26,8 @@ class Evidence:
     logits: np.ndarray
     targets: np.ndarray
     weight: float
+    balanced: bool = False
+    """Whether each class counts equally."""
 
 
 def choose_ensemble(
@@ -38,13 +40,14 @@ def choose_ensemble(
         able = [(t, t.logits(val.photos.take(rows), bench)[head.name]) for t in teachers if head in t.heads.specs]
         if not able:
             continue
-        evidence, temperatures = _calibrated(head, [logits for _, logits in able], val.targets[head.name][rows], np.inf)
+        uneven, targets = head.name in bench.uneven, val.targets[head.name][rows]
+        evidence, temperatures = _calibrated(head, [logits for _, logits in able], targets, np.inf, uneven)
         sets = [evidence]
         if all(teacher.out_of_fold for teacher, _ in able):
             # A tuned teacher's out-of-fold logits are those of its untuned self, so they may not outvote validation.
             most = evidence.weight / 2 if any(teacher.tuned for teacher, _ in able) else np.inf
             targets = train.targets[head.name][enough_rows(train, head)]
-            sets.append(_calibrated(head, [t.out_of_fold[head.name] for t, _ in able], targets, most)[0])
+            sets.append(_calibrated(head, [t.out_of_fold[head.name] for t, _ in able], targets, most, uneven)[0])
         weights = choose_weights(head, sets)
         members = [(able[at][0].name, weights[at], temperatures[at]) for at in np.flatnonzero(weights)]
         factors[head.name] = {name: float(weight / temperature) for name, weight, temperature in members}
@@ -67,16 +70,17 @@ def choose_weights(head: Head, sets: Sequence[Evidence]) -> np.ndarray:
 
 
 def _calibrated(
-    head: Head, logits: Sequence[np.ndarray], targets: np.ndarray, most_weight: float
+    head: Head, logits: Sequence[np.ndarray], targets: np.ndarray, most_weight: float, balanced: bool
 ) -> tuple[Evidence, list[float]]:
-    temperatures = [fit_temperature(head, values, targets)[0] for values in logits]
+    temperatures = [fit_temperature(head, values, targets, balanced)[0] for values in logits]
     scaled = np.stack([values / temperature for values, temperature in zip(logits, temperatures, strict=True)])
-    return Evidence(scaled, targets, min(most_weight, (targets >= 0).any(axis=1).sum())), temperatures
+    return Evidence(scaled, targets, min(most_weight, (targets >= 0).any(axis=1).sum()), balanced), temperatures
 
 
 def _fit_weights(head: Head, sets: Sequence[Evidence], members: np.ndarray) -> tuple[np.ndarray, float]:
     equal = members / members.sum()
-    images, losses = sum(evidence.weight for evidence in sets), [LogLoss(head, evidence.targets) for evidence in sets]
+    images = sum(evidence.weight for evidence in sets)
+    losses = [LogLoss(head, evidence.targets, evidence.balanced) for evidence in sets]
 
     def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
         total, gradient = _PULL_TO_EQUAL * np.square(weights - equal).sum(), 2 * _PULL_TO_EQUAL * (weights - equal)

@@ -1,0 +1,41 @@
+"""The defaults that depend on the data: which heads' classes are balanced, and whether training mirrors photos."""
+
+from typing import TypeVar
+
+from potstill.config import AugmentSettings, HeadFitting, Recipe
+from potstill.errors import some
+from potstill.modeling.features import Embedder, Workbench
+from potstill.modeling.mirroring import named_twins, sided_classes
+from potstill.pipeline.data import Data
+
+Fitting = TypeVar("Fitting", bound=HeadFitting)
+
+
+def with_balance(settings: Fitting, data: Data, key: str) -> Fitting:
+    """The settings without `balance: auto`, and with the data's spelling of their heads. `key` is their place."""
+    heads = [data.head_name(name, f"{key}.balance_heads") for name in settings.balance_heads]
+    if settings.balance != "auto":
+        return settings.model_copy(update={"balance_heads": heads})
+    uneven = [name for name in data.uneven if not heads or name in heads]
+    return settings.model_copy(update={"balance": "loss" if uneven else None, "balance_heads": uneven})
+
+
+def with_flip(recipe: Recipe, data: Data, embedder: Embedder, bench: Workbench) -> AugmentSettings:
+    """The recipe's augmentation without `flip: auto`. A note says what was chosen, and why."""
+    augment, twins = recipe.augment, named_twins(data.catalog.heads)
+    if augment.flip != "auto":
+        if augment.flip and twins:
+            data.note(
+                f"The names {some(twins, 6)} differ by left and right, yet the recipe mirrors training views. "
+                "If a mirrored photo has another label, set augment.flip=false."
+            )
+        return augment
+    if twins:
+        flip, finding = False, f"The names {some(twins, 6)} differ by left and right"
+    elif sided := sided_classes(embedder, data.not_for_test, bench):
+        flip, finding = False, f"Mirroring a photo seems to change its label ({some(sided, 6)})"
+    else:
+        flip, finding = True, "There is no sign that mirroring a photo changes its label"
+    choice = "half of the training views are mirrored" if flip else "no training view is mirrored"
+    data.note(f"{finding}, so {choice} (augment.flip={str(flip).lower()}).")
+    return augment.model_copy(update={"flip": flip})
