@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -221,9 +222,13 @@ def _mean_over_classes(values: np.ndarray, draws: np.ndarray, measured: np.ndarr
     however many the others have. A class without images may lie anywhere from `least` to 1.
     """
     values, unmeasured = values[measured], int((~measured).sum())
-    lows, highs = np.quantile(draws[:, measured], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], axis=0)
-    low = values.sum() - np.linalg.norm((values - lows).clip(0)) + least * unmeasured
-    high = values.sum() + np.linalg.norm((highs - values).clip(0)) + unmeasured
+    deviations = draws[:, measured] - values
+    lows, highs = np.quantile(deviations, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], axis=0)
+    # Many classes with a few flawless images each would otherwise leave no room above the mean.
+    normal = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * np.sqrt(np.square(deviations).mean(axis=0).sum())
+    below, above = (max(float(np.linalg.norm(side.clip(0))), normal) for side in (-lows, highs))
+    low = max(values.sum() - below, least * len(values)) + least * unmeasured
+    high = min(values.sum() + above, len(values)) + unmeasured
     return Estimate(float(values.sum() / max(1, len(values))), float(low / len(measured)), float(high / len(measured)))
 
 
