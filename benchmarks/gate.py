@@ -92,7 +92,8 @@ def retrained_students():
     from potstill.store import Store
     from potstill.student.training import plan_student, train_student
 
-    recipe = resolve_recipe(DATA / "places16/labels.csv", "fast", "fast", {}, {"student.epochs": 2})
+    overrides = {"student.epochs": 2, "student.balance": None, "augment.flip": True}
+    recipe = resolve_recipe(DATA / "places16/labels.csv", "fast", "fast", {}, overrides)
     data, bench = read_data(recipe, Store()), Workbench(Store(), choose_device("auto"), recipe.augment)
 
     def trained(seed, size=128, without_first_class=False):

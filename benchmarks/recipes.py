@@ -84,7 +84,7 @@ METHODS = {
         {"heads.scene.costs": "text"},
     ),
     "suspects dropped": (SWAPPED, SIGLIP | {"text_start": False}, {"data.drop_suspects": True}),
-    "long tail": (OBJECTS, SMALL, SCENES),
+    "long tail": (OBJECTS, SMALL | {"balance": None}, SCENES),
     "class weights": (OBJECTS, SMALL | {"balance": "loss"}, SCENES),
     "frozen tags": (OBJECTS, SMALL, TAGS),
     "LoRA tags": (OBJECTS, LORA, TAGS),

@@ -184,7 +184,7 @@ def fit(
         with autocast(device, dtype):
             own = [run_batches(score, val_inputs.batches(bench.batch_size))] if len(own_rows) else []
         logits = join_scores(part for parts in bench.team.gather(own) for part in parts)
-        return calibrated_loss(val.heads, logits, val.targets)
+        return calibrated_loss(val.heads, logits, val.targets, bench.uneven)
 
     move_for_training(model, device)
     if settings.checkpointing:

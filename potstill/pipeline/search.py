@@ -127,7 +127,7 @@ def _loss(recipe: Recipe, trial: optuna.Trial, store: Store) -> float:
     )
     if recipe.sweep.judge == "student":
         return train_finalists(plan, ensemble)[1].val_loss
-    return calibrated_loss(val.heads, ensemble.logits(val.photos, plan.bench), val.targets)
+    return calibrated_loss(val.heads, ensemble.logits(val.photos, plan.bench), val.targets, plan.bench.uneven)
 
 
 def _rows(study: optuna.Study, space: Mapping[str, BaseDistribution]) -> list[dict[str, Any]]:

@@ -7,7 +7,8 @@ from torch.distributions import Bernoulli, Categorical, kl_divergence
 from torch.nn import functional
 
 from potstill.config import HeadFitting
-from potstill.modeling.losses import HeadLoss, class_weights, transport_cost
+from potstill.evaluation.balance import class_weights
+from potstill.modeling.losses import HeadLoss, transport_cost
 from potstill.spec import Head
 
 SINGLE, MULTI = (Head(name="h", kind=kind, classes=tuple("abcd")) for kind in ("single", "multi"))

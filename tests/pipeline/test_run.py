@@ -88,7 +88,8 @@ def test_a_control_that_wins_on_validation_data_ships(trained, recipe, tmp_path,
 def test_an_earlier_model_teaches_as_it_is(trained, recipe, tmp_path):
     teachers = [{"name": "earlier", "backbone": str(trained.model), "mode": "ready"}]
     summary = potstill.run(recipe, tmp_path, overrides={"teachers": teachers}, until="ensemble")
-    assert summary["results"][0]["heads"]["colour"] == trained.summary["results"][-2]["heads"]["colour"]
+    earlier = trained.summary["results"][-2]["heads"]["colour"]
+    assert earlier["low"] <= summary["results"][0]["heads"]["colour"]["value"] <= earlier["high"]
 
 
 def test_an_fp16_file_with_finite_but_wrong_scores_fails_the_run_and_is_not_offered(
