@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 
 # These libraries read their switches when first imported, and report to their makers unless told not to.
 for _switch in (

@@ -1,6 +1,6 @@
 import re
 import shlex
-import shutil
+import subprocess
 from copy import deepcopy
 
 import pytest
@@ -34,15 +34,18 @@ def test_the_readmes_commands_and_code_run(recipe, tmp_path, cli, monkeypatch):
     tiny = {key: value for key, value in read_yaml(recipe).items() if key != "data"}
     monkeypatch.setattr("potstill.config.resolve.packaged_settings", lambda _: deepcopy(tiny))
     monkeypatch.chdir(tmp_path)
-    for first, name in ((0, "photos"), (1000, "holdout"), (2000, "new-photos")):
-        rows = [row | {"room": row["colour"]} for row in read_rows(write_photos(tmp_path / name, 150, first))]
+    for first, name in ((0, "photos"), (2000, "new-photos")):
+        rows = [
+            row | {"room": row["colour"]}
+            for row in read_rows(write_photos(tmp_path / name, 30 if first else 300, first))
+        ]
         write_rows(tmp_path / name / "labels.csv", rows, ["path", "listing", "room"])
     photo(1).save("kitchen.jpg")
     text = (ROOT / "README.md").read_text("utf-8")
-    for line in re.findall(r"^potstill (?!turns|serve)(.*)$", text, re.MULTILINE):
-        if line.startswith("gate"):
-            shutil.copytree("runs/rooms/model", "runs/rooms/previous")
-        # The gate's speed checks depend on the machine, so it may also be undecided.
-        assert cli(*shlex.split(line, comments=True)).code in ((0, 3) if line.startswith("gate") else (0,)), line
+    for line in re.findall(r"^(?:echo|potstill (?!turns|serve)).*$", text, re.MULTILINE):
+        if line.startswith("echo"):
+            subprocess.run(line, shell=True, check=True)
+        else:
+            assert cli(*shlex.split(line, comments=True)[1:]).code == 0, line
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names := {})
     assert names["rows"][0]["room"] == "red"

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from potstill.config.base import Settings, read_per_cent
 
-HeadMetric = Literal["main", "accuracy", "micro_f1", "macro_f1", "precision", "recall"]
+HeadMetric = Literal["main", "accuracy", "balanced_accuracy", "micro_f1", "macro_f1", "precision", "recall"]
 ClassMetric = Literal["precision", "recall", "f1"]
 
 DEFAULT_MAX_DROP = 0.02
@@ -48,7 +48,8 @@ class ClassLimits(Settings):
 class HeadLimits(Settings):
     min: Annotated[dict[HeadMetric, Share], _MainIfAlone] = {}
     """Floors. `main` is `accuracy` for a single-label head and `micro_f1` for a multi-label one. Both kinds have
-    `macro_f1`; a multi-label head also has `precision` and `recall`. A number alone is the floor of `main`."""
+    `macro_f1`. A single-label head also has `balanced_accuracy`, and a
+    multi-label head `precision` and `recall`. A number alone is the floor of `main`."""
     max_drop: Annotated[dict[HeadMetric, Loss | None], _MainIfAlone] = {}
     """The most that each may fall below the baseline's. `main` is 0.02 unless given; `null` lifts it."""
     max_calibration_error: Loss | None = None

@@ -257,8 +257,10 @@ def _resampled(
     if not by_class:
         cells, supported = [values.sum(axis=1, keepdims=True) for values in cells], np.ones(1)
     counts = (members @ hstack([csr_array(values).astype(np.float32) for values in cells])).T
-    parts = np.array_split(np.arange(_DRAWS), 1 + _DRAWS * members.shape[0] // _MOST_WEIGHTS_AT_ONCE)
-    totals = np.hstack([counts @ random.standard_exponential((members.shape[0], len(p)), np.float32) for p in parts])
+    # For one class among many, most groups count for nothing and need no weight.
+    counts = counts.tocsc()[:, np.flatnonzero(counts.sum(axis=0))]
+    parts = np.array_split(np.arange(_DRAWS), 1 + _DRAWS * counts.shape[1] // _MOST_WEIGHTS_AT_ONCE)
+    totals = np.hstack([counts @ random.standard_exponential((counts.shape[1], len(p)), np.float32) for p in parts])
     if prior_per_class:
         doubt = random.gamma(0.5, size=(2, _DRAWS, len(supported)))
     else:

@@ -24,7 +24,6 @@ from potstill.pipeline.parity_images import HeldOut, MorePhotos
 from potstill.pipeline.plan import Plan
 from potstill.pipeline.results import Scoreboard
 from potstill.pipeline.variants import add_variants, calibration_pixels, time_on_cpu
-from potstill.progress import say
 from potstill.report.tables import export_name, verdict
 from potstill.spec import Precision
 from potstill.store import make_key
@@ -44,7 +43,7 @@ def assemble(board: Scoreboard, student: Student, folder: Path) -> Artifact:
     }
     sample = np.arange(min(settings.sample_images, len(data.val)))
     if len(sample):
-        say(f"  The model holds {len(sample)} of your photos, as `export.sample_images` asks.")
+        data.note(f"The model holds {len(sample)} of your photos, as `export.sample_images` asks.")
         artifact.write_arrays(
             SAMPLE_FILE, splits["val"].reference.take(sample).scores, pixels=splits["val"].pixels[sample]
         )
@@ -56,8 +55,7 @@ def assemble(board: Scoreboard, student: Student, folder: Path) -> Artifact:
             limits = settings.parity[precision]
             for name, variant, by_split in add_variants(artifact, precision, calibration, splits, limits, more):
                 if variant.undecided:
-                    data.catalog.notes.append(f"No {name} file was made: {variant.parity['val'].failures[0]}.")
-                    say(f"  {data.catalog.notes[-1]}")
+                    data.note(f"No {name} file was made: {variant.parity['val'].failures[0]}.")
                 else:
                     predictions[name] = by_split[data.reported[0]]
     if artifact.manifest.variants["fp32"].passed:

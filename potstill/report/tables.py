@@ -156,7 +156,7 @@ def parity_table(variants: Mapping[str, Variant]) -> Table:
     rows = [
         [
             name,
-            split,
+            "not test" if (split, variant.precision) == ("val", "int8") else split,
             f"{parity.images:,}",
             f"{parity.max_score_difference:.6f}",
             f"{parity.changed:.2%}",
@@ -168,10 +168,12 @@ def parity_table(variants: Mapping[str, Variant]) -> Table:
         for split, parity in variant.parity.items()
     ]
     header = ["file", "split", "images", "largest score change", "decisions changed", "near-ties aside", "points", ""]
-    return Table("Parity with the student. Validation data decides.", header, rows)
+    return Table("Parity with the student. Test images are only reported.", header, rows)
 
 
 def verdict(variant: Variant) -> str:
+    if variant.undecided:
+        return f"UNDECIDED: {variant.parity['val'].failures[0]}"
     if not variant.passed:
         return f"REJECTED: {'; '.join(variant.parity['val'].failures)}"
     kept = len(variant.kept_in_float)

@@ -57,6 +57,13 @@ def test_a_lost_rare_class_never_passes(rare, expected):
     assert (result, checks["room: accuracy drop"].status) == (expected, "pass")
 
 
+@pytest.mark.parametrize(("lost", "expected"), [(0, "pass"), (30, "fail")])
+def test_a_rare_class_that_is_found_far_less_often_fails_although_accuracy_holds(lost, expected):
+    truth = ["c"] * 60 + list("ab" * 2000)
+    result, checks = judged(truth, with_errors(truth, range(lost)), answering("abc", truth))
+    assert (result, checks["room: accuracy drop"].status) == (expected, "pass")
+
+
 def test_a_forgotten_class_does_not_pass_just_because_the_data_lacks_it():
     truth = list("ab" * 500)
     baseline, forgetful = answering("abc", truth), answering("abc", truth)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from potstill.benchmarks.gate.checks import Check, no_images, pass_if
 from potstill.benchmarks.gate.limits import allowed_drops, class_limits, named_class_limits
 from potstill.config.policy import HeadLimits
+from potstill.evaluation.balance import is_uneven
 from potstill.evaluation.metrics import PER_CLASS, Estimate, Outcomes
 from potstill.spec import Head, name_key
 
@@ -31,7 +32,7 @@ class Comparison:
         shared = baseline_head.positions().keys() & candidate_head.positions().keys()
         return self.of_classes([column for key, column in self.candidate.head.positions().items() if key in shared])
 
-    def drop_check(self, name: str, metric: str, most: float) -> Check:
+    def drop_check(self, name: str, metric: str, most: float, doubt_passes: bool = False) -> Check:
         """Pass if the whole interval is within the allowed drop, and fail if all of it is beyond."""
         if not self.candidate.support.any():
             return no_images(name)
@@ -40,8 +41,8 @@ class Comparison:
             drop = Estimate(drop.value, drop.value, drop.value)
         detail = f"{self.baseline.counted(metric):.1%} to {self.candidate.counted(metric):.1%}, {_change(drop)}"
         detail += f"; a drop of {100 * most:g} is allowed"
-        check = Check(name, pass_if(drop.high <= most), detail, drop.value, most, (drop.low, drop.high))
-        if drop.high <= most or drop.low > most:
+        check = Check(name, pass_if(drop.low <= most), detail, drop.value, most, (drop.low, drop.high))
+        if doubt_passes or drop.high <= most or drop.low > most:
             return check
         images = len(self.candidate)
         return check.needing(math.ceil(images * _growth_to_decide(drop, most)), images)
@@ -51,6 +52,15 @@ def drop_checks(head: Head, limits: HeadLimits, comparison: Comparison) -> Itera
     """The drops of the head's metrics, and of each class's."""
     for metric, most in allowed_drops(head, limits).items():
         yield comparison.drop_check(f"{head.name}: {metric} drop", metric, most)
+    most = allowed_drops(head, limits).get("accuracy")
+    if (
+        most is not None
+        and "balanced_accuracy" not in limits.max_drop
+        and is_uneven(head, comparison.candidate.targets)
+    ):
+        # Accuracy hardly moves with a rare class. Its few images seldom rule out a drop, but they can show one.
+        name = f"{head.name}: no clear drop in balanced accuracy"
+        yield comparison.drop_check(name, "balanced_accuracy", most, doubt_passes=True)
     shared = comparison.candidate.head.positions()
     for class_name in head.classes:
         for metric, most in class_limits(limits, class_name).max_drop.items():
