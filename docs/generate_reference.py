@@ -18,8 +18,8 @@ The defaults below apply where the preset sets nothing.
 """
 POLICY_INTRODUCTION = """# Gate policy reference
 
-The keys of `potstill gate --policy FILE`. Accuracy figures are shares from 0 to 1, or per cent as in `"2%"`. `configs/gate-policy.yaml` is a
-worked example, and [Gating in CI](gating.md) says how each limit is judged.
+The keys of `potstill gate --policy FILE`. Accuracy figures are shares from 0 to 1, or per cent as in `"2%"`.
+`configs/gate-policy.yaml` is a worked example, and [Gating in CI](gating.md) says how each limit is judged.
 """
 
 
