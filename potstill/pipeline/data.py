@@ -20,6 +20,9 @@ from potstill.progress import say
 from potstill.spec import name_key
 from potstill.store import Store
 
+# Where validation needs training groups, it takes one in this many.
+_GROUPS_PER_VALIDATED = 5
+
 
 @dataclass(frozen=True)
 class Data:
@@ -80,7 +83,8 @@ class Data:
 def read_data(recipe: Recipe, store: Store) -> Data:
     catalog = joined_catalog(recipe.data, recipe.heads, store)
     seen_by_teachers = _seen_by_teachers(recipe)
-    catalog = _without_held_out_copies(catalog, seen_by_teachers, recipe.data.source)
+    tainted = _groups_with_copies(catalog, seen_by_teachers)
+    catalog = _validating_rare_classes(_held_out_unseen(catalog, tainted, recipe.data.source), tainted)
     check_trainable(catalog, recipe.data.source)
     all_train = catalog.split("train")
     train = all_train.labelled()
@@ -107,11 +111,15 @@ def _seen_by_teachers(recipe: Recipe) -> np.ndarray:
     return np.concatenate([np.empty(0, FINGERPRINT), *(np.load(model.file(SEEN_FILE)) for model in models)])
 
 
-def _without_held_out_copies(catalog: Catalog, seen: np.ndarray, source: Path) -> Catalog:
-    """Held-out groups that a teacher has seen become training groups: they would flatter it and its student."""
+def _groups_with_copies(catalog: Catalog, seen: np.ndarray) -> np.ndarray:
+    """Which images copy a seen one, or share a group with one that does."""
     if not len(seen):
-        return catalog
-    tainted = np.isin(catalog.groups, catalog.groups[copies_any(catalog.photos.fingerprints, seen)])
+        return np.zeros(len(catalog), bool)
+    return np.isin(catalog.groups, catalog.groups[copies_any(catalog.photos.fingerprints, seen)])
+
+
+def _held_out_unseen(catalog: Catalog, tainted: np.ndarray, source: Path) -> Catalog:
+    """Held-out groups that a teacher has seen become training groups: they would flatter it and its student."""
     in_val, in_test = (int((tainted & (catalog.splits == split)).sum()) for split in (VAL, TEST))
     if not in_val + in_test:
         return catalog
@@ -122,7 +130,7 @@ def _without_held_out_copies(catalog: Catalog, seen: np.ndarray, source: Path) -
         # As when the teacher's own data is used again. Of the groups that it has not seen, a fifth of those for
         # training or half of those for testing take over, whichever gives more images.
         offers = {
-            "training": _every_nth_group(catalog.groups, ~tainted & (splits == TRAIN), 5),
+            "training": _every_nth_group(catalog.groups, ~tainted & (splits == TRAIN), _GROUPS_PER_VALIDATED),
             "test": _every_nth_group(catalog.groups, ~tainted & (splits == TEST), 2),
         }
         origin, moved = max(offers.items(), key=lambda offer: int(offer[1].sum()))
@@ -130,6 +138,25 @@ def _without_held_out_copies(catalog: Catalog, seen: np.ndarray, source: Path) -
             raise BadInput(f"{source}: {found} No image is left to validate on. Add images that it has not seen.")
         splits[moved] = VAL
         catalog.notes.append(f"No validation image was left, so {moved.sum():,} unseen {origin} images take over.")
+    return replace(catalog, splits=splits)
+
+
+def _validating_rare_classes(catalog: Catalog, tainted: np.ndarray) -> Catalog:
+    """In an uneven head, a class without a validation image gets some from training, or no choice could weigh it."""
+    splits, moved = catalog.splits.copy(), []
+    for head in catalog.heads:
+        targets = catalog.targets[head.name]
+        if not is_uneven(head, targets[splits != TEST]):
+            continue
+        for name, members in zip(head.classes, (targets == 1).T, strict=True):
+            spare = members & (splits == TRAIN) & ~tainted
+            if not members[splits == VAL].any() and len(np.unique(catalog.groups[spare])) >= _GROUPS_PER_VALIDATED:
+                chosen = _every_nth_group(catalog.groups, spare, _GROUPS_PER_VALIDATED)
+                splits[np.isin(catalog.groups, catalog.groups[chosen]) & (splits == TRAIN)] = VAL
+                moved.append(name)
+    if moved:
+        count = (splits != catalog.splits).sum()
+        catalog.notes.append(f"Validation had no image of {some(moved, 5)}, so {count:,} training images move to it.")
     return replace(catalog, splits=splits)
 
 

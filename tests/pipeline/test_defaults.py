@@ -81,6 +81,13 @@ def test_the_data_stage_counts_the_rare_class_by_split(uneven, tmp_path):
     assert "`balance: auto`" in note
 
 
+def test_a_rare_class_without_validation_images_gets_some_from_training(uneven, tmp_path):
+    rows = [row for row in read_rows(uneven[0] / "labels.csv") if (row["state"], row["split"]) != ("broken", "val")]
+    overrides = {"data.source": write_rows(tmp_path / "labels.csv", rows)}
+    notes = potstill.run(uneven[0] / "recipe.yaml", tmp_path / "out", overrides=overrides, until="data")["notes"]
+    assert "broken (6 training, 2 validation and 1 test images)" in notes[-1]
+
+
 def test_the_resolved_recipe_holds_the_choices_and_trains_nothing(uneven, tmp_path, monkeypatch):
     written = uneven[0] / "out/recipe.yaml"
     values = yaml.safe_load(written.read_text())
