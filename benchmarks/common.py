@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from potstill import machine
-from potstill.benchmarks.timing import take_turns
 from potstill.config.resolve import resolve_recipe
 from potstill.report.tables import Table
+from potstill.runtime.timing import take_turns
 from potstill.store import Store
 
 DATA = Path(os.environ.get("POTSTILL_DATA", Path(__file__).parents[2] / "shared" / "data"))

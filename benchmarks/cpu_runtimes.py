@@ -13,9 +13,9 @@ from common import DATA, publish
 import potstill
 from potstill.artifact import Artifact
 from potstill.benchmarks.bench import files_per_second
-from potstill.benchmarks.parity import carried_images
-from potstill.benchmarks.timing import latency_trial, quantile_interval, take_turns, throughput_trial
 from potstill.data.images import find_images
+from potstill.runtime.self_check import carried_images
+from potstill.runtime.timing import latency_trial, quantile_interval, take_turns, throughput_trial
 
 ROUNDS = 15
 

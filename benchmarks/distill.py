@@ -20,12 +20,12 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from common import CONFIGS, DATA, RUNS, compare_serving, planned, publish, run_parts, timed
+from potstill.modeling import training
 from usual_serving import siglip_server
 
 import potstill
 from potstill.data.images import find_images
 from potstill.evaluation.metrics import Outcomes
-from potstill.modeling import training
 from potstill.pipeline.fitting import train_teachers
 from potstill.store import Store
 from potstill.student.training import plan_student, train_student
@@ -37,12 +37,12 @@ SIZES = (98, 168)
 
 
 def taught(plan):
-    return choose_ensemble(train_teachers(plan), plan.data.train, plan.data.val, plan.bench)[0]
+    return choose_ensemble(train_teachers(plan), plan.data.train, plan.data.val, plan.context)[0]
 
 
 def student(plan, ensemble, seed=0, **settings):
     own, data = plan_student(plan.recipe.student.model_copy(update=settings)), plan.data
-    return train_student(own, ensemble, data.train, data.extra if ensemble else None, data.val, seed, plan.bench)
+    return train_student(own, ensemble, data.train, data.extra if ensemble else None, data.val, seed, plan.context)
 
 
 def small_plans():
@@ -84,7 +84,7 @@ def objects():
     plan, rows = small_plans()[1], []
     test = plan.data.test
     for name, ensemble in (("student", taught(plan)), ("control", None)):
-        outcomes = Outcomes.by_head(student(plan, ensemble).predict(test.photos, plan.bench), test)
+        outcomes = Outcomes.by_head(student(plan, ensemble).predict(test.photos, plan.context), test)
         tags = outcomes["objects"].details()["metrics"]
         scores = outcomes["scene"].counted("accuracy"), tags["micro_f1"], tags["map"]
         rows.append([name, *(f"{100 * score:.1f}" for score in scores)])
@@ -107,13 +107,13 @@ def online():
     plan = replace(plan, data=replace(plan.data, train=plan.data.train.take(np.arange(400))))
     ensemble, rows, epochs = taught(plan), [], plan.recipe.student.epochs
     with tempfile.TemporaryDirectory() as scratch:
-        empty = replace(plan.bench, store=Store(Path(scratch)))
+        empty = replace(plan.context, store=Store(Path(scratch)))
         one_pass = timed(lambda: [own.features(plan.data.train.photos, empty) for own in ensemble.embedders])[1]
         for name, settings in (("stored", {}), ("one stored view", {"views": 1}), ("online", {"online": True})):
-            own = replace(plan, bench=empty)
+            own = replace(plan, context=empty)
             with _loop_times() as spent:
                 trained, seconds = timed(partial(student, own, ensemble, **settings))
-            test = Outcomes.by_head(trained.predict(plan.data.test.photos, plan.bench), plan.data.test)["scene"]
+            test = Outcomes.by_head(trained.predict(plan.data.test.photos, plan.context), plan.data.test)["scene"]
             total = seconds + one_pass * (name != "online")
             scores = (
                 f"{100 * trained.val_score:.1f}",
@@ -174,7 +174,7 @@ def loop():
         rows.append(
             [name, f"{800 / spent['epochs']:.0f}", f"{(spent['forward'] + spent['backward']) / spent['epochs']:.0%}"]
         )
-    publish(f"The training loop on {plan.bench.device}", ["student", "images/s", "forward and backward"], rows)
+    publish(f"The training loop on {plan.context.device}", ["student", "images/s", "forward and backward"], rows)
 
 
 def fast():
@@ -183,7 +183,7 @@ def fast():
         def clean_pass():
             plan = planned(PLACES, UNLABELLED)
             for teacher in plan.teachers:
-                teacher.embedder.features(plan.data.catalog.photos + plan.data.extra, plan.bench)
+                teacher.embedder.features(plan.data.catalog.photos + plan.data.extra, plan.context)
 
         first = timed(clean_pass)[1]
         summary, second = timed(

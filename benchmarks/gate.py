@@ -20,12 +20,12 @@ from common import DATA, publish
 from potstill.artifact import Artifact, onnx_file
 from potstill.benchmarks.gate.accuracy import Answers, accuracy_checks
 from potstill.benchmarks.gate.checks import verdict
-from potstill.benchmarks.gate.speed import Contender, speed_checks
-from potstill.benchmarks.parity import carried_images
+from potstill.benchmarks.gate.speed import TimedModel, speed_checks
 from potstill.config.policy import Policy, SpeedLimits
 from potstill.data.holdout import Holdout
 from potstill.progress import progress
-from potstill.runtime.onnx_cpu import OnnxCpuRunner
+from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
+from potstill.runtime.self_check import carried_images
 
 VERDICTS = ("pass", "undecided", "fail")
 TRIALS = 20
@@ -72,7 +72,7 @@ def latency(model):
             counts, started = Counter(), time.monotonic()
             with progress(f"{name}, {machine}", TRIALS) as advance:
                 for _ in range(TRIALS):
-                    sides = (Contender(runner(path, "fp32"), pixels) for runner in (kind, OnnxCpuRunner))
+                    sides = (TimedModel(runner(path, "fp32"), pixels) for runner in (kind, OnnxCpuRunner))
                     counts[verdict(speed_checks(SpeedLimits(), *sides))] += 1
                     advance(1)
             yield [name, machine, *(counts[key] for key in VERDICTS), f"{(time.monotonic() - started) / TRIALS:.1f}"]
@@ -86,15 +86,15 @@ def latency(model):
 def retrained_students():
     """Test predictions of students that were really trained anew, from labels alone to keep this short."""
     from potstill.config.resolve import resolve_recipe
-    from potstill.modeling.devices import choose_device
-    from potstill.modeling.features import Workbench
+    from potstill.models.devices import choose_device
     from potstill.pipeline.data import read_data
     from potstill.store import Store
     from potstill.student.training import plan_student, train_student
+    from potstill.training.features import RunContext
 
     overrides = {"student.epochs": 2, "student.balance": None, "augment.flip": True}
     recipe = resolve_recipe(DATA / "places16/labels.csv", "fast", "fast", {}, overrides)
-    data, bench = read_data(recipe, Store()), Workbench(Store(), choose_device("auto"), recipe.augment)
+    data, context = read_data(recipe, Store()), RunContext(Store(), choose_device("auto"), recipe.augment)
 
     def trained(seed, size=128, without_first_class=False):
         train, val = (
@@ -102,7 +102,7 @@ def retrained_students():
             for part in (data.train, data.val)
         )
         plan = plan_student(recipe.student.model_copy(update={"size": size}))
-        return train_student(plan, None, train, None, val, seed, bench).predict(data.test.photos, bench)
+        return train_student(plan, None, train, None, val, seed, context).predict(data.test.photos, context)
 
     return (
         data.test,

@@ -22,13 +22,13 @@ from usual_serving import fastest, siglip_server
 import potstill
 from potstill.artifact import Artifact
 from potstill.benchmarks.bench import from_files, model_alone
-from potstill.benchmarks.parity import carried_images, compare_on_sample
-from potstill.benchmarks.timing import call_times
 from potstill.data.tables import read_table
 from potstill.errors import CheckFailed, PotstillError
-from potstill.modeling.classifier import load_served
-from potstill.pipeline.backends import BACKENDS, Request, open_runner
+from potstill.models.classifier import load_inference_model
+from potstill.runtime.opening import BACKENDS, RuntimeOptions, open_runner
 from potstill.runtime.predictor import Predictor
+from potstill.runtime.self_check import carried_images, compare_on_sample
+from potstill.runtime.timing import call_times
 
 HOST_CORES = 4
 T4_USABLE_GB = 15
@@ -49,7 +49,7 @@ def measure_backends(artifact, paths, device):
     for backend in (name for name, devices in BACKENDS.items() if device in devices):
         for precision in ("fp32", "fp16", *["int8"] * (backend == "tensorrt")):
             try:
-                runner = open_runner(artifact, Request(backend, precision, device).resolve(artifact))
+                runner = open_runner(artifact, RuntimeOptions(backend, precision, device).resolve(artifact))
             except PotstillError as error:
                 rows.append([backend, precision, f"{type(error).__name__}: {error}", "", "", ""])
                 measured[backend, precision] = None if not isinstance(error, CheckFailed) else False
@@ -79,7 +79,7 @@ def measure_backends(artifact, paths, device):
 
 def eager_milliseconds(artifact):
     """The same student in plain FP16 PyTorch, from host pixels to host scores."""
-    served = load_served(artifact).cuda()
+    served = load_inference_model(artifact).cuda()
     backbone, heads = served.classifier.backbone.half(), served.classifier.heads
     pixels = torch.from_numpy(carried_images(artifact)[0][:1])
 

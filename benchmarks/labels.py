@@ -21,7 +21,7 @@ from tables import read, swapped, write
 import potstill
 from potstill.labelling.judges import FOLDS, make_judges
 from potstill.labelling.suspects import NO_CLASS, SEVERAL, WRONG, cross_predict
-from potstill.modeling.probes import folds_of
+from potstill.training.probes import folds_of
 
 FAR_FROM_HOME = {"highway", "coast", "mountain", "desert", "skyscraper", "supermarket", "river", "bakery"}
 
@@ -47,7 +47,7 @@ def swaps():
             result = potstill.audit(table, Path(scratch) / "audit")
             plan = planned(table, {})
             catalog, head = plan.data.catalog, plan.data.catalog.heads[0]
-            judges, targets = make_judges(plan.teachers, head, catalog.photos, plan.bench), catalog.targets[head.name]
+            judges, targets = make_judges(plan.teachers, head, catalog.photos, plan.context), catalog.targets[head.name]
             scores = cross_predict(head, judges, targets, folds_of(catalog.groups, FOLDS))[0]
             issues = find_label_issues(targets.argmax(axis=1), scores, n_jobs=1)
             theirs = {str(catalog.photos.paths[row]) for row in np.flatnonzero(issues)}

@@ -13,10 +13,10 @@ from potstill.artifact import Artifact, onnx_file
 from potstill.data.images import find_images
 from potstill.data.photos import scan
 from potstill.export.fp16 import rounded_like_a_gpu
-from potstill.pipeline.backends import Request, open_unchecked
-from potstill.pipeline.variants import HeldOut
+from potstill.export.variants import HeldOut
 from potstill.predictions import Predictions
-from potstill.runtime.onnx_cpu import OnnxCpuRunner
+from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
+from potstill.runtime.opening import RuntimeOptions, open_unchecked
 from potstill.store import Store
 
 
@@ -26,7 +26,10 @@ def main():
     parser.add_argument("--images", type=Path, default=DATA / "houses/images")
     arguments = parser.parse_args()
     artifact, photos = Artifact.open(arguments.model), scan(list(find_images(arguments.images)), Store())[0]
-    spec, student = artifact.manifest.spec, open_unchecked(artifact, Request("torch", "fp32", "cpu").resolve(artifact))
+    spec, student = (
+        artifact.manifest.spec,
+        open_unchecked(artifact, RuntimeOptions("torch", "fp32", "cpu").resolve(artifact)),
+    )
     pixels = photos.pixels(spec.input.size, Store())
     images = HeldOut(pixels, Predictions(photos.ids, spec.heads, student.run_all(pixels)), None)
     runners = {name: OnnxCpuRunner(artifact.file(onnx_file(name)), name) for name in ("fp32", "fp16")}

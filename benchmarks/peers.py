@@ -20,12 +20,12 @@ import numpy as np
 from common import CONFIGS, DATA, ROUNDS, RUNS, per_second, publish, timed
 from tables import write
 
-from potstill.benchmarks.timing import take_turns
 from potstill.config import DataSettings
 from potstill.data.catalog import split_catalog
 from potstill.data.labels import label_text
 from potstill.evaluation.metrics import share_estimate
 from potstill.report.tables import with_interval
+from potstill.runtime.timing import take_turns
 from potstill.store import Store
 
 HOME, SCRIPTS, SECONDS = RUNS / "peers", Path(__file__).parent / "sides", "seconds.txt"

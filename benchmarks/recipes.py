@@ -22,18 +22,18 @@ from tables import TABLES, write_all
 import potstill
 from potstill.evaluation.calibration import calibrate, predictions_from
 from potstill.evaluation.metrics import Outcomes, share_estimate
-from potstill.modeling.classifier import Classifier, Heads
-from potstill.modeling.devices import autocast, fast_dtype, reusing_memory
-from potstill.modeling.features import pretrained_backbone
-from potstill.modeling.objective import Objective
-from potstill.modeling.training import fit
-from potstill.modeling.views import render
+from potstill.models.classifier import Classifier, Heads
+from potstill.models.devices import autocast, fast_dtype, reusing_memory
 from potstill.pipeline.fitting import prepare, train_teachers
 from potstill.report.tables import results_table, with_interval
 from potstill.store import Store
 from potstill.student.training import train_student
 from potstill.teachers.selection import choose_ensemble
 from potstill.teachers.tuning import train_teacher
+from potstill.training.augmentation import apply_augmentation
+from potstill.training.features import pretrained_backbone
+from potstill.training.loop import fit
+from potstill.training.objective import Objective
 
 PLACES, OBJECTS, SWAPPED = DATA / "places16/labels.csv", DATA / "objects/labels.csv", TABLES / "places16-swapped.csv"
 SMALL = {"backbone": "facebook/dinov2-small", "size": 84}
@@ -119,12 +119,12 @@ def methods(names):
     for name in names or METHODS:
         source, teacher, changes = METHODS[name]
         plan = prepare(planned(source, {"teachers": [teacher], "student": STUDENT} | changes))
-        head, data, bench = plan.recipe.student.heads[-1], plan.data, plan.bench
+        head, data, context = plan.recipe.student.heads[-1], plan.data, plan.context
         val, test, outcomes = data.val.with_heads([head]).labelled(), data.test.with_heads([head]).labelled(), []
         for seed in range(3 if plan.teachers[0].settings.tuned else 1):
-            trained = train_teacher(plan.teachers[0], data.train, data.val, bench, seed)
-            heads = calibrate(val.heads, trained.logits(val.photos, bench), val.targets)
-            answers = predictions_from(test.photos.ids, heads, trained.logits(test.photos, bench))
+            trained = train_teacher(plan.teachers[0], data.train, data.val, context, seed)
+            heads = calibrate(val.heads, trained.logits(val.photos, context), val.targets)
+            answers = predictions_from(test.photos.ids, heads, trained.logits(test.photos, context))
             outcomes.append(Outcomes.by_head(answers, test)[head])
         scores, first = [100 * own.counted(own.head.main_metric) for own in outcomes], outcomes[0].headline()
         spread = (
@@ -142,8 +142,8 @@ def dependent(_):
     for name, rules in (("dependent", {"room": {"parent": "place", "when": "inside"}}), ("independent", {})):
         changes = {"teachers": [SMALL], "student": STUDENT, "data.labels": ["place", "room"], "heads": rules}
         plan = planned(TABLES / "places16-by-place.csv", changes)
-        test, teacher = plan.data.test, train_teacher(plan.teachers[0], plan.data.train, plan.data.val, plan.bench)
-        answers = {head: logits.argmax(axis=1) for head, logits in teacher.logits(test.photos, plan.bench).items()}
+        test, teacher = plan.data.test, train_teacher(plan.teachers[0], plan.data.train, plan.data.val, plan.context)
+        answers = {head: logits.argmax(axis=1) for head, logits in teacher.logits(test.photos, plan.context).items()}
         place, room = (test.targets[head][np.arange(len(test)), answers[head]] != 0 for head in ("place", "room"))
         inside = test.targets["place"][:, test.heads[0].positions()["inside"]] == 1
         shares = (share_estimate(right, np.ones(len(right))) for right in (room[inside], place & room))
@@ -153,12 +153,12 @@ def dependent(_):
 
 def refit(_):
     plan = planned(CONFIGS / "quick.yaml", {})
-    (train, val), test, bench, scores = plan.lessons, plan.data.test, plan.bench, []
-    ensemble = choose_ensemble(train_teachers(plan), train, val, bench)[0]
+    (train, val), test, context, scores = plan.lessons, plan.data.test, plan.context, []
+    ensemble = choose_ensemble(train_teachers(plan), train, val, context)[0]
     for seed in range(3):
-        learn = partial(train_student, plan.students[0].plan, ensemble, train, None, val, seed, bench)
+        learn = partial(train_student, plan.students[0].plan, ensemble, train, None, val, seed, context)
         first = learn()
-        outcomes = (Outcomes.by_head(own.predict(test.photos, bench), test) for own in (first, learn(first)))
+        outcomes = (Outcomes.by_head(own.predict(test.photos, context), test) for own in (first, learn(first)))
         scores.append([100 * own["scene"].counted("accuracy") for own in outcomes])
     cells = [f"{own.mean():.1f} ± {own.std(ddof=1):.1f}" for own in np.transpose(scores)]
     publish("The quick recipe's student on test images, in %", ["first fit", "refit"], [cells])
@@ -175,14 +175,14 @@ def lora(_, images=320, epochs=5, blocks=2):
         plan.data.train.take(np.arange(images)),
         plan.data.val.take(np.arange(images // 4)),
     )
-    pixels, held_out = (torch.from_numpy(part.photos.pixels(168, plan.bench.store)[:]) for part in (train, val))
+    pixels, held_out = (torch.from_numpy(part.photos.pixels(168, plan.context.store)[:]) for part in (train, val))
     labels = torch.from_numpy(train.targets["scene"].argmax(axis=1))
 
     def stored(model, embedder, rows=None):
         lessons, judging = (part if rows is None else part.take(rows) for part in (train, val))
         with tempfile.TemporaryDirectory() as scratch:
-            bench = replace(plan.bench, store=Store(Path(scratch)))
-            fit("LoRA", model, Objective(lessons, None, embedder, own.settings, 0, bench), judging, Path(scratch))
+            context = replace(plan.context, store=Store(Path(scratch)))
+            fit("LoRA", model, Objective(lessons, None, embedder, own.settings, 0, context), judging, Path(scratch))
 
     def plain(model, layers):
         names = "|".join(map(str, layers))
@@ -197,12 +197,14 @@ def lora(_, images=320, epochs=5, blocks=2):
             for epoch in range(1 + epochs):
                 for rows in torch.randperm(images).split(16) if epoch else ():
                     with autocast(device, fast_dtype(model, device)):
-                        loss = torch.nn.functional.cross_entropy(model(render(pixels[rows]))["scene"], labels[rows])
+                        loss = torch.nn.functional.cross_entropy(
+                            model(apply_augmentation(pixels[rows]))["scene"], labels[rows]
+                        )
                     optimiser.zero_grad()
                     loss.backward()
                     optimiser.step()
                 with torch.no_grad(), autocast(device, fast_dtype(model, device)):
-                    [model(render(batch)) for batch in held_out.split(16)]
+                    [model(apply_augmentation(batch)) for batch in held_out.split(16)]
 
     def fresh(backbone=None):
         return Classifier(

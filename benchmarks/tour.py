@@ -19,8 +19,8 @@ from potstill.artifact import Artifact
 from potstill.config import DataSettings
 from potstill.data.catalog import split_catalog
 from potstill.data.fingerprints import copy_sets
-from potstill.evaluation.tours import corrections
 from potstill.store import Store
+from potstill.tours.corrections import corrections
 
 LISTINGS = 40
 ROOMS = {"bedroom": (2, 4), "bathroom": (2, 3), "kitchen": (1, 1), "frontal": (1, 1)}

@@ -16,34 +16,34 @@ for _switch in (
     os.environ.setdefault(_switch, "1")
 
 if TYPE_CHECKING:
-    from potstill.api.auditing import audit as audit
-    from potstill.api.evaluating import evaluate as evaluate
-    from potstill.api.exporting import export_model as export_model
-    from potstill.api.gating import gate as gate
-    from potstill.api.labelling import label as label
-    from potstill.api.loading import load as load
-    from potstill.api.measuring import bench as bench
-    from potstill.api.measuring import profile as profile
-    from potstill.api.sweeping import sweep as sweep
-    from potstill.api.touring import tour as tour
-    from potstill.api.training import demo as demo
-    from potstill.api.training import run as run
+    from potstill.benchmarks.evaluate import evaluate as evaluate
+    from potstill.benchmarks.gate.gating import gate as gate
+    from potstill.benchmarks.measuring import bench as bench
+    from potstill.benchmarks.measuring import profile as profile
     from potstill.errors import PotstillError as PotstillError
+    from potstill.export.existing_model import export_model as export_model
+    from potstill.labelling.audit import audit as audit
+    from potstill.labelling.label import label as label
+    from potstill.pipeline.run import demo as demo
+    from potstill.pipeline.run import run as run
+    from potstill.pipeline.sweep import sweep as sweep
+    from potstill.runtime.loading import load as load
     from potstill.server.running import serve as serve
+    from potstill.tours.tour import tour as tour
 
 _HOMES = {
-    "run": "api.training",
-    "demo": "api.training",
-    "load": "api.loading",
-    "evaluate": "api.evaluating",
-    "export_model": "api.exporting",
-    "bench": "api.measuring",
-    "profile": "api.measuring",
-    "gate": "api.gating",
-    "sweep": "api.sweeping",
-    "audit": "api.auditing",
-    "label": "api.labelling",
-    "tour": "api.touring",
+    "run": "pipeline.run",
+    "demo": "pipeline.run",
+    "load": "runtime.loading",
+    "evaluate": "benchmarks.evaluate",
+    "export_model": "export.existing_model",
+    "bench": "benchmarks.measuring",
+    "profile": "benchmarks.measuring",
+    "gate": "benchmarks.gate.gating",
+    "sweep": "pipeline.sweep",
+    "audit": "labelling.audit",
+    "label": "labelling.label",
+    "tour": "tours.tour",
     "serve": "server.running",
     "PotstillError": "errors",
 }

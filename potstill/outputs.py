@@ -19,6 +19,7 @@ from pydantic import BaseModel
 from potstill.errors import BadInput
 from potstill.store import file_sha256, folder_hashes, make_key, replacing
 
+PathLike = str | os.PathLike[str]
 HIDDEN_FOLDER = ".potstill"
 # Appended text is written out at either limit, which bounds what an interruption loses.
 _FLUSH_BYTES, _FLUSH_SECONDS = 2**15, 0.5

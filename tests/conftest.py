@@ -128,7 +128,7 @@ def simulated_cuda(monkeypatch):
     from tests.runtime.simulated_cuda import SimulatedCuda
 
     simulation = SimulatedCuda()
-    monkeypatch.setattr("potstill.runtime.cuda.cudart", simulation)
+    monkeypatch.setattr("potstill.runtime.backends.cuda.cudart", simulation)
     return simulation
 
 
@@ -141,6 +141,6 @@ def trt():
     # Only while these two are imported, or every later test would take TensorRT for installed.
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "tensorrt", library)
-        import potstill.export.engines
-        import potstill.runtime.tensorrt_engine  # noqa: F401
+        import potstill.runtime.backends.tensorrt_build
+        import potstill.runtime.backends.tensorrt_cuda  # noqa: F401
     return library

@@ -29,7 +29,7 @@ def real_data(name):
 
 def pretrained(name):
     from potstill.errors import BadInput
-    from potstill.modeling.sources import fetch
+    from potstill.models.sources import fetch
 
     try:
         return fetch(name)

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import psutil
 
-from potstill.benchmarks.timing import TURN_SECONDS, call_times, filled, quantile_interval, throughput_trial
 from potstill.errors import BadInput
 from potstill.runtime.predictor import Predictor
 from potstill.runtime.runner import Runner
+from potstill.runtime.timing import TURN_SECONDS, call_times, filled, quantile_interval, throughput_trial
 
 _WARM_UP_SECONDS = 0.2
 _LEAST_CALLS = 10

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from potstill.benchmarks.flops import Node
-from potstill.benchmarks.timing import call_times, median_throughputs
 from potstill.data import images
 from potstill.errors import BadInput, UnreadableImage
 from potstill.runtime.ranges import marked
 from potstill.runtime.runner import Kernel, Runner
+from potstill.runtime.timing import call_times, median_throughputs
 from potstill.spec import layer_of
 
 _SECONDS = 0.5

@@ -10,7 +10,7 @@ from potstill.progress import say
 
 def doctor(as_json: shared.AsJson = False) -> None:
     """List the backends that work here, and why the others do not."""
-    from potstill.api.doctor import examine
+    from potstill.benchmarks.doctor import examine
     from potstill.report.measurements import doctor_tables
 
     shared.show(examine(), as_json, doctor_tables)

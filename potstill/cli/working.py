@@ -51,7 +51,7 @@ def tour(
     threads: shared.Threads = None,
 ) -> None:
     """Group a listing's photos into rooms."""
-    from potstill.touring.grouping import parse_counts
+    from potstill.tours.grouping import parse_counts
 
     options = shared.running_options(backend, precision, device, threads)
     options |= {"counts": parse_counts(count or ()), "other": other or (), "min_confidence": min_confidence}

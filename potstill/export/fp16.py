@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from potstill.export.graphs import copy_of, growing_exceptions, peaks, replace_nodes, tensor_types
+from potstill.export.graphs import copy_of, fallback_schedule, peaks, replace_nodes, tensor_types
 from potstill.spec import layer_of
 
 FP16_MAX = float(np.finfo(np.float16).max)
@@ -31,7 +31,7 @@ def fp16_attempts(model: onnx.ModelProto, pixels: np.ndarray) -> Iterator[tuple[
     def rounding(node: NodeProto, at: int, result: str) -> list[NodeProto]:
         return _round_trip(node.input[at], result) if types.get(node.input[at]) == TensorProto.FLOAT else []
 
-    for sensitive in growing_exceptions(model, layers, rounding, pixels):
+    for sensitive in fallback_schedule(model, layers, rounding, pixels):
         yield to_fp16(model, near_overflow | sensitive), near_overflow | sensitive
 
 

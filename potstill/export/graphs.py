@@ -7,7 +7,7 @@ import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from potstill.progress import progress
-from potstill.runtime.onnx_cpu import cpu_session
+from potstill.runtime.backends.onnxruntime_cpu import cpu_session
 from potstill.spec import EMBEDDING_NAME, INPUT_NAME
 
 Rounding = Callable[[NodeProto, int, str], Sequence[NodeProto]]
@@ -54,7 +54,7 @@ def peaks(model: onnx.ModelProto, pixels: np.ndarray) -> dict[str, float]:
     return found | dict(zip(tensors, np.max(runs, axis=0).tolist(), strict=True))
 
 
-def growing_exceptions(
+def fallback_schedule(
     model: onnx.ModelProto, parts: Mapping[str, Sequence[str]], rounding: Rounding, pixels: np.ndarray
 ) -> Iterator[set[str]]:
     """Sets of nodes to keep in float: none at first, then ever more of the parts that rounding harms most."""

@@ -14,7 +14,7 @@ import onnx
 from onnx import NodeProto, helper, numpy_helper
 
 from potstill.export.fp16 import nodes_near_overflow, to_fp16
-from potstill.export.graphs import constant, copy_of, growing_exceptions, peaks
+from potstill.export.graphs import constant, copy_of, fallback_schedule, peaks
 from potstill.spec import INPUT_NAME
 
 _PRODUCTS = ("Conv", "MatMul", "Gemm")
@@ -55,7 +55,7 @@ def int8_attempts(
             helper.make_node("Mul", [f"{result}/whole", f"{result}/step"], [result]),
         ]
 
-    for keep in growing_exceptions(model, {name: [name] for name in names}, rounding, pixels):
+    for keep in fallback_schedule(model, {name: [name] for name in names}, rounding, pixels):
         quantised = _quantise(model, set(names) - keep, pixels, for_tensorrt, scratch)
         yield to_fp16(quantised, near_overflow) if for_tensorrt else quantised, keep | near_overflow
 

@@ -6,7 +6,7 @@ import onnx
 from potstill.artifact import SELF_CHECK_FILE, TENSORRT_INT8, Artifact, onnx_file, self_check_file
 from potstill.export.drawn_images import draw_images
 from potstill.export.fp16 import rounded_like_a_gpu
-from potstill.runtime.onnx_cpu import OnnxCpuRunner
+from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 
 _IMAGES_DRAWN, _IMAGES_KEPT = 128, 32
 

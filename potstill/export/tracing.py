@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from potstill.errors import CannotMeasure
-from potstill.modeling.classifier import Served
+from potstill.models.classifier import InferenceModel
 from potstill.spec import INPUT_NAME, METADATA_KEY, ModelSpec, layer_name
 
 OPSET = 20
@@ -18,7 +18,7 @@ TRACING_VERSION = 1
 """Part of the store key. Raise it when the same student would be exported differently."""
 
 
-def export_fp32(served: Served, spec: ModelSpec, path: Path) -> None:
+def export_fp32(served: InferenceModel, spec: ModelSpec, path: Path) -> None:
     """Write the ONNX file, for any batch size and with `spec` inside. Raises `CannotMeasure` if PyTorch cannot."""
     try:
         model = _traced(served, spec.input.size)
@@ -37,7 +37,7 @@ def export_fp32(served: Served, spec: ModelSpec, path: Path) -> None:
     ir.save(model, path)
 
 
-def _traced(served: Served, size: int) -> ir.Model:
+def _traced(served: InferenceModel, size: int) -> ir.Model:
     # An example batch of one would be taken for a constant.
     example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
     for library in ("torch.onnx", "onnxscript", "onnx_ir"):

@@ -8,15 +8,17 @@ import torch
 from scipy.stats import median_abs_deviation
 from torch import Tensor
 
-from potstill.config import HeadFitting
+from potstill.config import AugmentSettings, BackboneSettings, HeadFitting, HeadSettings, Recipe, TeacherSettings
 from potstill.data.photos import Photos
 from potstill.errors import BadInput
-from potstill.modeling.features import Workbench
-from potstill.modeling.losses import HeadLoss
-from potstill.modeling.probes import enough_images
-from potstill.modeling.regression import Regression, Scaling
-from potstill.spec import Head
-from potstill.teachers.planning import TeacherPlan
+from potstill.models.devices import choose_device
+from potstill.spec import Head, name_key
+from potstill.store import Store
+from potstill.teachers.planning import TeacherPlan, plan_teacher
+from potstill.training.features import RunContext
+from potstill.training.linear_probe import LinearProbe, Scaling
+from potstill.training.losses import HeadLoss
+from potstill.training.probes import enough_images
 
 FOLDS = 5
 
@@ -29,9 +31,9 @@ class Judge:
     text_weights: Tensor | None
     zero_shot: np.ndarray | None
 
-    def regression(self, head: Head, targets: Tensor, folds: np.ndarray) -> tuple[Regression, float]:
+    def regression(self, head: Head, targets: Tensor, folds: np.ndarray) -> tuple[LinearProbe, float]:
         """With the penalty that suits the first fold, of a sample if the images are many."""
-        regression, few = Regression(HeadLoss(head, HeadFitting())), min(len(folds), enough_images(head))
+        regression, few = LinearProbe(HeadLoss(head, HeadFitting())), min(len(folds), enough_images(head))
         features, targets, first = self.features[:few], targets[:few], torch.from_numpy(folds[:few] == 0)
         if self.text_weights is not None:
             regression = regression.anchored(self.text_weights, features, targets)
@@ -46,17 +48,29 @@ class Judge:
         return (distances - np.median(distances)) / max(1e-6, median_abs_deviation(distances, scale="normal"))
 
 
-def make_judges(teachers: Sequence[TeacherPlan], head: Head, photos: Photos, bench: Workbench) -> list[Judge]:
+def untuned_teachers(recipe: Recipe, heads: tuple[Head, ...], store: Store) -> tuple[list[TeacherPlan], RunContext]:
+    """The recipe's pretrained backbones, to judge or make labels with."""
+    rules = {name_key(name): rule for name, rule in recipe.heads.items()}
+    words = {head.name: rules.get(name_key(head.name), HeadSettings()).words for head in heads}
+    kept = {"name", "text_start", *BackboneSettings.model_fields}
+    settings = [
+        TeacherSettings(balance=None, **own.model_dump(include=kept)) for own in recipe.teachers if own.mode != "ready"
+    ]
+    context = RunContext(store, choose_device(recipe.device), AugmentSettings(flip=False))
+    return [plan_teacher(own, heads, store, words) for own in settings], context
+
+
+def make_judges(teachers: Sequence[TeacherPlan], head: Head, photos: Photos, context: RunContext) -> list[Judge]:
     # Of teachers that share a backbone, one with a text tower has the last word.
     ordered = sorted((plan for plan in teachers if not plan.ready), key=lambda plan: plan.zero_shot is not None)
     if not ordered:
         raise BadInput("Finished classifiers may have learned these very labels. Add a teacher with `mode: frozen`.")
     judges = []
     for plan in {plan.embedder.key: plan for plan in ordered}.values():
-        raw = torch.from_numpy(plan.embedder.features(photos, bench)[:]).to(bench.device)
+        raw = torch.from_numpy(plan.embedder.features(photos, context)[:]).to(context.device)
         scaling, weights, zero_shot = Scaling.of(raw), None, None
         if plan.zero_shot and head in plan.zero_shot.specs:
             weights = scaling.of_unit_weights(plan.zero_shot.weights()[head.name])
-            zero_shot = plan.embedder.logits(plan.zero_shot, photos, bench)[head.name]
+            zero_shot = plan.embedder.logits(plan.zero_shot, photos, context)[head.name]
         judges.append(Judge(scaling(raw), weights, zero_shot))
     return judges

@@ -12,11 +12,11 @@ from torch import Tensor
 from potstill.data.catalog import Catalog
 from potstill.data.labels import label_text
 from potstill.labelling.judges import FOLDS, Judge, make_judges
-from potstill.modeling.features import Workbench
-from potstill.modeling.probes import folds_of, labelled_rows
 from potstill.progress import progress
 from potstill.spec import Head
 from potstill.teachers.planning import TeacherPlan
+from potstill.training.features import RunContext
+from potstill.training.probes import folds_of, labelled_rows
 
 WRONG, SEVERAL, NO_CLASS, MISSING, SPURIOUS = (
     "wrong_label",
@@ -54,14 +54,14 @@ class Suspect:
     """The row of the image that this one copies."""
 
 
-def find_suspects(catalog: Catalog, teachers: Sequence[TeacherPlan], bench: Workbench) -> Iterator[Suspect]:
+def find_suspects(catalog: Catalog, teachers: Sequence[TeacherPlan], context: RunContext) -> Iterator[Suspect]:
     for head in catalog.heads:
         rows = labelled_rows(catalog, head)
         targets, folds = catalog.targets[head.name][rows], folds_of(catalog.groups[rows], FOLDS)
         if not folds.any():
             catalog.notes.append(f"The labels of {head.name!r} are all in one group, so nothing can judge them.")
             continue
-        judges = make_judges(teachers, head, catalog.photos.take(rows), bench)
+        judges = make_judges(teachers, head, catalog.photos.take(rows), context)
         scores, wrong = cross_predict(head, judges, targets, folds)
         found = _tags(head, scores, targets) if head.multi else _labels(head, judges, scores, wrong, targets, folds)
         yield from (Suspect(int(rows[own[0]]), own[1], head.name, *own[2:]) for own in found)

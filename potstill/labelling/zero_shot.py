@@ -8,11 +8,11 @@ from scipy.special import softmax
 
 from potstill.config import HeadFitting
 from potstill.labelling.judges import FOLDS, Judge
-from potstill.modeling.losses import HeadLoss
-from potstill.modeling.probes import folds_of
-from potstill.modeling.regression import Regression
 from potstill.progress import progress
 from potstill.spec import Head
+from potstill.training.linear_probe import LinearProbe
+from potstill.training.losses import HeadLoss
+from potstill.training.probes import folds_of
 
 _TRUSTED_SHARES = (0.5, 0.7, 0.9)
 _PENALTY = 0.03
@@ -26,7 +26,7 @@ def label_scores(head: Head, judges: Sequence[Judge], groups: np.ndarray, refine
     folds = folds_of(groups, FOLDS)
     if not refine or len(np.unique(groups)) < _LEAST_IMAGES_PER_CLASS * len(head.classes):
         return softmax(start, axis=1)
-    regression = Regression(HeadLoss(head, HeadFitting()))
+    regression = LinearProbe(HeadLoss(head, HeadFitting()))
     with progress("Refining the labels", len(_TRUSTED_SHARES)) as advance:
         for share in _TRUSTED_SHARES:
             labels, sureness = logits.argmax(axis=1), softmax(logits, axis=1).max(axis=1)

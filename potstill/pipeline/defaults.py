@@ -4,9 +4,9 @@ from typing import TypeVar
 
 from potstill.config import AugmentSettings, HeadFitting, Recipe
 from potstill.errors import some
-from potstill.modeling.features import Embedder, Workbench
-from potstill.modeling.mirroring import named_twins, sided_classes
 from potstill.pipeline.data import Data
+from potstill.training.features import Embedder, RunContext
+from potstill.training.mirroring import named_twins, sided_classes
 
 Fitting = TypeVar("Fitting", bound=HeadFitting)
 
@@ -20,7 +20,7 @@ def with_balance(settings: Fitting, data: Data, key: str) -> Fitting:
     return settings.model_copy(update={"balance": "loss" if uneven else None, "balance_heads": uneven})
 
 
-def with_flip(recipe: Recipe, data: Data, embedder: Embedder, bench: Workbench) -> AugmentSettings:
+def with_flip(recipe: Recipe, data: Data, embedder: Embedder, context: RunContext) -> AugmentSettings:
     """The recipe's augmentation without `flip: auto`. A note says what was chosen, and why."""
     augment, twins = recipe.augment, named_twins(data.catalog.heads)
     if augment.flip != "auto":
@@ -32,7 +32,7 @@ def with_flip(recipe: Recipe, data: Data, embedder: Embedder, bench: Workbench) 
         return augment
     if twins:
         flip, finding = False, f"The names {some(twins, 6)} differ by left and right"
-    elif sided := sided_classes(embedder, data.not_for_test, bench):
+    elif sided := sided_classes(embedder, data.not_for_test, context):
         flip, finding = False, f"Mirroring a photo seems to change its label ({some(sided, 6)})"
     else:
         flip, finding = True, "There is no sign that mirroring a photo changes its label"

@@ -2,21 +2,20 @@
 
 from dataclasses import dataclass, replace
 
-from potstill.config import AugmentSettings, BackboneSettings, HeadSettings, Recipe, StudentSettings, TeacherSettings
+from potstill.config import AugmentSettings, HeadSettings, Recipe, StudentSettings, TeacherSettings
 from potstill.data.catalog import Catalog
 from potstill.errors import BadInput
-from potstill.modeling.devices import choose_device
-from potstill.modeling.features import Workbench
-from potstill.modeling.team import Team
-from potstill.pipeline.budget import Finalist, choose_students
+from potstill.models.devices import choose_device
 from potstill.pipeline.data import Data
 from potstill.pipeline.defaults import with_balance, with_flip
-from potstill.pipeline.rates import forward_rate
 from potstill.progress import say
-from potstill.spec import Head, name_key
 from potstill.store import Store
+from potstill.student.candidates import Finalist, choose_students
 from potstill.teachers.costs import stated_costs
 from potstill.teachers.planning import TeacherPlan, plan_teacher
+from potstill.training.distributed import DistributedContext
+from potstill.training.features import RunContext
+from potstill.training.throughput import forward_throughput
 
 # Stands in where no view is drawn, so that a workbench never holds `flip: auto`.
 _WHOLE_PHOTOS_ONLY = AugmentSettings(flip=False)
@@ -27,7 +26,7 @@ class Plan:
     recipe: Recipe
     """With every default that depends on a backbone or the data filled in."""
     data: Data
-    bench: Workbench
+    context: RunContext
     teachers: list[TeacherPlan]
     students: list[Finalist]
 
@@ -42,10 +41,10 @@ class Plan:
         return any(settings.transport_weight for settings in (*self.recipe.teachers, self.recipe.student))
 
 
-def make_plan(recipe: Recipe, data: Data, store: Store, team: Team | None = None) -> Plan:
-    team, rules = team or Team(), data.rules(recipe)
-    device = choose_device(recipe.device, team.local_rank)
-    bench = Workbench(store, device, _WHOLE_PHOTOS_ONLY, team, uneven=data.uneven)
+def make_plan(recipe: Recipe, data: Data, store: Store, distributed: DistributedContext | None = None) -> Plan:
+    distributed, rules = distributed or DistributedContext(), data.rules(recipe)
+    device = choose_device(recipe.device, distributed.local_rank)
+    context = RunContext(store, device, _WHOLE_PHOTOS_ONLY, distributed, uneven=data.uneven)
     settings = [
         with_balance(_with_head_names(teacher, data), data, f"teachers.{teacher.name}") for teacher in recipe.teachers
     ]
@@ -61,30 +60,20 @@ def make_plan(recipe: Recipe, data: Data, store: Store, team: Team | None = None
         teachers.append(plan_teacher(own, heads, store, words, data.stages[own.name], recipe.data.pad))
     _check_student(recipe.student, kept, teachers, data)
     student = with_balance(recipe.student, data, "student").model_copy(update={"heads": kept})
-    student = team.from_leader(lambda: _with_views(student, teachers, data, bench))
-    plan = Plan(recipe.model_copy(update={"student": student, "heads": rules}), data, bench, teachers, [])
+    student = distributed.broadcast(lambda: _with_views(student, teachers, data, context))
+    plan = Plan(recipe.model_copy(update={"student": student, "heads": rules}), data, context, teachers, [])
     if plan.transports:
         single = [head for head in data.catalog.heads if not head.multi]
         costs = {
-            head.name: stated_costs(head, rules.get(head.name, HeadSettings()), teachers, bench) for head in single
+            head.name: stated_costs(head, rules.get(head.name, HeadSettings()), teachers, context) for head in single
         }
-        bench = replace(bench, costs={name: own for name, own in costs.items() if own is not None})
-    students = choose_students(student, *plan.lessons, bench)
+        context = replace(context, costs={name: own for name, own in costs.items() if own is not None})
+    students = choose_students(student, *plan.lessons, context)
     resolved = {"teachers": [teacher.settings for teacher in teachers], "student": students[0].plan.settings}
-    bench = replace(bench, augment=with_flip(recipe, data, students[0].plan.embedder, bench))
-    return Plan(plan.recipe.model_copy(update=resolved | {"augment": bench.augment}), data, bench, teachers, students)
-
-
-def untuned_teachers(recipe: Recipe, heads: tuple[Head, ...], store: Store) -> tuple[list[TeacherPlan], Workbench]:
-    """The recipe's pretrained backbones, to judge or make labels with."""
-    rules = {name_key(name): rule for name, rule in recipe.heads.items()}
-    words = {head.name: rules.get(name_key(head.name), HeadSettings()).words for head in heads}
-    kept = {"name", "text_start", *BackboneSettings.model_fields}
-    settings = [
-        TeacherSettings(balance=None, **own.model_dump(include=kept)) for own in recipe.teachers if own.mode != "ready"
-    ]
-    bench = Workbench(store, choose_device(recipe.device), _WHOLE_PHOTOS_ONLY)
-    return [plan_teacher(own, heads, store, words) for own in settings], bench
+    context = replace(context, augment=with_flip(recipe, data, students[0].plan.embedder, context))
+    return Plan(
+        plan.recipe.model_copy(update=resolved | {"augment": context.augment}), data, context, teachers, students
+    )
 
 
 def _with_head_names(teacher: TeacherSettings, data: Data) -> TeacherSettings:
@@ -110,13 +99,16 @@ def _check_student(settings: StudentSettings, kept: list[str], teachers: list[Te
 
 
 def _with_views(
-    settings: StudentSettings, teachers: list[TeacherPlan], data: Data, bench: Workbench
+    settings: StudentSettings, teachers: list[TeacherPlan], data: Data, context: RunContext
 ) -> StudentSettings:
     if not settings.view_minutes:
         return settings
     # Untuned teachers on one backbone share its pass.
     passes = {own.settings.name if own.settings.tuned else own.embedder.key: own.embedder for own in teachers}
-    each = sum(1 / forward_rate(embedder, data.train.photos, bench) for embedder in passes.values()) / bench.team.size
+    each = (
+        sum(1 / forward_throughput(embedder, data.train.photos, context) for embedder in passes.values())
+        / context.distributed.size
+    )
     views = min(int(60 * settings.view_minutes / each / (len(data.train) + len(data.extra))), settings.epochs - 1)
     say(f"  {views} views per image fit into the time budget")
     return settings.model_copy(update={"views": views, "view_minutes": None})

@@ -9,15 +9,15 @@ import numpy as np
 from potstill.evaluation.balance import headline_metric
 from potstill.evaluation.calibration import calibrate, predictions_from
 from potstill.evaluation.metrics import Outcomes
-from potstill.modeling.ensemble import Ensemble, Teacher
-from potstill.modeling.features import Embedder
-from potstill.modeling.training import History
 from potstill.pipeline.plan import Plan
-from potstill.pipeline.rates import forward_rate
 from potstill.predictions import Predictions
 from potstill.spec import Head
 from potstill.student.training import Student
+from potstill.teachers.ensemble import Ensemble, Teacher
 from potstill.teachers.selection import choose_ensemble
+from potstill.training.features import Embedder
+from potstill.training.loop import History
+from potstill.training.throughput import forward_throughput
 
 Result = dict[str, Any]
 
@@ -55,7 +55,7 @@ class Scoreboard:
         self.predictions[name] = by_seed[0]
 
     def add_teacher(self, by_seed: Sequence[Teacher], mode: str) -> None:
-        first, note = by_seed[0], f"{mode.replace('_', '-')}, PyTorch on {self.plan.bench.device}"
+        first, note = by_seed[0], f"{mode.replace('_', '-')}, PyTorch on {self.plan.context.device}"
         predictions, embedder = [self._answers(teacher) for teacher in by_seed], first.embedder
         self.add(
             "teacher", f"teacher {first.name}", predictions, embedder.bytes, self._rate(embedder), note, first.history
@@ -69,10 +69,10 @@ class Scoreboard:
         self.add(ENSEMBLE, ENSEMBLE, [self._answers(ensemble) for ensemble in by_seed], size, speed, note)
 
     def add_student(self, role: str, name: str, by_seed: Sequence[Student], speed: float | None, note: str) -> None:
-        first, bench = by_seed[0], self.plan.bench
+        first, context = by_seed[0], self.plan.context
         if speed is None:
-            speed, note = self._rate(first.plan.embedder), f"PyTorch on {bench.device}, {note}"
-        predictions = [student.predict(self.plan.data.reported[1].photos, bench) for student in by_seed]
+            speed, note = self._rate(first.plan.embedder), f"PyTorch on {context.device}, {note}"
+        predictions = [student.predict(self.plan.data.reported[1].photos, context) for student in by_seed]
         self.add(role, name, predictions, first.plan.embedder.bytes, speed, note, first.history)
 
     def gaps(self, better: Predictions, worse: Predictions) -> dict[str, dict[str, float]]:
@@ -85,22 +85,22 @@ class Scoreboard:
         data, found = self.plan.data, {}
         for teacher in ensemble.teachers:
             others = [other for other in ensemble.teachers if other is not teacher]
-            smaller = choose_ensemble(others, data.train, data.val, self.plan.bench)[0]
+            smaller = choose_ensemble(others, data.train, data.val, self.plan.context)[0]
             if smaller.factors:
                 found[teacher.name] = self.gaps(self.predictions[ENSEMBLE], self._answers(smaller))
         return found
 
     def _metric(self, head: Head) -> str:
-        return headline_metric(head, head.name in self.plan.bench.uneven)
+        return headline_metric(head, head.name in self.plan.context.uneven)
 
     def _answers(self, model: Teacher | Ensemble) -> Predictions:
         """On the reported split, with temperatures and thresholds from validation data."""
-        val, photos, bench = self.plan.data.val, self.plan.data.reported[1].photos, self.plan.bench
-        val_logits = model.logits(val.photos, bench)
+        val, photos, context = self.plan.data.val, self.plan.data.reported[1].photos, self.plan.context
+        val_logits = model.logits(val.photos, context)
         heads = calibrate([head for head in val.heads if head.name in val_logits], val_logits, val.targets)
-        return predictions_from(photos.ids, heads, model.logits(photos, bench))
+        return predictions_from(photos.ids, heads, model.logits(photos, context))
 
     def _rate(self, embedder: Embedder) -> float:
         if embedder.key not in self._rates:
-            self._rates[embedder.key] = forward_rate(embedder, self.plan.data.val.photos, self.plan.bench)
+            self._rates[embedder.key] = forward_throughput(embedder, self.plan.data.val.photos, self.plan.context)
         return self._rates[embedder.key]

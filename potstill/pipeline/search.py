@@ -18,12 +18,12 @@ from potstill.config.recipe import Range, SweepSettings
 from potstill.config.resolve import recipe_yaml
 from potstill.errors import BadInput, CannotMeasure, PotstillError
 from potstill.evaluation.calibration import calibrated_loss
-from potstill.modeling.devices import explaining_lack_of_memory
+from potstill.models.devices import explaining_lack_of_memory
 from potstill.pipeline.data import read_data
 from potstill.pipeline.fitting import prepare, train_finalists, train_teachers
-from potstill.pipeline.folder import BEST, JOURNAL, TRIALS, RunFolder
 from potstill.pipeline.plan import make_plan
 from potstill.progress import say
+from potstill.run_folder import BEST, JOURNAL, TRIALS, RunFolder
 from potstill.runtime.writing import write_csv
 from potstill.store import Store, make_key
 from potstill.teachers.selection import choose_ensemble
@@ -119,15 +119,15 @@ def _loss(recipe: Recipe, trial: optuna.Trial, store: Store) -> float:
     plan = make_plan(recipe, read_data(recipe, store), store)
     tuned = [teacher.name for teacher in recipe.teachers if teacher.tuned]
     watched = {"student", f"student, seed {recipe.seed}"} if recipe.sweep.judge == "student" else set(tuned[-1:])
-    bench = replace(plan.bench, loggers=lambda name: [_Pruning(trial)] * (name in watched))
-    plan = prepare(replace(plan, bench=bench))
+    context = replace(plan.context, loggers=lambda name: [_Pruning(trial)] * (name in watched))
+    plan = prepare(replace(plan, context=context))
     ensemble, val = (
-        choose_ensemble(train_teachers(plan), plan.data.train, plan.data.val, plan.bench)[0],
+        choose_ensemble(train_teachers(plan), plan.data.train, plan.data.val, plan.context)[0],
         plan.lessons[1],
     )
     if recipe.sweep.judge == "student":
         return train_finalists(plan, ensemble)[1].val_loss
-    return calibrated_loss(val.heads, ensemble.logits(val.photos, plan.bench), val.targets, plan.bench.uneven)
+    return calibrated_loss(val.heads, ensemble.logits(val.photos, plan.context), val.targets, plan.context.uneven)
 
 
 def _rows(study: optuna.Study, space: Mapping[str, BaseDistribution]) -> list[dict[str, Any]]:

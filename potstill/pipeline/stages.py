@@ -14,57 +14,59 @@ from potstill.artifact import Artifact, onnx_file
 from potstill.benchmarks.bench import files_per_second
 from potstill.config import Recipe
 from potstill.config.resolve import recipe_yaml
-from potstill.modeling.ensemble import Teacher
-from potstill.modeling.team import Team
-from potstill.pipeline.assembly import assemble
+from potstill.export.data_sources import remember_data
+from potstill.export.publishing import publish, saved_teachers
+from potstill.export.student import assemble
 from potstill.pipeline.data import read_data
-from potstill.pipeline.data_sources import remember_data
 from potstill.pipeline.fitting import prepare, train_teachers
-from potstill.pipeline.folder import LOGS, MODEL, RECIPE, REPORT, SUMMARY, TEACHERS, RunFolder
-from potstill.pipeline.logs import make_loggers
 from potstill.pipeline.plan import Plan, make_plan
-from potstill.pipeline.publishing import publish, saved_teachers
 from potstill.pipeline.results import ENSEMBLE, Scoreboard
 from potstill.pipeline.students import student_stage
 from potstill.progress import duration, say
 from potstill.report.card import write_card
 from potstill.report.findings import write_report
 from potstill.report.tables import export_name
-from potstill.runtime.onnx_cpu import OnnxCpuRunner
+from potstill.run_folder import LOGS, MODEL, RECIPE, REPORT, SUMMARY, TEACHERS, RunFolder
+from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 from potstill.runtime.predictor import Predictor
 from potstill.store import Store
-from potstill.student.same_room import with_same_room
 from potstill.teachers.curve import learning_curve
+from potstill.teachers.ensemble import Teacher
 from potstill.teachers.saving import save_teacher
 from potstill.teachers.selection import choose_ensemble
+from potstill.tours.same_room import with_same_room
+from potstill.training.distributed import DistributedContext
+from potstill.training.loggers import make_loggers
 
 _FILES_TIMED = 512
 
 Summary = dict[str, Any]
 
 
-def run_stages(recipe: Recipe, out: RunFolder, store: Store, until: str | None, team: Team) -> Summary:
-    """Of a team, only the leader exports and writes."""
+def run_stages(
+    recipe: Recipe, out: RunFolder, store: Store, until: str | None, distributed: DistributedContext
+) -> Summary:
+    """Of a distributed, only the leader exports and writes."""
     summary: Summary = {"out": str(out.path), "model": None, "passed": True, "results": [], "seconds": {}}
     started, loggers = time.monotonic(), make_loggers(recipe.report.loggers, out.path / LOGS)
     data = read_data(recipe, store)
     summary |= {"data": data.summary(), "notes": data.catalog.notes, "machine": machine.describe()}
-    plan = None if until == "data" else make_plan(recipe, data, store, team)
-    with out.claimed() if team.leads else nullcontext():
-        staged = out.staging("outputs") if team.leads else out.path
+    plan = None if until == "data" else make_plan(recipe, data, store, distributed)
+    with out.claimed() if distributed.is_main_process else nullcontext():
+        staged = out.staging("outputs") if distributed.is_main_process else out.path
         stages: Iterator[tuple[str, Recipe]] = iter([("data", recipe)])
         if plan:
-            stages = _stages(replace(plan, bench=replace(plan.bench, loggers=loggers)), out, staged, summary)
+            stages = _stages(replace(plan, context=replace(plan.context, loggers=loggers)), out, staged, summary)
         for stage, resolved in stages:
             summary["seconds"][stage] = round(time.monotonic() - started - sum(summary["seconds"].values()), 1)
             recipe = resolved
-            if stage == until or (stage == "student" and not team.leads):
+            if stage == until or (stage == "student" and not distributed.is_main_process):
                 break
         # A run that makes no model leaves an existing one together with its own recipe and summary.
-        if team.leads and (summary["model"] or not (out.path / MODEL).exists()):
+        if distributed.is_main_process and (summary["model"] or not (out.path / MODEL).exists()):
             (staged / RECIPE).write_text(recipe_yaml(recipe), "utf-8")
             (staged / SUMMARY).write_text(json.dumps(summary, indent=1), "utf-8")
-        if team.leads:
+        if distributed.is_main_process:
             publish(out, staged, [name for name in saved_teachers(recipe) if (staged / name).exists()])
     say(f"Finished in {duration(time.monotonic() - started)}.")
     return summary
@@ -75,20 +77,20 @@ def _stages(plan: Plan, out: RunFolder, staged: Path, summary: Summary) -> Itera
     yield "data", plan.recipe
 
     plan = prepare(plan)
-    data, bench, recipe, board = plan.data, plan.bench, plan.recipe, Scoreboard(plan, summary["results"])
+    data, context, recipe, board = plan.data, plan.context, plan.recipe, Scoreboard(plan, summary["results"])
     teachers = [train_teachers(plan, repeat) for repeat in range(recipe.seeds)]
     for planned, *by_seed in zip(plan.teachers, *teachers, strict=True):
         board.add_teacher(by_seed if planned.settings.tuned else by_seed[:1], planned.settings.mode)
-    if bench.team.leads and any(settings.save for settings in recipe.teachers):
+    if context.distributed.is_main_process and any(settings.save for settings in recipe.teachers):
         _save_teachers(plan, teachers[0], staged / TEACHERS)
     yield "teachers", recipe
 
-    ensembles, shares = zip(*(choose_ensemble(own, data.train, data.val, bench) for own in teachers), strict=True)
+    ensembles, shares = zip(*(choose_ensemble(own, data.train, data.val, context) for own in teachers), strict=True)
     for head, members in shares[0].items():
         say(f"Ensemble for {head}: {', '.join(f'{name} {share:.0%}' for name, share in members.items())}")
     board.add_ensemble(ensembles if any(settings.tuned for settings in recipe.teachers) else ensembles[:1])
     summary |= {"ensemble": shares[0], "lost_without_teacher": board.contributions(ensembles[0])}
-    summary["learning_curve"] = learning_curve(plan.teachers, *plan.lessons, recipe.report.learning_curve, bench)
+    summary["learning_curve"] = learning_curve(plan.teachers, *plan.lessons, recipe.report.learning_curve, context)
     yield "ensemble", recipe
 
     best, shipped = student_stage(board, list(ensembles), summary)
@@ -97,7 +99,7 @@ def _stages(plan: Plan, out: RunFolder, staged: Path, summary: Summary) -> Itera
 
     say("Exporting, and checking parity")
     if recipe.student.same_room and not all(head.multi for head in shipped.served.heads):
-        shipped = with_same_room(shipped, ensembles[0], *plan.lessons, bench)
+        shipped = with_same_room(shipped, ensembles[0], *plan.lessons, context)
     _describe(assemble(board, shipped, staged / MODEL), board, out, summary)
     yield "export", plan.recipe
 
@@ -119,7 +121,7 @@ def _describe(artifact: Artifact, board: Scoreboard, out: RunFolder, summary: Su
         summary["lost_to_ensemble"] = board.gaps(board.predictions[ENSEMBLE], served)
         write_card(artifact)
         artifact.save()
-        remember_data(artifact, board.plan.recipe, board.plan.bench.store)
+        remember_data(artifact, board.plan.recipe, board.plan.context.store)
         summary |= {"model": str(out.path / MODEL), "model_id": artifact.id}
         started = time.monotonic()
         write_report(artifact.folder.parent / REPORT, manifest, summary, board.plan.data.reported[1], board.predictions)

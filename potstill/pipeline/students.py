@@ -4,34 +4,34 @@ from contextlib import suppress
 from typing import Any
 
 from potstill.errors import CannotMeasure
-from potstill.modeling.ensemble import Ensemble
 from potstill.pipeline.fitting import train_finalists
 from potstill.pipeline.results import ENSEMBLE, Scoreboard
 from potstill.student.training import Student, train_control, train_student
+from potstill.teachers.ensemble import Ensemble
 
 
 def student_stage(board: Scoreboard, ensembles: list[Ensemble], summary: dict[str, Any]) -> tuple[Student, Student]:
     """The best distilled student, and the one that ships: that student or its control, refitted if asked for."""
     plan = board.plan
-    (train, val), bench, recipe = plan.lessons, plan.bench, plan.recipe
+    (train, val), context, recipe = plan.lessons, plan.context, plan.recipe
     students, best = train_finalists(plan, ensembles[0])
-    control = train_control(best.plan, train, val, recipe.seed, bench)
-    control_wins = bench.team.from_leader(lambda: control is not None and control.val_score > best.val_score)
+    control = train_control(best.plan, train, val, recipe.seed, context)
+    control_wins = context.distributed.broadcast(lambda: control is not None and control.val_score > best.val_score)
     shipped = control if control and control_wins else best
     if control_wins:
         plan.data.note("The control, trained on labels alone, beat the student on validation data, so it ships.")
 
     def again(model: Student, repeat: int, refit: Student | None = None) -> Student:
         if model is control:
-            return train_student(model.plan, None, train.labelled(), None, val, recipe.seed + repeat, bench, refit)
+            return train_student(model.plan, None, train.labelled(), None, val, recipe.seed + repeat, context, refit)
         return train_student(
-            model.plan, ensembles[repeat], train, plan.data.extra, val, recipe.seed + repeat, bench, refit
+            model.plan, ensembles[repeat], train, plan.data.extra, val, recipe.seed + repeat, context, refit
         )
 
     def ruled(model: Student) -> Student:
         """A precision that is out of reach stops the run only for the model that ships."""
         with suppress(CannotMeasure):
-            return model.with_rules(recipe.heads, val, bench)
+            return model.with_rules(recipe.heads, val, context)
         return model
 
     def by_seed(model: Student) -> list[Student]:
@@ -51,11 +51,11 @@ def student_stage(board: Scoreboard, ensembles: list[Ensemble], summary: dict[st
         board.add_student("student", name, by_seed(student), speed, note + ships(student))
     if control:
         board.add_student("control", "control", by_seed(control), None, "labels alone" + ships(control))
-    final = shipped.with_rules(recipe.heads, val, bench)
+    final = shipped.with_rules(recipe.heads, val, context)
     if recipe.student.refit:
         final = again(shipped, 0, refit=final)
         board.add_student("refit", "refit", [final], None, "with the validation images, shipped")
     summary["shipped"] = "control" if control_wins else "student"
-    answers = final.predict(plan.data.reported[1].photos, bench)
+    answers = final.predict(plan.data.reported[1].photos, context)
     summary["lost_to_ensemble"] = board.gaps(board.predictions[ENSEMBLE], answers)
     return best, final

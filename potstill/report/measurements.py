@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from potstill.report.tables import Table, class_remarks, metric_name, metric_with_interval, percent, rate, with_interval
-from potstill.runtime.runner import Setup
+from potstill.runtime.runner import RuntimeConfig
 
 _ROWS_SHOWN = 15
 
@@ -14,7 +14,9 @@ Result = Mapping[str, Any]
 def evaluation_tables(result: Result) -> Iterator[Table]:
     for name, head in result["heads"].items():
         rows = [[metric_name(metric), metric_with_interval(head, metric)] for metric in head["metrics"]]
-        yield Table(f"{name}, on {head['images']:,} unseen images ({Setup(**result['setup'])})", ["metric", "%"], rows)
+        yield Table(
+            f"{name}, on {head['images']:,} unseen images ({RuntimeConfig(**result['setup'])})", ["metric", "%"], rows
+        )
         rows = [
             [
                 label,
@@ -54,7 +56,7 @@ def bench_tables(result: Result) -> Iterator[Table]:
         peak = f"{memory['host_mb']:,.0f} MB" + (
             "" if memory["gpu_mb"] is None else f", and {memory['gpu_mb']:,.0f} MB on the GPU"
         )
-        yield Table(f"{Setup(**run['setup'])}. Peak memory {peak}. With 95% intervals.", header, rows)
+        yield Table(f"{RuntimeConfig(**run['setup'])}. Peak memory {peak}. With 95% intervals.", header, rows)
 
 
 def profile_tables(result: Result) -> Iterator[Table]:
@@ -62,7 +64,7 @@ def profile_tables(result: Result) -> Iterator[Table]:
     sides = {"model": own} | ({"baseline": other} if other else {})
     facts = {
         "path": lambda side: side["path"],
-        "setup": lambda side: str(Setup(**side["setup"])),
+        "setup": lambda side: str(RuntimeConfig(**side["setup"])),
         "limiting step": lambda side: side["limiting_step"] or "add --images to find it",
         "one call": lambda side: f"{side['ms']:.2f} ms for {side['batch_size']} images",
         "under the profiler": lambda side: (

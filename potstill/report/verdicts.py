@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from potstill.data.holdout import describe_counts
 from potstill.report.tables import Table, markdown_text, printable
-from potstill.runtime.runner import Setup
+from potstill.runtime.runner import RuntimeConfig
 
 _IMAGES_IN_TERMINAL = 10
 # GitHub cuts a comment at 65,536 characters.
@@ -32,9 +32,9 @@ def gate_tables(result: Mapping[str, Any], most_images: int = _IMAGES_IN_TERMINA
 
 def _scope(result: Mapping[str, Any]) -> str:
     """What was judged, and on how many images."""
-    sides = [f"model {result['model_id']} with {Setup(**result['setup'])}"]
+    sides = [f"model {result['model_id']} with {RuntimeConfig(**result['setup'])}"]
     if result["baseline"]:
-        sides.append(f"baseline {result['baseline_id']} with {Setup(**result['baseline_setup'])}")
+        sides.append(f"baseline {result['baseline_id']} with {RuntimeConfig(**result['baseline_setup'])}")
     return "; ".join([describe_counts(result), *sides])
 
 

@@ -13,7 +13,7 @@ from potstill.store import Rows
 
 
 @dataclass(frozen=True)
-class Setup:
+class RuntimeConfig:
     backend: str
     precision: str
     device: str
@@ -48,7 +48,7 @@ def end_to_end(durations: Iterable[tuple[str, str, float]]) -> list[Kernel]:
 
 
 class Runner(ABC):
-    setup: Setup
+    setup: RuntimeConfig
     batch_size = 4
     """What a pipeline should hand over at once. On a CPU, small batches keep activations in the cache."""
 

@@ -20,7 +20,7 @@ from potstill.server.batching import Batcher
 from potstill.server.metrics import Metrics
 from potstill.server.uploads import MAX_IMAGES, MAX_REQUEST_BYTES, Intake, busy
 from potstill.spec import EMBEDDING_NAME
-from potstill.touring.grouping import MIN_CONFIDENCE, Guide, parse_counts
+from potstill.tours.grouping import MIN_CONFIDENCE, RoomGrouper, parse_counts
 
 _FILE = {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "properties": {"files": {"type": "array", "items": _FILE, "maxItems": MAX_IMAGES}}}
@@ -109,7 +109,7 @@ def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
         """One listing's photos, grouped into `rooms`. `photos` has a row for each, in order."""
         authorise(request)
         try:
-            guide = Guide.of(predictor.spec, head, other or (), parse_counts(count or ()), min_confidence)
+            guide = RoomGrouper.of(predictor.spec, head, other or (), parse_counts(count or ()), min_confidence)
         except BadInput as error:
             raise HTTPException(400, str(error)) from None
         return JSONResponse(guide.tour(await label(request, "tour")))

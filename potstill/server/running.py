@@ -4,10 +4,10 @@ import ipaddress
 import socket
 from typing import Any
 
-from potstill.api import PathLike
-from potstill.api.loading import load
 from potstill.errors import BadInput, CannotMeasure, require_extra
+from potstill.outputs import PathLike
 from potstill.progress import say
+from potstill.runtime.loading import load
 
 _LAST_PORT = 65_535
 

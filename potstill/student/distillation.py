@@ -11,13 +11,13 @@ from torch.nn import functional
 from potstill.config import StudentSettings
 from potstill.data.catalog import Catalog
 from potstill.data.photos import Photos
-from potstill.modeling.ensemble import Ensemble
-from potstill.modeling.features import FEATURE_BATCH, Embedder, Workbench
-from potstill.modeling.losses import HeadLoss
-from potstill.modeling.objective import Batch, Objective
-from potstill.modeling.views import WHOLE_PHOTO
 from potstill.spec import Head
 from potstill.store import Rows
+from potstill.teachers.ensemble import Ensemble
+from potstill.training.augmentation import WHOLE_PHOTO
+from potstill.training.features import FEATURE_BATCH, Embedder, RunContext
+from potstill.training.losses import HeadLoss
+from potstill.training.objective import Batch, Objective
 
 
 class Distillation(Objective):
@@ -33,12 +33,12 @@ class Distillation(Objective):
         ensemble: Ensemble,
         settings: StudentSettings,
         seed: int,
-        bench: Workbench,
+        context: RunContext,
     ) -> None:
-        super().__init__(train, extra, student, settings, seed, bench)
+        super().__init__(train, extra, student, settings, seed, context)
         self.ensemble, self.teachers = ensemble, ensemble.embedders
         views = range(1 if settings.online else 1 + settings.views)
-        self.stored = [[teacher.features(self.photos, bench, view) for view in views] for teacher in self.teachers]
+        self.stored = [[teacher.features(self.photos, context, view) for view in views] for teacher in self.teachers]
         # Dropped at export. Embeddings are centred because most of their length is common to all images.
         self.projections = nn.ModuleList(nn.Linear(student.width, teacher.width) for teacher in self.teachers)
         for projection, rows in zip(self.projections, self.stored, strict=True):
@@ -92,11 +92,11 @@ class OnlineDistillation(Distillation):
 
     @cached_property
     def teacher_pixels(self) -> list[Rows]:
-        return [teacher.inputs(self.photos, self.bench, view=1) for teacher in self.teachers]
+        return [teacher.inputs(self.photos, self.context, view=1) for teacher in self.teachers]
 
     @cached_property
     def running(self) -> list[Callable[[Tensor, Tensor | None], Tensor]]:
-        return [teacher.start(self.bench.device) for teacher in self.teachers]
+        return [teacher.start(self.context.device) for teacher in self.teachers]
 
     def stored_views(self, rows: np.ndarray, epoch: int) -> np.ndarray:
         return np.full(len(rows), WHOLE_PHOTO)

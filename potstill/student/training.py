@@ -18,22 +18,22 @@ from potstill.data.photos import Photos
 from potstill.evaluation.balance import headline_metric
 from potstill.evaluation.calibration import calibrate, calibrated_loss, predictions_from, with_rule
 from potstill.evaluation.metrics import Outcomes
-from potstill.modeling.backbones import Backbone
-from potstill.modeling.classifier import Classifier, Heads, Served, save_weights
-from potstill.modeling.devices import reusing_memory
-from potstill.modeling.ensemble import Ensemble
-from potstill.modeling.features import Embedder, Workbench, pretrained_backbone, pretrained_embedder, run_batches
-from potstill.modeling.objective import Objective
-from potstill.modeling.partial import training_embedder, tunable
-from potstill.modeling.probes import fit_probe
-from potstill.modeling.sources import Source, fetch
-from potstill.modeling.textures import early_layers, with_textures
-from potstill.modeling.training import History, fit
-from potstill.modeling.views import render
+from potstill.models.backbones import Backbone
+from potstill.models.classifier import Classifier, Heads, InferenceModel, save_weights
+from potstill.models.devices import reusing_memory
+from potstill.models.embedding import early_layers, with_textures
+from potstill.models.sources import Source, fetch
 from potstill.predictions import Predictions
 from potstill.spec import ModelSpec, SameRoom
 from potstill.store import make_key
 from potstill.student.distillation import Distillation, OnlineDistillation
+from potstill.teachers.ensemble import Ensemble
+from potstill.training.augmentation import apply_augmentation
+from potstill.training.features import Embedder, RunContext, pretrained_backbone, pretrained_embedder, run_batches
+from potstill.training.loop import History, fit
+from potstill.training.objective import Objective
+from potstill.training.partial import training_embedder, tunable
+from potstill.training.probes import fit_probe
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class StudentPlan:
 class Student:
     plan: StudentPlan
     key: str
-    served: Served
+    served: InferenceModel
     history: History
     pad: bool
     white: float | None
@@ -76,35 +76,35 @@ class Student:
         return ModelSpec(input=contract, heads=self.served.heads, same_room=self.same_room)
 
     @torch.no_grad()
-    def describe(self, batches: Iterable[tuple[np.ndarray, Tensor | None]], bench: Workbench) -> list[Tensor]:
+    def describe(self, batches: Iterable[tuple[np.ndarray, Tensor | None]], context: RunContext) -> list[Tensor]:
         """Features and textures of pixels or of views of them, in FP32: the reference for every exported file."""
-        backbone = self.served.classifier.backbone.eval().to(bench.device)
+        backbone = self.served.classifier.backbone.eval().to(context.device)
         layers, found = early_layers(backbone), []
         # cuDNN would otherwise round convolutions to TF32.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), reusing_memory():
             for pixels, views in batches:
-                views = None if views is None else views.to(bench.device)
-                images = render(torch.from_numpy(pixels).to(bench.device), views, backbone.input.size)
+                views = None if views is None else views.to(context.device)
+                images = apply_augmentation(torch.from_numpy(pixels).to(context.device), views, backbone.input.size)
                 found.append([part.cpu() for part in with_textures(backbone, layers, images)])
         backbone.cpu()
         return [torch.cat(parts) for parts in zip(*found, strict=True)]
 
-    def parts(self, photos: Photos, bench: Workbench) -> list[Tensor]:
+    def parts(self, photos: Photos, context: RunContext) -> list[Tensor]:
         if (key := make_key(photos.ids)) not in self._parts:
-            batches = photos.pixels(self.plan.embedder.size, bench.store).batches(bench.batch_size)
-            self._parts[key] = self.describe(((batch, None) for batch in batches), bench)
+            batches = photos.pixels(self.plan.embedder.size, context.store).batches(context.batch_size)
+            self._parts[key] = self.describe(((batch, None) for batch in batches), context)
         return self._parts[key]
 
     @torch.no_grad()
-    def predict(self, photos: Photos, bench: Workbench) -> Predictions:
-        outputs = zip(self.spec.outputs, self.served.from_parts(self.parts(photos, bench)), strict=True)
+    def predict(self, photos: Photos, context: RunContext) -> Predictions:
+        outputs = zip(self.spec.outputs, self.served.from_parts(self.parts(photos, context)), strict=True)
         return Predictions(photos.ids, self.served.heads, {name: values.numpy() for name, values in outputs})
 
-    def with_rules(self, rules: Mapping[str, HeadSettings], val: Catalog, bench: Workbench) -> "Student":
+    def with_rules(self, rules: Mapping[str, HeadSettings], val: Catalog, context: RunContext) -> "Student":
         """With the thresholds that the recipe asks for."""
-        scores = self.predict(val.photos, bench).scores
+        scores = self.predict(val.photos, context).scores
         heads = [with_rule(h, rules.get(h.name), scores[h.name], val.targets[h.name]) for h in self.served.heads]
-        return replace(self, served=Served(self.served.classifier, heads))
+        return replace(self, served=InferenceModel(self.served.classifier, heads))
 
 
 def plan_student(settings: StudentSettings) -> StudentPlan:
@@ -113,16 +113,16 @@ def plan_student(settings: StudentSettings) -> StudentPlan:
     backbone = StudentPlan(settings, source, embedder).backbone()
     if settings.checkpointing:
         backbone.save_memory()
-    complete = {"size": embedder.size, "learning_rate": settings.learning_rate or backbone.usual_rate}
+    complete = {"size": embedder.size, "learning_rate": settings.learning_rate or backbone.usual_learning_rate}
     embedder = training_embedder(embedder, settings.tuned_blocks) if settings.store_activations else embedder
     return StudentPlan(settings.model_copy(update=complete), source, embedder)
 
 
-def untuned_loss(plan: StudentPlan, train: Catalog, val: Catalog, bench: Workbench) -> float:
+def untuned_loss(plan: StudentPlan, train: Catalog, val: Catalog, context: RunContext) -> float:
     """The validation loss of heads on the pretrained backbone: a cheap guide to how well it will train."""
-    embedder = replace(plan.embedder, below=None)
-    heads = fit_probe(embedder, train, val, plan.settings, bench).heads
-    return calibrated_loss(val.heads, embedder.logits(heads, val.photos, bench), val.targets, bench.uneven)
+    embedder = replace(plan.embedder, frozen_prefix=None)
+    heads = fit_probe(embedder, train, val, plan.settings, context).heads
+    return calibrated_loss(val.heads, embedder.logits(heads, val.photos, context), val.targets, context.uneven)
 
 
 def train_student(
@@ -132,7 +132,7 @@ def train_student(
     extra: Photos | None,
     val: Catalog,
     seed: int,
-    bench: Workbench,
+    context: RunContext,
     refit: Student | None = None,
 ) -> Student:
     """Without an ensemble, this trains on labels alone. `refit` is the finished model to repeat with `val` added."""
@@ -141,45 +141,45 @@ def train_student(
     name = "student" if ensemble else f"control at rate {settings.learning_rate:g}"
 
     def build(folder: Path) -> None:
-        model = Classifier(plan.backbone(), fit_probe(embedder, train, val, settings, bench).heads)
+        model = Classifier(plan.backbone(), fit_probe(embedder, train, val, settings, context).heads)
         lessons = join(train, val) if refit else train
         torch.manual_seed(seed)
         if ensemble is None:
-            objective = Objective(lessons, None, embedder, settings, seed, bench)
+            objective = Objective(lessons, None, embedder, settings, seed, context)
         else:
             kind = OnlineDistillation if settings.online else Distillation
-            objective = kind(lessons, extra, embedder, ensemble, settings, seed, bench)
+            objective = kind(lessons, extra, embedder, ensemble, settings, seed, context)
         fit(name + f", seed {seed}" * bool(seed) + ", refit" * bool(refit), model, objective, val, folder, keep_epoch)
         save_weights(model, folder / WEIGHTS_FILE)
 
     taught = (ensemble.key, settings.only(DistillationSettings), extra.ids if extra else []) if ensemble else None
     white = train.photos.white or (extra.white if extra else None)
-    training = settings.only(TrainingSettings), bench.augment, bench.costs_key(settings), seed, keep_epoch
-    key = make_key(embedder.key, training, train.digest(), val.digest(), bench.uneven, taught, white)
-    folder = bench.team.entry(bench.store, "students", key, build)
+    training = settings.only(TrainingSettings), context.augment, context.costs_key(settings), seed, keep_epoch
+    key = make_key(embedder.key, training, train.digest(), val.digest(), context.uneven, taught, white)
+    folder = context.distributed.entry(context.store, "students", key, build)
     model = Classifier(plan.backbone(), Heads(train.heads, embedder.width, settings.hidden))
     model.load_state_dict(load_file(folder / WEIGHTS_FILE))
-    key = bench.store.digest(folder)
+    key = context.store.digest(folder)
     if refit:
         # Fitted again on images that it has now learned from, the temperatures would make it overconfident.
-        return replace(refit, key=key, served=Served(model, refit.served.heads), _parts={})
-    student = Student(plan, key, Served(model, train.heads), History.read(folder), train.photos.pad, white)
-    logits = run_batches(model.heads, iter([student.parts(val.photos, bench)[0].numpy()]))
+        return replace(refit, key=key, served=InferenceModel(model, refit.served.heads), _parts={})
+    student = Student(plan, key, InferenceModel(model, train.heads), History.read(folder), train.photos.pad, white)
+    logits = run_batches(model.heads, iter([student.parts(val.photos, context)[0].numpy()]))
     heads = calibrate(val.heads, logits, val.targets)
     outcomes = Outcomes.by_head(predictions_from(val.photos.ids, heads, logits), val)
-    score = sum(own.counted(headline_metric(own.head, name in bench.uneven)) for name, own in outcomes.items())
-    loss = calibrated_loss(val.heads, logits, val.targets, bench.uneven)
-    return replace(student, served=Served(model, heads), val_loss=loss, val_score=score)
+    score = sum(own.counted(headline_metric(own.head, name in context.uneven)) for name, own in outcomes.items())
+    loss = calibrated_loss(val.heads, logits, val.targets, context.uneven)
+    return replace(student, served=InferenceModel(model, heads), val_loss=loss, val_score=score)
 
 
-def train_control(plan: StudentPlan, train: Catalog, val: Catalog, seed: int, bench: Workbench) -> Student | None:
+def train_control(plan: StudentPlan, train: Catalog, val: Catalog, seed: int, context: RunContext) -> Student | None:
     """The best on validation data of one control per learning rate."""
     settings, controls = plan.settings, []
     assert settings.learning_rate is not None
     for factor in settings.control_rates:
         own = {"learning_rate": settings.learning_rate * factor, "views": settings.views * settings.store_activations}
         tried = replace(plan, settings=settings.model_copy(update=own))
-        controls.append(train_student(tried, None, train.labelled(), None, val, seed, bench))
+        controls.append(train_student(tried, None, train.labelled(), None, val, seed, context))
     if not controls:
         return None
-    return controls[bench.team.from_leader(lambda: int(np.argmin([control.val_loss for control in controls])))]
+    return controls[context.distributed.broadcast(lambda: int(np.argmin([control.val_loss for control in controls])))]

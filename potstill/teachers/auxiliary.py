@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from potstill.data.catalog import Catalog
 from potstill.errors import BadInput
-from potstill.modeling.backbones import Backbone, build_backbone
-from potstill.modeling.features import Embedder, Workbench, weight_bytes
-from potstill.modeling.sources import fetch
+from potstill.models.backbones import Backbone, build_backbone
+from potstill.models.sources import fetch
 from potstill.spec import Head
 from potstill.store import make_key
+from potstill.training.features import Embedder, RunContext, weight_bytes
 
 _ANSWERS_PER_IMAGE = 5
 # Of ImageNet-21k's classes, few occur in any one collection of photos.
@@ -41,9 +41,9 @@ def tagger(name: str) -> Embedder:
     return Embedder(f"tags by {name}", key, built.classifier.input.size, built.count, weight_bytes(built), load)
 
 
-def with_tags(embedder: Embedder, catalogs: Sequence[Catalog], bench: Workbench) -> list[Catalog]:
+def with_tags(embedder: Embedder, catalogs: Sequence[Catalog], context: RunContext) -> list[Catalog]:
     """Each catalog with one more head, named as the embedder. The first one's commonest answers are its classes."""
-    answers = [embedder.features(catalog.photos, bench)[:].astype(int) for catalog in catalogs]
+    answers = [embedder.features(catalog.photos, context)[:].astype(int) for catalog in catalogs]
     found, counts = np.unique(answers[0], return_counts=True)
     tags = found[np.argsort(-counts, kind="stable")[:_MOST_TAGS]]
     head = Head(name=embedder.name, kind="multi", classes=tuple(map(str, tags)))

@@ -10,17 +10,17 @@ from potstill.config import HeadSettings
 from potstill.data.catalog import Catalog
 from potstill.data.cells import read_cells
 from potstill.errors import BadInput, some
-from potstill.modeling.features import Workbench
-from potstill.modeling.text import class_vectors, has_text_tower
+from potstill.models.text import class_vectors, has_text_tower
 from potstill.spec import Head, name_key
 from potstill.teachers.planning import TeacherPlan
+from potstill.training.features import RunContext
 
 _PROTOTYPES = 8
 _MOST_COST = 2
 
 
 def stated_costs(
-    head: Head, rule: HeadSettings, teachers: Sequence[TeacherPlan], bench: Workbench
+    head: Head, rule: HeadSettings, teachers: Sequence[TeacherPlan], context: RunContext
 ) -> np.ndarray | None:
     """From a file or from text. Prototypes take a teacher's pass over images, and are left to `prototype_costs`."""
     if rule.cost_file:
@@ -30,12 +30,12 @@ def stated_costs(
     source = next((plan.source for plan in teachers if not plan.ready and has_text_tower(plan.source)), None)
     if source is None:
         raise BadInput(f"heads.{head.name}.costs is text, and no teacher has a text tower. Add a SigLIP teacher.")
-    return _from_means(class_vectors(source, head, rule.words, bench.store))
+    return _from_means(class_vectors(source, head, rule.words, context.store))
 
 
-def prototype_costs(head: Head, teacher: TeacherPlan, train: Catalog, bench: Workbench) -> np.ndarray:
+def prototype_costs(head: Head, teacher: TeacherPlan, train: Catalog, context: RunContext) -> np.ndarray:
     rows = [np.flatnonzero(column == 1)[:_PROTOTYPES] for column in train.targets[head.name].T]
-    vectors = normalize(teacher.embedder.features(train.photos.take(np.concatenate(rows)), bench)[:])
+    vectors = normalize(teacher.embedder.features(train.photos.take(np.concatenate(rows)), context)[:])
     by_class = np.split(vectors, np.cumsum([len(own) for own in rows])[:-1])
     return _from_means(np.stack([own.sum(axis=0) / max(1, len(own)) for own in by_class]))
 

@@ -10,14 +10,14 @@ from potstill.data.catalog import Catalog
 from potstill.evaluation.balance import headline_metric
 from potstill.evaluation.calibration import calibrate, predictions_from
 from potstill.evaluation.metrics import Outcomes
-from potstill.modeling.features import Embedder, Workbench
-from potstill.modeling.probes import fit_probe, group_ranks
 from potstill.progress import progress
 from potstill.teachers.planning import TeacherPlan
+from potstill.training.features import Embedder, RunContext
+from potstill.training.probes import fit_probe, group_ranks
 
 
 def learning_curve(
-    teachers: Sequence[TeacherPlan], train: Catalog, val: Catalog, shares: Sequence[float], bench: Workbench
+    teachers: Sequence[TeacherPlan], train: Catalog, val: Catalog, shares: Sequence[float], context: RunContext
 ) -> dict[str, list[dict[str, Any]]]:
     """Per head, the validation error of the untuned teachers' even mix. Each share holds the groups of the smaller."""
     embedders = {plan.embedder.key: plan.embedder for plan in teachers if not plan.ready}.values()
@@ -29,17 +29,17 @@ def learning_curve(
             rank = group_ranks(own.groups)
             for share in shares:
                 part = own.take(np.flatnonzero(rank <= share * rank.max()))
-                point = {"share": share, "images": len(part)} | _error(embedders, part, judging, bench)
+                point = {"share": share, "images": len(part)} | _error(embedders, part, judging, context)
                 curve.setdefault(head.name, []).append(point)
                 advance(1)
     return curve
 
 
-def _error(embedders: Iterable[Embedder], train: Catalog, val: Catalog, bench: Workbench) -> dict[str, float]:
+def _error(embedders: Iterable[Embedder], train: Catalog, val: Catalog, context: RunContext) -> dict[str, float]:
     (head,) = train.heads
-    uneven = head.name in bench.uneven
+    uneven = head.name in context.uneven
     fitting = HeadFitting(balance="loss" if uneven else None)
-    each = [own.logits(fit_probe(own, train, val, fitting, bench).heads, val.photos, bench) for own in embedders]
+    each = [own.logits(fit_probe(own, train, val, fitting, context).heads, val.photos, context) for own in embedders]
     logits = {head.name: np.mean([own[head.name] for own in each], axis=0)}
     answers = predictions_from(val.photos.ids, calibrate([head], logits, val.targets), logits)
     score = Outcomes.by_head(answers, val)[head.name].estimate(headline_metric(head, uneven))

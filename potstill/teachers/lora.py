@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from potstill.errors import BadInput
-from potstill.modeling.backbones import Backbone
+from potstill.models.backbones import Backbone
 
 _PROJECTION_NAMES = (("q_proj", "v_proj"), ("query", "value"))
 

@@ -7,19 +7,19 @@ from potstill.config import TeacherSettings
 from potstill.config.models import AuxiliaryTask
 from potstill.data.catalog import Catalog
 from potstill.errors import BadInput
-from potstill.modeling.backbones import Backbone
-from potstill.modeling.classifier import Heads
-from potstill.modeling.ensemble import Teacher
-from potstill.modeling.features import Embedder, pretrained_backbone, pretrained_embedder
-from potstill.modeling.partial import training_embedder, tunable
-from potstill.modeling.sources import Source, fetch
-from potstill.modeling.text import Words, ZeroShotHeads, has_text_tower
+from potstill.models.backbones import Backbone
+from potstill.models.classifier import Heads
+from potstill.models.sources import Source, fetch
+from potstill.models.text import Words, ZeroShotHeads, has_text_tower
 from potstill.spec import Head
 from potstill.store import Store
 from potstill.teachers.auxiliary import tagger
+from potstill.teachers.ensemble import Teacher
 from potstill.teachers.lora import add_adapters
 from potstill.teachers.ready import ready_teacher
 from potstill.teachers.saving import plain_model
+from potstill.training.features import Embedder, pretrained_backbone, pretrained_embedder
+from potstill.training.partial import training_embedder, tunable
 
 _LORA_LEARNING_RATE = 3e-4
 
@@ -81,6 +81,6 @@ def plan_teacher(
     for stage, catalog in zip(settings.stages, stages, strict=True):
         if not any(head.name in catalog.targets for head in heads):
             raise BadInput(f"{stage.data.source} has labels for no head of teacher {settings.name!r}. Give other data.")
-    rate = settings.learning_rate or (_LORA_LEARNING_RATE if settings.mode == "lora" else backbone.usual_rate)
+    rate = settings.learning_rate or (_LORA_LEARNING_RATE if settings.mode == "lora" else backbone.usual_learning_rate)
     settings = settings.model_copy(update={"size": embedder.size, "learning_rate": rate})
     return replace(plan, settings=settings, taggers=taggers, stages=stages)

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from potstill.artifact import MANIFEST_FILE, WEIGHTS_FILE, Artifact
 from potstill.config import TeacherSettings
 from potstill.errors import BadInput, some
-from potstill.modeling.backbones import build_backbone
-from potstill.modeling.classifier import Classifier, Heads, load_served
-from potstill.modeling.ensemble import Teacher
-from potstill.modeling.features import Embedder, weight_bytes
-from potstill.modeling.sources import Source, fetch
+from potstill.models.backbones import build_backbone
+from potstill.models.classifier import Classifier, Heads, load_inference_model
+from potstill.models.sources import Source, fetch
 from potstill.spec import Head, name_key
 from potstill.store import make_key
+from potstill.teachers.ensemble import Teacher
+from potstill.training.features import Embedder, weight_bytes
 
 
 class _JoinedLogits(nn.Module):
@@ -39,7 +39,7 @@ def ready_teacher(settings: TeacherSettings, heads: Sequence[Head], pad: bool) -
         licences = ", ".join(sorted({backbone["licence"] for backbone in artifact.manifest.backbones}))
         source = Source(settings.backbone, folder, licences, {WEIGHTS_FILE: artifact.manifest.files[WEIGHTS_FILE]})
         contract, outputs = spec.input, {head.name: head.classes for head in spec.heads}
-        load = lambda: _JoinedLogits(load_served(artifact).classifier)  # noqa: E731
+        load = lambda: _JoinedLogits(load_inference_model(artifact).classifier)  # noqa: E731
         built = load()
     else:
         source = fetch(settings.backbone)

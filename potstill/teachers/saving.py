@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from potstill.config import TeacherSettings
 from potstill.errors import BadInput
-from potstill.modeling.backbones import Backbone, TransformersBackbone
-from potstill.modeling.classifier import Heads
-from potstill.modeling.ensemble import Teacher
-from potstill.modeling.preprocessing import matching_processor
-from potstill.modeling.sources import Source
+from potstill.models.backbones import Backbone, TransformersBackbone
+from potstill.models.classifier import Heads
+from potstill.models.preprocessing import matching_processor
+from potstill.models.sources import Source
 from potstill.spec import Head
+from potstill.teachers.ensemble import Teacher
 
 Saver = Callable[[Path], None]
 

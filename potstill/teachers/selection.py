@@ -8,10 +8,10 @@ from scipy.optimize import minimize
 
 from potstill.data.catalog import Catalog
 from potstill.evaluation.calibration import LogLoss, fit_temperature
-from potstill.modeling.ensemble import Ensemble, Teacher
-from potstill.modeling.features import Workbench
-from potstill.modeling.probes import enough_rows
 from potstill.spec import Head
+from potstill.teachers.ensemble import Ensemble, Teacher
+from potstill.training.features import RunContext
+from potstill.training.probes import enough_rows
 
 # The pull towards equal weights, in nats over all images: it decides when they are few, and fades as they grow.
 _PULL_TO_EQUAL = 5.0
@@ -20,7 +20,7 @@ _LEAST_GAIN = 0.002
 
 
 @dataclass(frozen=True)
-class Evidence:
+class HeldOutLogits:
     """Held-out logits, shaped (teachers, images, classes), and how many images they count as."""
 
     logits: np.ndarray
@@ -31,16 +31,16 @@ class Evidence:
 
 
 def choose_ensemble(
-    teachers: Sequence[Teacher], train: Catalog, val: Catalog, bench: Workbench
+    teachers: Sequence[Teacher], train: Catalog, val: Catalog, context: RunContext
 ) -> tuple[Ensemble, dict[str, dict[str, float]]]:
     """The ensemble, and each member's share per head."""
     factors, shares = {}, {}
     for head in train.heads:
         rows = enough_rows(val, head)
-        able = [(t, t.logits(val.photos.take(rows), bench)[head.name]) for t in teachers if head in t.heads.specs]
+        able = [(t, t.logits(val.photos.take(rows), context)[head.name]) for t in teachers if head in t.heads.specs]
         if not able:
             continue
-        uneven, targets = head.name in bench.uneven, val.targets[head.name][rows]
+        uneven, targets = head.name in context.uneven, val.targets[head.name][rows]
         evidence, temperatures = _calibrated(head, [logits for _, logits in able], targets, np.inf, uneven)
         sets = [evidence]
         if all(teacher.out_of_fold for teacher, _ in able):
@@ -55,7 +55,7 @@ def choose_ensemble(
     return Ensemble(teachers, factors), shares
 
 
-def choose_weights(head: Head, sets: Sequence[Evidence]) -> np.ndarray:
+def choose_weights(head: Head, sets: Sequence[HeldOutLogits]) -> np.ndarray:
     """Non-negative weights for a sum of logits. Teachers that add nothing are dropped, one at a time."""
     members = np.ones(len(sets[0].logits), bool)
     weights, loss = _fit_weights(head, sets, members)
@@ -71,13 +71,13 @@ def choose_weights(head: Head, sets: Sequence[Evidence]) -> np.ndarray:
 
 def _calibrated(
     head: Head, logits: Sequence[np.ndarray], targets: np.ndarray, most_weight: float, balanced: bool
-) -> tuple[Evidence, list[float]]:
+) -> tuple[HeldOutLogits, list[float]]:
     temperatures = [fit_temperature(head, values, targets, balanced)[0] for values in logits]
     scaled = np.stack([values / temperature for values, temperature in zip(logits, temperatures, strict=True)])
-    return Evidence(scaled, targets, min(most_weight, (targets >= 0).any(axis=1).sum()), balanced), temperatures
+    return HeldOutLogits(scaled, targets, min(most_weight, (targets >= 0).any(axis=1).sum()), balanced), temperatures
 
 
-def _fit_weights(head: Head, sets: Sequence[Evidence], members: np.ndarray) -> tuple[np.ndarray, float]:
+def _fit_weights(head: Head, sets: Sequence[HeldOutLogits], members: np.ndarray) -> tuple[np.ndarray, float]:
     equal = members / members.sum()
     images = sum(evidence.weight for evidence in sets)
     losses = [LogLoss(head, evidence.targets, evidence.balanced) for evidence in sets]

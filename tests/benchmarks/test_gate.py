@@ -9,7 +9,7 @@ import potstill
 from potstill.artifact import WEIGHTS_FILE, Artifact
 from potstill.benchmarks.gate.accuracy import Answers, accuracy_checks
 from potstill.benchmarks.gate.checks import verdict
-from potstill.benchmarks.gate.speed import Contender, speed_checks
+from potstill.benchmarks.gate.speed import TimedModel, speed_checks
 from potstill.config.policy import Policy, SpeedLimits
 from potstill.data.holdout import Holdout
 from potstill.errors import BadInput
@@ -163,7 +163,7 @@ def test_a_runtime_upgrade_that_changes_both_models_alike_is_caught_and_named(mo
     variant.machine["versions"][runtime] = "1.0.0"
     variant.images_per_second = {key: 100 * speed for key, speed in variant.images_per_second.items()}
     artifact.save()
-    monkeypatch.setattr("potstill.api.gating.speed_checks", lambda *_: [])
+    monkeypatch.setattr("potstill.benchmarks.gate.gating.speed_checks", lambda *_: [])
 
     def checks():
         result = potstill.gate(
@@ -198,7 +198,7 @@ def test_speed_is_measured_until_its_interval_decides(monkeypatch, slowdown, noi
         "potstill.benchmarks.gate.speed.time", type("Clock", (), {"monotonic": lambda: 0.1 * len(calls)})
     )
     sides = [
-        Contender(type("Runner", (), {"factor": factor, "batch_size": 4}), np.zeros(1)) for factor in (slowdown, 1)
+        TimedModel(type("Runner", (), {"factor": factor, "batch_size": 4}), np.zeros(1)) for factor in (slowdown, 1)
     ]
     assert verdict(speed_checks(SpeedLimits(), *sides)) == expected
     assert least_rounds <= len(calls) / 4 <= 103

@@ -8,10 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import potstill
 from potstill.artifact import Artifact
-from potstill.benchmarks.timing import quantile_interval
 from potstill.export.tracing import export_fp32
-from potstill.modeling.classifier import load_served
+from potstill.models.classifier import load_inference_model
 from potstill.runtime.runner import end_to_end
+from potstill.runtime.timing import quantile_interval
 
 
 @pytest.mark.parametrize(("count", "quantile"), [(12, 0.5), (100, 0.5), (400, 0.95)])
@@ -59,7 +59,7 @@ def test_a_plain_onnx_file_with_a_fixed_batch_is_timed_and_profiled(tmp_path, cl
 
 def test_profile_ranks_a_planted_slow_layer_first(trained, table, tmp_path, cli):
     artifact = Artifact.open(trained.model)
-    served = load_served(artifact)
+    served = load_inference_model(artifact)
     with FlopCounterMode(display=False) as counter:
         served(torch.zeros(1, 32, 32, 3, dtype=torch.uint8))
     net = served.classifier.backbone.net
@@ -85,7 +85,7 @@ def test_profile_ranks_a_planted_slow_layer_first(trained, table, tmp_path, cli)
 
 
 def test_tensorrt_layer_times_arrive_through_its_profiler_interface(trt):
-    from potstill.runtime.tensorrt_engine import LayerTimes
+    from potstill.runtime.backends.tensorrt_cuda import LayerTimes
 
     times = LayerTimes()
     for name in ("first", "second"):

@@ -11,9 +11,9 @@ from potstill.config import HeadSettings
 from potstill.evaluation.calibration import calibrate, with_rule
 from potstill.evaluation.metrics import Outcomes
 from potstill.evaluation.ranking import ranking_metrics
-from potstill.evaluation.tours import corrections
 from potstill.predictions import Predictions
 from potstill.spec import Head
+from potstill.tours.corrections import corrections
 from tests.support import answering, labelled, made_up_catalog
 
 SEEDS = strategies.integers(0, 2**32 - 1)

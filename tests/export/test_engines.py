@@ -14,9 +14,9 @@ from potstill.errors import CannotMeasure
 from potstill.export.fp16 import fp16_attempts
 from potstill.export.int8 import int8_attempts
 from potstill.export.tracing import export_fp32
-from potstill.modeling.backbones import build_backbone
-from potstill.modeling.classifier import Classifier, Heads, Served
-from potstill.modeling.textures import SameRoomHead, early_layers, with_textures
+from potstill.models.backbones import build_backbone
+from potstill.models.classifier import Classifier, Heads, InferenceModel
+from potstill.models.embedding import EmbeddingHead, early_layers, with_textures
 from potstill.runtime.signature import Signature, inspect_file
 from potstill.spec import Head, ModelSpec, SameRoom
 from potstill.store import Store
@@ -25,7 +25,7 @@ from tests.support import photo, pretrained
 
 @pytest.fixture
 def build_for_t4(trt):
-    from potstill.export.engines import build_engine
+    from potstill.runtime.backends.tensorrt_build import build_engine
 
     def target_t4(config):
         config.num_compute_capabilities = 1
@@ -46,7 +46,7 @@ def build_for_t4(trt):
 def test_pretrained_models_compile_in_fp16_and_int8_with_fused_attention(
     build_for_t4, tmp_path, name, size, blocks, attentions
 ):
-    from potstill.runtime.tensorrt_engine import LOG
+    from potstill.runtime.backends.tensorrt_cuda import LOG
 
     backbone, heads = (
         build_backbone(pretrained(name).folder, size, blocks),
@@ -57,7 +57,7 @@ def test_pretrained_models_compile_in_fp16_and_int8_with_fused_attention(
     same_room = SameRoom(layers=layers, width=32, slope=1, offset=0, learned_from="teachers")
     spec = ModelSpec(input=backbone.input, heads=heads, same_room=same_room)
     export_fp32(
-        Served(Classifier(backbone, Heads(heads, backbone.width), SameRoomHead(layers, inputs, 32)), heads),
+        InferenceModel(Classifier(backbone, Heads(heads, backbone.width), EmbeddingHead(layers, inputs, 32)), heads),
         spec,
         path := tmp_path / "model.onnx",
     )
@@ -74,7 +74,7 @@ def test_pretrained_models_compile_in_fp16_and_int8_with_fused_attention(
 
 
 def test_an_engine_is_rebuilt_when_model_gpu_or_tensorrt_change(trt, build_for_t4, trained, tmp_path, monkeypatch):
-    from potstill.export import engines
+    from potstill.runtime.backends import tensorrt_build as engines
 
     builds, model = [], shutil.copy(trained.model / "model.fp16.onnx", tmp_path / "model.onnx")
     monkeypatch.setattr(engines, "build_engine", lambda *arguments: builds.append(1) or build_for_t4(*arguments))

@@ -10,11 +10,11 @@ from potstill.artifact import Artifact, Manifest, onnx_file
 from potstill.config import ExportSettings
 from potstill.export.fp16 import rounded_like_a_gpu, to_fp16
 from potstill.export.int8 import int8_attempts
+from potstill.export.parity_images import HeldOut
 from potstill.export.tracing import export_fp32
-from potstill.pipeline.parity_images import HeldOut
-from potstill.pipeline.variants import add_variants
+from potstill.export.variants import add_variants
 from potstill.predictions import Predictions
-from potstill.runtime.onnx_cpu import OnnxCpuRunner
+from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 from potstill.spec import Head, InputSpec, ModelSpec
 
 HEAD = Head(name="room", kind="single", classes=tuple("abcd"))
@@ -111,7 +111,7 @@ def test_a_variant_that_cannot_meet_its_budget_is_rejected_with_the_reason(tmp_p
 
 @pytest.mark.parametrize(("after", "failed"), [([0.499, 0.501], False), ([np.nan, np.nan], True)])
 def test_a_near_tie_may_turn_but_nan_never_passes(after, failed):
-    from potstill.benchmarks.parity import compare
+    from potstill.evaluation.parity import compare
 
     head = Head(name="h", kind="single", classes=("a", "b"))
     reference, candidate = (Predictions([""], (head,), {"h": np.array([row])}) for row in ([0.501, 0.499], after))

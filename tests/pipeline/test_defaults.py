@@ -94,14 +94,14 @@ def test_the_resolved_recipe_holds_the_choices_and_trains_nothing(uneven, tmp_pa
     assert values["augment"]["flip"] is True
     for model in (*values["teachers"], values["student"]):
         assert (model["balance"], model["balance_heads"]) == ("loss", ["state"])
-    for step in ("student.training.fit", "modeling.regression.Regression.fit"):
+    for step in ("student.training.fit", "training.linear_probe.LinearProbe.fit"):
         monkeypatch.setattr(f"potstill.{step}", lambda *_: pytest.fail("trained again"))
     again = potstill.run(written, tmp_path, until="student")
     assert again["results"][-1]["heads"] == uneven[1]["results"][-2]["heads"]
 
 
 def test_even_classes_and_stated_settings_are_left_alone(plan, uneven, store):
-    assert (plan.recipe.student.balance, plan.recipe.augment.flip, plan.bench.uneven) == (None, True, ())
+    assert (plan.recipe.student.balance, plan.recipe.augment.flip, plan.context.uneven) == (None, True, ())
     stated = planned(uneven[0] / "recipe.yaml", store, "student.balance=null", "augment.flip=false").recipe
     assert (stated.student.balance, stated.teachers[0].balance, stated.augment.flip) == (None, "loss", False)
     with pytest.raises(BadInput, match=r"student\.balance_heads names 'stat'"):
@@ -141,7 +141,7 @@ def arrows(folder, labels, count=160):
 def test_views_are_mirrored_only_where_that_keeps_the_label(labels, flip, tmp_path, backbones, store):
     plan = planned(small_recipe(tmp_path, arrows(tmp_path, labels), backbones), store)
     assert plan.recipe.augment.flip is flip
-    assert plan.bench.augment.flip is flip
+    assert plan.context.augment.flip is flip
     assert any(f"augment.flip={str(flip).lower()}" in note for note in plan.data.catalog.notes)
 
 

@@ -42,9 +42,9 @@ def test_the_resolved_recipe_repeats_the_run_without_training(trained, tmp_path,
     forbid(
         monkeypatch,
         "teachers.tuning.fit",
-        "modeling.regression.Regression.fit",
+        "training.linear_probe.LinearProbe.fit",
         "student.training.fit",
-        "pipeline.assembly.export_fp32",
+        "export.student.export_fp32",
     )
     potstill.run(trained.out / "recipe.yaml", tmp_path)
     assert Artifact.open(tmp_path).manifest.files == Artifact.open(trained.model).manifest.files
@@ -75,7 +75,7 @@ def test_a_control_that_wins_on_validation_data_ships(trained, recipe, tmp_path,
         }
         settings = plan.settings.model_copy(update={"alpha": 1, "learning_rate": 0.01})
         with monkeypatch.context() as patch:
-            patch.setattr("potstill.modeling.training.calibrated_loss", lambda *_: -next(epochs))
+            patch.setattr("potstill.training.loop.calibrated_loss", lambda *_: -next(epochs))
             return train_student(replace(plan, settings=settings), ensemble, *rest)
 
     monkeypatch.setattr("potstill.pipeline.fitting.train_student", spoiled)
@@ -99,7 +99,7 @@ def test_an_fp16_file_with_finite_but_wrong_scores_fails_the_run_and_is_not_offe
         scramble_heads(model)
         yield next(fp16_attempts(model, pixels))
 
-    monkeypatch.setattr("potstill.pipeline.variants.fp16_attempts", faulty)
+    monkeypatch.setattr("potstill.export.variants.fp16_attempts", faulty)
     result = cli("run", recipe, "--out", tmp_path)
     assert result.code == 1
     assert re.search(r"ONNX fp16.*REJECTED.*decisions changed.*colour lost", result.out)
@@ -221,7 +221,7 @@ def test_a_dry_run_prints_the_plan_and_trains_nothing(recipe, tmp_path, cli, mon
 
 
 def test_the_student_is_chosen_among_those_within_the_speed_budget(recipe, backbones, tmp_path, cli, monkeypatch):
-    from potstill.pipeline import budget
+    from potstill.student import candidates as budget
 
     time, rates = budget._time, {32: 300, 48: 200, 64: 100}
 
@@ -250,7 +250,9 @@ def test_the_student_is_chosen_among_those_within_the_speed_budget(recipe, backb
 
 
 def test_untuned_teachers_on_one_backbone_count_once_in_the_time_for_views(recipe, backbones, plan, store, monkeypatch):
-    monkeypatch.setattr("potstill.pipeline.plan.forward_rate", lambda *_: len(plan.data.train) + len(plan.data.extra))
+    monkeypatch.setattr(
+        "potstill.pipeline.plan.forward_throughput", lambda *_: len(plan.data.train) + len(plan.data.extra)
+    )
     teachers = [{"name": m, "mode": m, "backbone": str(backbones / "whole-siglip")} for m in ("frozen", "zero_shot")]
     overrides = {"teachers": teachers, "student": {"view_minutes": 4.5 / 60, "epochs": 9}}
     resolved = resolve_recipe(recipe, None, "fast", {}, overrides)
@@ -268,7 +270,7 @@ def test_memory_running_out_gives_advice(command, where, recipe, table, backbone
         torch.empty(2**60, dtype=torch.uint8)
 
     monkeypatch.setenv("POTSTILL_STORE", str(tmp_path / "store"))
-    monkeypatch.setattr("potstill.modeling.features.Embedder.apply", allocate)
+    monkeypatch.setattr("potstill.training.features.Embedder.apply", allocate)
     arguments = {
         "sweep": [recipe, "--trials", 1, "--set", "sweep.search={seed: [1]}"],
         "label": [table.parent, "--classes", "red,blue", "--set", f"teachers=[{backbones / 'whole-siglip'}]"],

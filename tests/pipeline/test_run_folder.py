@@ -121,7 +121,7 @@ def test_a_kill_never_loses_a_model_or_leaves_it_beside_anothers_summary(recipe,
 def test_a_kill_during_a_second_export_leaves_one_export_or_the_other(model_copy, tmp_path, monkeypatch, capsys):
     speeds = {"fp32": 1, "fp16": 1, "int8": 2}
     monkeypatch.setattr(
-        "potstill.pipeline.variants.median_throughputs", lambda runners, _: {n: speeds[n] for n in runners}
+        "potstill.export.variants.median_throughputs", lambda runners, _: {n: speeds[n] for n in runners}
     )
     potstill.export_model(model_copy, "int8")
     assert "now serves its int8 file instead of fp32" in capsys.readouterr().err

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.bindings import runtime
 
-from potstill.runtime.cuda import CudaRunner
-from potstill.runtime.onnx_cpu import OnnxCpuRunner
+from potstill.runtime.backends.cuda import CudaRunner
+from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 
 OK = runtime.cudaError_t.cudaSuccess
 

@@ -7,13 +7,13 @@ import pytest
 
 import potstill
 from potstill.artifact import SELF_CHECK_FILE, Artifact, speed_key
-from potstill.benchmarks.timing import filled
 from potstill.errors import CannotMeasure, CheckFailed
 from potstill.machine import cpu_name, gpus
-from potstill.pipeline import backends
-from potstill.pipeline.backends import BACKENDS, Request, open_runner
-from potstill.runtime.runner import Setup
+from potstill.runtime import opening as backends
+from potstill.runtime.opening import BACKENDS, RuntimeOptions, open_runner
+from potstill.runtime.runner import RuntimeConfig
 from potstill.runtime.signature import Signature
+from potstill.runtime.timing import filled
 from tests.runtime.simulated_cuda import SimulatedRunner
 from tests.support import rewrite_onnx, scramble_heads
 
@@ -30,10 +30,10 @@ def runner(request, trained):
     if backend == "simulated":
         cuda, signature = request.getfixturevalue("simulated_cuda"), Signature.of(artifact.manifest.spec)
         return SimulatedRunner(
-            cuda, trained.model / "model.fp32.onnx", Setup(backend, precision, device, 2), signature, 64
+            cuda, trained.model / "model.fp32.onnx", RuntimeConfig(backend, precision, device, 2), signature, 64
         )
     try:
-        setup = Request(backend, precision, device).resolve(artifact)
+        setup = RuntimeOptions(backend, precision, device).resolve(artifact)
     except CannotMeasure as error:
         pytest.skip(str(error).partition(".")[0])
     return open_runner(artifact, setup)
@@ -64,7 +64,7 @@ def test_the_contract_of_every_runner(runner, trained):
 def test_gpu_buffers_are_freed_with_their_runner(trained, simulated_cuda):
     signature = Signature.of(Artifact.open(trained.model).manifest.spec)
     runner = SimulatedRunner(
-        simulated_cuda, trained.model / "model.fp32.onnx", Setup("s", "fp32", "cuda", 1), signature, 4
+        simulated_cuda, trained.model / "model.fp32.onnx", RuntimeConfig("s", "fp32", "cuda", 1), signature, 4
     )
     assert simulated_cuda.memory
     del runner

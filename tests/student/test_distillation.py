@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from potstill.modeling.classifier import Heads
-from potstill.modeling.ensemble import Ensemble, Teacher
-from potstill.modeling.features import Embedder
-from potstill.modeling.views import render
+from potstill.models.classifier import Heads
 from potstill.student.distillation import Distillation, OnlineDistillation
 from potstill.student.training import plan_student
+from potstill.teachers.ensemble import Ensemble, Teacher
+from potstill.training.augmentation import apply_augmentation
+from potstill.training.features import Embedder
 
 
 class Thumbnail(torch.nn.Module):
@@ -26,7 +26,7 @@ def objective(plan, kind=Distillation, **settings):
     train = plan.data.train
     teacher = Teacher("key", Embedder("eye", "eye", 64, 48, 0, Thumbnail), Heads(train.heads, 48), {}, tuned=False)
     ensemble = Ensemble([teacher], {head.name: {"eye": 1.0} for head in train.heads})
-    bench = replace(plan.bench, augment=plan.bench.augment.model_copy(update={"min_crop": 0.3}))
+    context = replace(plan.context, augment=plan.context.augment.model_copy(update={"min_crop": 0.3}))
     return kind(
         train,
         plan.data.test.photos,
@@ -34,14 +34,14 @@ def objective(plan, kind=Distillation, **settings):
         ensemble,
         plan.students[0].plan.settings.model_copy(update=settings),
         0,
-        bench,
+        context,
     )
 
 
 def gap_to_teacher(lessons, rows, epoch):
     batch = lessons.batch(rows, epoch)
     return (
-        (Thumbnail()(render(batch["inputs"], batch["views"], 32)) - lessons.teacher_features(batch)[0])
+        (Thumbnail()(apply_augmentation(batch["inputs"], batch["views"], 32)) - lessons.teacher_features(batch)[0])
         .abs()
         .mean(dim=1)
     )
@@ -77,9 +77,9 @@ def test_unlabelled_images_teach_through_the_ensemble_alone(plan, alpha):
 def test_stored_activations_are_of_the_view_that_the_teachers_saw(plan, backbones):
     settings = {"backbone": str(backbones / "vit"), "tuned_blocks": 1, "store_activations": True, "views": 1}
     student = plan_student(plan.recipe.student.model_copy(update=settings))
-    teacher = Teacher("key", replace(student.embedder, key="twin", below=None), Heads((), 64), {}, tuned=False)
+    teacher = Teacher("key", replace(student.embedder, key="twin", frozen_prefix=None), Heads((), 64), {}, tuned=False)
     lessons = Distillation(
-        plan.data.train, None, student.embedder, Ensemble([teacher], {}), student.settings, 0, plan.bench
+        plan.data.train, None, student.embedder, Ensemble([teacher], {}), student.settings, 0, plan.context
     )
     first, second = (lessons.batch(np.arange(20), epoch) for epoch in (0, 1))
     own = student.embedder.apply(student.backbone(), first["inputs"], first["views"])

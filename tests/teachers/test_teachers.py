@@ -7,15 +7,15 @@ from scipy.special import softmax
 
 from potstill.config import TeacherSettings
 from potstill.errors import BadInput
-from potstill.modeling.backbones import build_backbone
-from potstill.modeling.training import fit
-from potstill.modeling.views import render
+from potstill.models.backbones import build_backbone
 from potstill.spec import Head
 from potstill.store import Store
 from potstill.teachers.lora import add_adapters, merge_adapters
 from potstill.teachers.planning import plan_teacher
-from potstill.teachers.selection import Evidence, choose_weights
+from potstill.teachers.selection import HeldOutLogits, choose_weights
 from potstill.teachers.tuning import train_teacher
+from potstill.training.augmentation import apply_augmentation
+from potstill.training.loop import fit
 
 HEAD = Head(name="h", kind="single", classes=tuple("abcde"))
 
@@ -56,32 +56,34 @@ def test_adapters_that_get_no_gradient_are_refused(backbones):
 
 
 def test_a_reloaded_lora_teacher_scores_as_it_did_when_training_ended(plan, tmp_path, monkeypatch):
-    val, bench, at_the_end = plan.data.val, replace(plan.bench, store=Store(tmp_path)), {}
-    planned = plan_teacher(plan.teachers[1].settings.model_copy(update={"learning_rate": 0.01}), val.heads, bench.store)
+    val, context, at_the_end = plan.data.val, replace(plan.context, store=Store(tmp_path)), {}
+    planned = plan_teacher(
+        plan.teachers[1].settings.model_copy(update={"learning_rate": 0.01}), val.heads, context.store
+    )
     losses = iter([3.0, 2.0, 1.0])
 
     def fit_and_score(name, model, *rest):
         fit(name, model, *rest)
-        at_the_end.update(model(render(torch.from_numpy(val.photos.pixels(32, bench.store)[:]))))
+        at_the_end.update(model(apply_augmentation(torch.from_numpy(val.photos.pixels(32, context.store)[:]))))
 
-    monkeypatch.setattr("potstill.modeling.training.calibrated_loss", lambda *_: next(losses))
-    monkeypatch.setattr("potstill.modeling.features.fast_dtype", lambda *_: torch.float32)
+    monkeypatch.setattr("potstill.training.loop.calibrated_loss", lambda *_: next(losses))
+    monkeypatch.setattr("potstill.training.features.fast_dtype", lambda *_: torch.float32)
     monkeypatch.setattr("potstill.teachers.tuning.fit", fit_and_score)
-    train_teacher(planned, plan.data.train, val, bench)
-    reloaded = train_teacher(planned, plan.data.train, val, bench)
-    for head, logits in reloaded.logits(val.photos, bench).items():
+    train_teacher(planned, plan.data.train, val, context)
+    reloaded = train_teacher(planned, plan.data.train, val, context)
+    for head, logits in reloaded.logits(val.photos, context).items():
         assert logits == pytest.approx(at_the_end[head].detach().numpy(), abs=1e-3)
     assert not np.allclose(
-        reloaded.embedder.features(val.photos, bench)[:], planned.embedder.features(val.photos, bench)[:], atol=1e-2
+        reloaded.embedder.features(val.photos, context)[:], planned.embedder.features(val.photos, context)[:], atol=1e-2
     )
 
 
 def test_a_finished_classifier_teaches_with_classes_matched_by_name(plan, backbones):
     settings = TeacherSettings(backbone=str(backbones / "classifier"), mode="ready")
     teacher, photos = plan_teacher(settings, plan.data.val.heads, Store()).ready, plan.data.val.photos
-    logits = teacher.logits(photos, plan.bench)
+    logits = teacher.logits(photos, plan.context)
     assert list(logits) == ["colour"]
-    assert logits["colour"] == pytest.approx(teacher.embedder.features(photos, plan.bench)[:][:, [2, 3, 0]])
+    assert logits["colour"] == pytest.approx(teacher.embedder.features(photos, plan.context)[:][:, [2, 3, 0]])
     with pytest.raises(BadInput, match="knows all classes of no head"):
         plan_teacher(settings, (HEAD,), Store())
 
@@ -90,7 +92,7 @@ def evidence(seed, images, noises):
     random = np.random.default_rng(seed)
     truth = random.normal(0, 3, (images, 5))
     logits = np.stack([truth + random.normal(0, noise, truth.shape) for noise in noises])
-    return Evidence(logits, random.multinomial(1, softmax(truth, axis=1)).astype(np.int8), images)
+    return HeldOutLogits(logits, random.multinomial(1, softmax(truth, axis=1)).astype(np.int8), images)
 
 
 def test_a_teacher_that_would_spoil_the_average_is_dropped():

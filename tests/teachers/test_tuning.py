@@ -10,16 +10,16 @@ from PIL import Image
 from potstill.config import HeadSettings, TableSettings, TeacherSettings
 from potstill.data.joining import stage_catalog
 from potstill.errors import BadInput
-from potstill.modeling.classifier import Classifier, Heads
-from potstill.modeling.objective import Objective
-from potstill.modeling.text import class_vectors
-from potstill.modeling.training import fit
-from potstill.modeling.views import render
+from potstill.models.classifier import Classifier, Heads
+from potstill.models.text import class_vectors
 from potstill.store import Store
 from potstill.teachers.costs import prototype_costs, stated_costs
 from potstill.teachers.planning import plan_teacher
 from potstill.teachers.saving import save_teacher
 from potstill.teachers.tuning import train_teacher
+from potstill.training.augmentation import apply_augmentation
+from potstill.training.loop import fit
+from potstill.training.objective import Objective
 from tests.support import read_rows, write_photos, write_rows, write_table
 
 
@@ -27,18 +27,18 @@ from tests.support import read_rows, write_photos, write_rows, write_table
 def planned(plan, backbones):
     def make(name, stage_data=(), **settings):
         own = TeacherSettings(**{"backbone": str(backbones / name), "size": 32, "epochs": 1} | settings)
-        return plan_teacher(own, plan.data.train.heads, plan.bench.store, stages=stage_data)
+        return plan_teacher(own, plan.data.train.heads, plan.context.store, stages=stage_data)
 
     return make
 
 
 @pytest.fixture
 def exact(plan, tmp_path, monkeypatch):
-    """A bench that computes in FP32, and on which each epoch seems better than the last."""
+    """A context that computes in FP32, and on which each epoch seems better than the last."""
     losses = iter(range(0, -100, -1))
-    monkeypatch.setattr("potstill.modeling.features.fast_dtype", lambda *_: torch.float32)
-    monkeypatch.setattr("potstill.modeling.training.calibrated_loss", lambda *_: next(losses))
-    return replace(plan.bench, store=Store(tmp_path / "store"))
+    monkeypatch.setattr("potstill.training.features.fast_dtype", lambda *_: torch.float32)
+    monkeypatch.setattr("potstill.training.loop.calibrated_loss", lambda *_: next(losses))
+    return replace(plan.context, store=Store(tmp_path / "store"))
 
 
 @pytest.mark.parametrize("name", ["vit", "siglip", "dinov2", "ijepa", "radio"])
@@ -50,7 +50,7 @@ def test_lora_from_stored_activations_matches_the_uncached_loss_and_gradient(pla
         torch.nn.init.normal_(weight, std=0.2)
     objective = Objective(train, None, own.training_embedder, own.settings, 0, exact)
     batch, pixels = objective.batch(np.arange(16), 0), torch.from_numpy(train.photos.first_pixels(16, 32, exact.store))
-    plain = model.backbone(render(pixels))
+    plain = model.backbone(apply_augmentation(pixels))
     model.backbone.save_memory()
     model.train()
     stored = objective.embedder.apply(model.backbone, batch["inputs"], None)
@@ -73,7 +73,7 @@ def test_full_tuning_of_the_last_block_leaves_the_others_alone(planned, plan, ex
     }
     pixels = torch.from_numpy(plan.data.val.photos.pixels(32, exact.store)[:])
     stored = teacher.embedder.features(plan.data.val.photos, exact)[:]
-    assert stored == pytest.approx(teacher.embedder.load()(render(pixels)).detach().numpy(), abs=0.01)
+    assert stored == pytest.approx(teacher.embedder.load()(apply_augmentation(pixels)).detach().numpy(), abs=0.01)
 
 
 def test_a_stage_covers_some_classes_skips_held_out_photos_and_hands_on_its_weights(
@@ -113,13 +113,13 @@ def test_a_classifiers_answers_steer_the_tuning_and_leave_no_head_behind(planned
 def test_zero_shot_scores_are_the_whole_models_own(planned, plan, exact, backbones, monkeypatch):
     import transformers
 
-    monkeypatch.setattr("potstill.modeling.text._TEMPLATES", ["{}"])
+    monkeypatch.setattr("potstill.models.text._TEMPLATES", ["{}"])
     own, photos = planned("whole-siglip", mode="zero_shot"), plan.data.val.photos
     logits = train_teacher(own, plan.data.train, plan.data.val, exact).logits(photos, exact)["colour"]
     ids = transformers.AutoTokenizer.from_pretrained(own.source.folder)(
         ["blue", "green", "red"], padding="max_length", max_length=8
     )
-    pixels = render(torch.from_numpy(photos.pixels(32, exact.store)[:])) / 127.5 - 1
+    pixels = apply_augmentation(torch.from_numpy(photos.pixels(32, exact.store)[:])) / 127.5 - 1
     whole = transformers.AutoModel.from_pretrained(own.source.folder)(torch.tensor(ids.input_ids), pixels)
     assert logits == pytest.approx(whole.logits_per_image.detach().numpy(), abs=1e-4)
     assert [planned(name).settings.text_start for name in ("whole-siglip", "siglip")] == [True, False]
@@ -129,19 +129,19 @@ def test_zero_shot_scores_are_the_whole_models_own(planned, plan, exact, backbon
 
 def test_costs_are_one_minus_the_mean_cosine_similarity(planned, plan, tmp_path):
     own, train, head = planned("whole-siglip"), plan.data.train, plan.data.train.heads[0]
-    features = torch.nn.functional.normalize(torch.from_numpy(own.embedder.features(train.photos, plan.bench)[:]))
+    features = torch.nn.functional.normalize(torch.from_numpy(own.embedder.features(train.photos, plan.context)[:]))
     blue, _, red = (features[train.targets["colour"][:, at] == 1][:8] for at in range(3))
-    costs = prototype_costs(head, own, train, plan.bench)
+    costs = prototype_costs(head, own, train, plan.context)
     assert (costs[0, 2], *costs.diagonal()) == pytest.approx((1 - (blue @ red.T).mean().item(), 0, 0, 0), abs=1e-5)
-    by_word = [class_vectors(own.source, head, {"green": [word]}, plan.bench.store) for word in ("green", "grass")]
-    costs = stated_costs(head, HeadSettings(costs="text", words={"Green": ["green", "grass"]}), [own], plan.bench)
+    by_word = [class_vectors(own.source, head, {"green": [word]}, plan.context.store) for word in ("green", "grass")]
+    costs = stated_costs(head, HeadSettings(costs="text", words={"Green": ["green", "grass"]}), [own], plan.context)
     assert costs[0, 1] == pytest.approx(1 - np.mean([vectors[0] @ vectors[1] for vectors in by_word]), abs=1e-5)
     rows = [["", "Red", "blue", "green"], ["green", 0.3, "0,4", 0], ["red", 0, 0.1, 0.2], ["blue", 0.5, 0, 0.6]]
-    costs = stated_costs(head, HeadSettings(cost_file=write_table(tmp_path / "costs.csv", rows)), [], plan.bench)
+    costs = stated_costs(head, HeadSettings(cost_file=write_table(tmp_path / "costs.csv", rows)), [], plan.context)
     assert costs == pytest.approx(np.array([[0, 0.6, 0.5], [0.4, 0, 0.3], [0.1, 0.2, 0]]))
     with pytest.raises(BadInput, match=r"line 4: the cost under 'green' is 'high'"):
         rows[3][3] = "high"
-        stated_costs(head, HeadSettings(cost_file=write_table(tmp_path / "costs.csv", rows)), [], plan.bench)
+        stated_costs(head, HeadSettings(cost_file=write_table(tmp_path / "costs.csv", rows)), [], plan.context)
 
 
 PLAIN_LOADING = """
@@ -177,7 +177,7 @@ def test_saved_teachers_load_in_plain_timm_and_transformers(planned, plan, exact
         pixels = np.array(
             Image.open(tmp_path / "photo.png").resize((own.embedder.size,) * 2, Image.Resampling.BILINEAR)
         )
-        features = teacher.embedder.load()(render(torch.from_numpy(pixels[None])))
+        features = teacher.embedder.load()(apply_augmentation(torch.from_numpy(pixels[None])))
         expected[tmp_path / name / "colour"] = teacher.heads(features)["colour"].detach().numpy()
     subprocess.run([sys.executable, "-c", PLAIN_LOADING, tmp_path / "photo.png", *expected], check=True)
     for folder, logits in expected.items():

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from potstill.benchmarks.gate.checks import Check, pass_if
-from potstill.benchmarks.parity import changed_decisions, images_to_rule_out
 from potstill.data.catalog import Catalog
+from potstill.evaluation.parity import changed_decisions, images_to_rule_out
 from potstill.predictions import Predictions
 
 _NAME = "changed decisions"

@@ -7,10 +7,11 @@ import numpy as np
 from potstill import machine
 from potstill.artifact import Artifact, Parity, record_file, speed_key
 from potstill.benchmarks.gate.checks import Check, pass_if
-from potstill.benchmarks.gate.speed import Contender, recorded_speed_check
-from potstill.benchmarks.parity import compare, self_check
+from potstill.benchmarks.gate.speed import TimedModel, recorded_speed_check
 from potstill.config import ParityLimits
+from potstill.evaluation.parity import compare
 from potstill.predictions import Predictions
+from potstill.runtime.self_check import self_check
 
 # What can change a model's speed. A new Pillow, say, cannot: the model is timed without decoding.
 _RUNTIMES = ("onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt", "nvidia-driver")
@@ -20,7 +21,7 @@ def drift_checks(
     role: str,
     artifact: Artifact,
     fresh: Predictions,
-    contender: Contender,
+    contender: TimedModel,
     processor: str,
     limits: ParityLimits,
     max_slowdown: float | None,

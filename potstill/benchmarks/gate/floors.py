@@ -7,9 +7,9 @@ import numpy as np
 
 from potstill.benchmarks.gate.checks import Check, no_images, pass_if
 from potstill.benchmarks.gate.limits import class_limits
-from potstill.benchmarks.parity import images_to_rule_out
 from potstill.config.policy import HeadLimits
 from potstill.evaluation.metrics import PER_CLASS, Estimate, Outcomes, share_estimate
+from potstill.evaluation.parity import images_to_rule_out
 from potstill.spec import Head
 
 # A pass must at least rule out that the true value is this far below the floor.

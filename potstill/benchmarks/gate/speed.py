@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 from potstill.benchmarks.gate.checks import Check, Status
-from potstill.benchmarks.timing import Trial, filled, latency_trial, quantile_interval, take_turns, throughput_trial
 from potstill.config.policy import SpeedLimits
 from potstill.progress import say
 from potstill.runtime.runner import Runner
+from potstill.runtime.timing import Trial, filled, latency_trial, quantile_interval, take_turns, throughput_trial
 
 # Each look at the data is another chance of a false alarm, so looks are few and each is strict.
 _FIRST_LOOK_ROUNDS = 12
@@ -19,12 +19,12 @@ _CONFIDENCE_PER_LOOK = 0.995
 
 
 @dataclass(frozen=True)
-class Contender:
+class TimedModel:
     runner: Runner
     pixels: np.ndarray
 
 
-def speed_checks(limits: SpeedLimits, candidate: Contender, baseline: Contender | None) -> list[Check]:
+def speed_checks(limits: SpeedLimits, candidate: TimedModel, baseline: TimedModel | None) -> list[Check]:
     compared = baseline is not None and limits.max_slowdown is not None
     sides = {"candidate": candidate} | ({"baseline": baseline} if baseline and compared else {})
     trials: dict[str, Trial] = {}
@@ -54,7 +54,7 @@ def speed_checks(limits: SpeedLimits, candidate: Contender, baseline: Contender 
         look *= 2
 
 
-def recorded_speed_check(name: str, contender: Contender, recorded: float, max_slowdown: float, changes: str) -> Check:
+def recorded_speed_check(name: str, contender: TimedModel, recorded: float, max_slowdown: float, changes: str) -> Check:
     """Turn-taking cannot see a runtime that slows both models. The recording can, but only on a quiet machine."""
     runner = contender.runner
     turns = take_turns({name: partial(throughput_trial, runner, filled(contender.pixels, runner.batch_size))})

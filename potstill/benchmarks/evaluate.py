@@ -1,0 +1,118 @@
+"""`potstill.evaluate`."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from potstill.artifact import Artifact
+from potstill.data.catalog import Catalog
+from potstill.data.holdout import Holdout, read_holdout
+from potstill.data.model_data import data_settings
+from potstill.data.rooms import NO_ROOM
+from potstill.errors import BadInput
+from potstill.evaluation.metrics import Outcomes
+from potstill.outputs import Output, PathLike
+from potstill.progress import say
+from potstill.runtime.opening import RuntimeOptions, open_runner
+from potstill.runtime.predictor import Predictor
+from potstill.spec import Head, name_key, spelled_like
+from potstill.store import Store
+from potstill.tours.scoring import tour_error
+
+
+def evaluate(
+    model: PathLike,
+    data: PathLike,
+    *,
+    report: PathLike | None = None,
+    backend: str | None = None,
+    precision: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score a model on labelled images that it has not seen. `options` are the data keys that `run` takes.
+
+    `report` is an HTML file to write. With `rooms` or `pairs`, the result also has the tour error.
+    """
+    if report and Path(report).suffix.lower() not in (".html", ".htm"):
+        raise BadInput(f"--report {report} is not an HTML file. End it with .html.")
+    page = Output(Path(report), "evaluate", "--report") if report else None
+    if page:
+        page.check()
+    artifact = Artifact.open(Path(model))
+    runner = open_runner(artifact, RuntimeOptions(backend, precision, device, threads).resolve(artifact))
+    holdout = holdout_for(artifact, None, data, options)
+    catalog = holdout.judged
+    started = time.perf_counter()
+    predictions = Predictor(artifact.manifest.spec, runner).score(catalog.photos)
+    serving = {"setup": str(runner.setup), "files_per_second": len(catalog) / (time.perf_counter() - started)}
+    outcomes = Outcomes.by_head(predictions, catalog)
+    notes = [
+        f"The data has no labels for the head {h.name!r}."
+        for h in artifact.manifest.spec.heads
+        if h.name not in outcomes
+    ]
+    if artifact.manifest.spec.same_room is None and (catalog.rooms != NO_ROOM).any():
+        notes.append("The model has no same-room embedding, so it makes no tours and has no tour error.")
+    for note in notes:
+        say(note)
+    result = {
+        "model": str(artifact.folder),
+        "model_id": artifact.id,
+        "setup": vars(runner.setup),
+        **holdout.counts(),
+        "notes": catalog.notes + notes,
+        "heads": {name: head.details() for name, head in outcomes.items()},
+        "tour": tour_error(artifact.manifest.spec, predictions, catalog),
+    }
+    if page:
+        from potstill.report.findings import write_evaluation
+
+        with page.replacing() as partial:
+            write_evaluation(partial, artifact.manifest, result | {"serving": serving}, catalog, predictions)
+    return result
+
+
+def holdout_for(
+    model: Artifact,
+    baseline: Artifact | None,
+    data: PathLike,
+    options: Mapping[str, Any],
+    doubted_rules: Collection[str] = (),
+) -> Holdout:
+    """The images that neither model has seen, labelled for the heads of `model`."""
+    artifacts, heads = [model], model.manifest.spec.heads
+    if baseline:
+        artifacts.append(baseline)
+        heads = _with_baseline(heads, spelled_like(baseline.manifest.spec.heads, heads))
+    settings = [data_settings(artifact, data, options) for artifact in artifacts]
+    # A model that was trained without groups must not get the other's listings counted as independent or unseen.
+    more_groups = [other.group for other in settings if other.group and other.group != settings[0].group]
+    holdout = read_holdout(settings[0], Store.shared_or_temporary(), heads, artifacts, more_groups, doubted_rules)
+    for head in heads:
+        _note_unknown_classes(head, holdout.judged)
+    say(f"{holdout}.")
+    for note in holdout.judged.notes:
+        say(f"  {note}")
+    return holdout
+
+
+def _with_baseline(heads: Sequence[Head], baseline_heads: Sequence[Head]) -> tuple[Head, ...]:
+    """The heads with both models' classes. The baseline's rules pick the rows, so that a lost answer is a loss."""
+    before, merged = {head.name: head for head in baseline_heads}, []
+    for head in heads:
+        if earlier := before.get(head.name):
+            known = head.positions()
+            classes = (*head.classes, *(name for name in earlier.classes if name_key(name) not in known))
+            head = head.model_copy(update={"classes": classes, "parent": earlier.parent, "when": earlier.when})
+        merged.append(head)
+    return tuple(merged)
+
+
+def _note_unknown_classes(head: Head, catalog: Catalog) -> None:
+    for as_read in catalog.with_heads([head.name]).heads:
+        if images := (catalog.targets[head.name][:, len(head.classes) :] == 1).any(axis=1).sum():
+            names = ", ".join(as_read.classes[len(head.classes) :][:10])
+            catalog.notes.append(f"{images} images have a class that {head.name!r} lacks, and count as errors: {names}")

@@ -1,0 +1,22 @@
+"""Reading new data as a finished model's own was read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from potstill.artifact import Artifact
+from potstill.config import DataSettings
+from potstill.config.files import validate
+from potstill.config.resolve import given
+from potstill.data.tables import read_table
+from potstill.outputs import PathLike
+
+
+def data_settings(artifact: Artifact, data: PathLike, options: Mapping[str, Any]) -> DataSettings:
+    """The run's group and room columns apply again if the table has them."""
+    own = {"source": data, "pad": artifact.manifest.spec.input.pad, "white": artifact.manifest.spec.input.white}
+    settings, run = validate(DataSettings, given(options) | own, "data"), artifact.manifest.recipe["data"]
+    inherited = {key: run[key] for key in ("group", "rooms") if run.get(key) and not getattr(settings, key)}
+    if inherited and settings.source.is_file():
+        table = read_table(settings.source)
+        return settings.model_copy(update={key: column for key, column in inherited.items() if table.find(column)})
+    return settings

@@ -1,0 +1,219 @@
+"""`potstill.export_model`: more precisions for a finished model, and TensorRT engines for this machine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from potstill.artifact import (
+    SAMPLE_FILE,
+    SEEN_FILE,
+    SELF_CHECK_FILE,
+    TENSORRT_INT8,
+    Artifact,
+    EngineVerdict,
+    Variant,
+    onnx_file,
+    speed_key,
+)
+from potstill.config import ExportSettings
+from potstill.config.files import validate
+from potstill.data.catalog import Catalog, split_catalog, unlabelled_photos
+from potstill.data.joining import joined_catalog
+from potstill.data.model_data import data_settings
+from potstill.data.photos import Photos
+from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra
+from potstill.export import privacy
+from potstill.export.data_sources import run_data
+from potstill.export.parity_images import HeldOut, MorePhotos
+from potstill.export.self_check import add_self_check
+from potstill.export.variants import add_variants, calibration_pixels, time_on_cpu
+from potstill.machine import cpu_name, describe, library_versions
+from potstill.outputs import PathLike
+from potstill.progress import say
+from potstill.report.card import write_card
+from potstill.runtime.opening import RuntimeOptions, open_unchecked, processor
+from potstill.runtime.self_check import carried_images, self_check
+from potstill.runtime.timing import median_throughputs
+from potstill.spec import Precision
+from potstill.store import Store, locked, make_key
+
+# Data that is new to the model is needed for checking more than for calibrating.
+_VAL_SHARE_OF_NEW_DATA = 0.45
+
+
+@dataclass(frozen=True)
+class _Images:
+    """What new files are calibrated and checked with."""
+
+    calibration: np.ndarray
+    splits: dict[str, HeldOut]
+    more: MorePhotos | None = None
+
+
+def export_model(
+    model: PathLike,
+    precisions: str | Sequence[str] = (),
+    *,
+    tensorrt: bool = False,
+    strip: bool = False,
+    data: PathLike | None = None,
+    device: str | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Add files to the model's folder, all at once. With `strip`, remove the photos and paths that it holds.
+
+    Without `data`, the run's own data serves if this machine still has it. Raises `CheckFailed` if a file is rejected,
+    and `CannotMeasure` if the photos are too few to check one. Both carry the result.
+    """
+    require_extra("cpu", "onnxruntime")
+    usual = [] if strip and not tensorrt else ["fp16"]
+    wanted = validate(ExportSettings, {"precisions": precisions or usual}, "--precision").precisions
+    folder, store = Artifact.open(Path(model)).folder, Store()
+    with locked(store.root / "exports" / make_key(folder.resolve())):
+        artifact = Artifact.open(folder)
+        if tensorrt:
+            RuntimeOptions("tensorrt", "fp16", device).resolve(artifact)
+        artifact.settle()
+        variants, served_before = artifact.manifest.variants, _served_on_cpu(artifact)
+        # FP32 is the source of all others, and a finished FP16 file would only come out the same again.
+        missing = [p for p in wanted if p == "int8" or not (p in variants and variants[p].passed)]
+        for precision in set(wanted) - set(missing):
+            artifact.file(onnx_file(precision))
+        attempted: dict[str, Variant] = {}
+        engines = {}
+        if missing or tensorrt:
+            images = _images(artifact, data, options, store, missing)
+            attempted = _add_precisions(artifact, missing, images)
+            if tensorrt:
+                engines = _build_engines(artifact, wanted, device, images.splits["val"], images.calibration)
+        if missing or tensorrt or strip or not (artifact.has(SAMPLE_FILE) or artifact.has(SELF_CHECK_FILE)):
+            _finish(artifact, strip)
+    if (served := _served_on_cpu(artifact)) != served_before:
+        say(f"On this kind of CPU, the model now serves its {served} file instead of {served_before}. Gate it again.")
+    result = {
+        "model": str(folder),
+        "model_id": artifact.id,
+        "serves_on_cpu": served,
+        "variants": {name: variant.model_dump() for name, variant in (variants | attempted).items()},
+        "engines": engines,
+    }
+    needed = [TENSORRT_INT8 if tensorrt and precision == "int8" else precision for precision in wanted]
+    _raise_unless_passed({name: (variants | attempted)[name] for name in needed}, result)
+    return result
+
+
+def _served_on_cpu(artifact: Artifact) -> Precision:
+    return artifact.fastest("onnxruntime", cpu_name(), "fp32")
+
+
+def _add_precisions(artifact: Artifact, precisions: Sequence[Precision], images: _Images) -> dict[str, Variant]:
+    """Returns what came of each attempt, which for a rejected one may not be what the model keeps."""
+    attempted = {}
+    for precision in precisions:
+        say(f"Exporting in {precision}, and checking parity")
+        limits = artifact.parity_limits(precision)
+        for name, variant, _ in add_variants(
+            artifact, precision, images.calibration, images.splits, limits, images.more
+        ):
+            attempted[name] = variant
+            if artifact.manifest.variants[name] is not variant:
+                say(f"  The new {name} file did not pass, so the model keeps its earlier one.")
+    if precisions:
+        time_on_cpu(artifact, images.calibration)
+    return attempted
+
+
+def _finish(artifact: Artifact, strip: bool) -> None:
+    add_self_check(artifact)
+    if strip:
+        privacy.strip(artifact)
+        say("The model now holds no photo and no path.")
+    write_card(artifact)
+    artifact.save()
+
+
+def _raise_unless_passed(variants: Mapping[str, Variant], result: dict[str, Any]) -> None:
+    rejected = [name for name, variant in variants.items() if not (variant.passed or variant.undecided)]
+    rejected += [f"the {name} engine" for name, engine in result["engines"].items() if engine["parity"]["failures"]]
+    if rejected:
+        raise CheckFailed(f"Rejected by the parity check: {', '.join(rejected)}. The other files are usable.", result)
+    for name, variant in variants.items():
+        if variant.undecided:
+            cause = variant.parity["val"].failures[0]
+            raise CannotMeasure(f"No {name} file was made: {cause}. Give more with --data.", result)
+
+
+def _images(
+    artifact: Artifact, data: PathLike | None, options: Mapping[str, Any], store: Store, precisions: Sequence[str]
+) -> _Images:
+    unlabelled: Photos | None = None
+    if data is not None:
+        catalog, source = _given_catalog(artifact, data, options, store), Path(data)
+    elif found := run_data(artifact, store):
+        catalog, source = joined_catalog(*found, store), found[0].source
+        if "int8" in precisions and (folders := [folder for folder in found[0].unlabelled if folder.is_dir()]):
+            unlabelled = unlabelled_photos(folders, catalog, store)
+    else:
+        return _carried(artifact, precisions)
+    for note in catalog.notes:
+        say(f"  {note}")
+    train, val, test = (catalog.split(name) for name in ("train", "val", "test"))
+    if not (len(train) and len(val)):
+        raise BadInput(f"{source} needs training images to calibrate with and validation images to check with.")
+    parts = {"val": val, "test": test} if len(test) else {"val": val}
+    return _Images(
+        calibration_pixels(train.photos, artifact.manifest.spec.input.size, store),
+        {name: HeldOut.by_fp32_file(artifact, part.photos, part, store) for name, part in parts.items()},
+        MorePhotos(train, unlabelled, artifact, store),
+    )
+
+
+def _given_catalog(artifact: Artifact, data: PathLike, options: Mapping[str, Any], store: Store) -> Catalog:
+    shares = {key: artifact.manifest.recipe["data"][key] for key in ("val_share", "test_share")}
+    settings, heads = data_settings(artifact, data, shares | dict(options)), artifact.manifest.spec.heads
+    catalog = split_catalog(settings, store, heads)
+    if np.isin(catalog.photos.fingerprints["id"], np.load(artifact.file(SEEN_FILE))["id"]).any():
+        return catalog
+    return split_catalog(settings.model_copy(update={"val_share": _VAL_SHARE_OF_NEW_DATA}), store, heads)
+
+
+def _carried(artifact: Artifact, precisions: Sequence[str]) -> _Images:
+    """Drawn images can check an engine against its file, but a new file is made and checked with photos."""
+    carried = carried_images(artifact)
+    if carried is None or "int8" in precisions or (precisions and not artifact.has(SAMPLE_FILE)):
+        source = artifact.manifest.recipe["data"]["source"]
+        raise BadInput(f"This needs labelled photos, and the run's data, {source}, is not here. Add --data DATA.")
+    pixels, expected = carried
+    return _Images(pixels, {"val": HeldOut(pixels, expected, None)})
+
+
+def _build_engines(
+    artifact: Artifact, precisions: Sequence[str], device: str | None, val: HeldOut, pixels: np.ndarray
+) -> dict[str, Any]:
+    """FP16 is always among them, since INT8 becomes the default only by beating it."""
+    engines: dict[str, dict[str, Any]] = {}
+    passed, variants = {}, artifact.manifest.variants
+    for precision in dict.fromkeys(["fp16", *precisions]):
+        name = TENSORRT_INT8 if precision == "int8" else precision
+        if name in variants and variants[name].passed:
+            runner = open_unchecked(artifact, RuntimeOptions("tensorrt", precision, device).resolve(artifact))
+            limits = artifact.parity_limits(precision)
+            parity = val.check(runner, limits)[0] if val.catalog else self_check(artifact, runner, limits)
+            assert parity is not None
+            earlier = variants[name].engines.get(processor(runner.setup))
+            if earlier and earlier.failures and not val.catalog:
+                parity.failures += earlier.failures  # Only photos can clear what photos have found.
+            engines[name] = {"gpu": processor(runner.setup), "parity": parity.model_dump(), "images_per_second": None}
+            variants[name].images_per_second.pop(speed_key("tensorrt", engines[name]["gpu"]), None)
+            verdict = EngineVerdict(tensorrt_version=library_versions().get("tensorrt"), failures=parity.failures)
+            variants[name].engines[engines[name]["gpu"]] = verdict
+            if not parity.failures:
+                passed[name] = runner
+    for name, speed in median_throughputs(passed, pixels).items():
+        engines[name]["images_per_second"] = speed
+        variants[name].images_per_second[speed_key("tensorrt", engines[name]["gpu"])] = speed
+        variants[name].machine = describe()
+    return engines

@@ -1,0 +1,127 @@
+"""Adding an exported file to a model: convert, check parity, and keep more in float until it holds."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from potstill.artifact import (
+    TENSORRT_INT8,
+    Artifact,
+    Parity,
+    Variant,
+    onnx_file,
+    record_file,
+    self_check_file,
+    speed_key,
+)
+from potstill.config import ParityLimits
+from potstill.data.photos import Photos
+from potstill.export.fp16 import fp16_attempts, rounded_like_a_gpu
+from potstill.export.int8 import int8_attempts
+from potstill.export.parity_images import HeldOut, MorePhotos, int8_parity, too_few_for_int8
+from potstill.machine import cpu_name, describe
+from potstill.predictions import Predictions
+from potstill.progress import say
+from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
+from potstill.runtime.timing import median_throughputs
+from potstill.spec import Precision, layer_of
+from potstill.store import Store
+
+_CALIBRATION_IMAGES = 256
+
+Attempts = Iterator[tuple[onnx.ModelProto, set[str]]]
+
+
+def calibration_pixels(photos: Photos, size: int, store: Store) -> np.ndarray:
+    """A catalog is in the order of its images' hashes, so its first ones are a fair draw."""
+    return photos.first_pixels(_CALIBRATION_IMAGES, size, store)
+
+
+def add_variants(
+    artifact: Artifact,
+    precision: Precision,
+    calibration: np.ndarray,
+    splits: dict[str, HeldOut],
+    limits: ParityLimits,
+    more: MorePhotos | None = None,
+) -> Iterator[tuple[str, Variant, dict[str, Predictions]]]:
+    """Make each file of this precision, and add it to the artifact if it passes. Yields its predictions by split too.
+
+    A file that does not pass is recorded with the reason, unless the model already has a passing one of that name.
+    """
+    model = onnx.load(artifact.file(onnx_file("fp32")))
+    undecided = too_few_for_int8(splits["val"], more, limits) if precision == "int8" else None
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, attempts in _attempts(model, precision, calibration, Path(scratch)).items():
+            if undecided:
+                variant = Variant(precision=precision, bytes=0, parity={"val": undecided}, machine=describe())
+                content, predictions = b"", dict[str, Predictions]()
+            else:
+                say(f"  Writing {onnx_file(name)}")
+                variant, content, predictions = _first_to_pass(name, precision, attempts, splits, limits, more)
+            earlier = artifact.manifest.variants.get(name)
+            if variant.passed:
+                _add_files(artifact, name, content, predictions.get("test", predictions["val"]))
+            if variant.passed or not (earlier and earlier.passed):
+                artifact.manifest.variants[name] = variant
+            yield name, variant, predictions
+
+
+def _first_to_pass(
+    name: str,
+    precision: Precision,
+    attempts: Attempts,
+    splits: dict[str, HeldOut],
+    limits: ParityLimits,
+    more: MorePhotos | None,
+) -> tuple[Variant, bytes, dict[str, Predictions]]:
+    """The first attempt that passes, or else the last."""
+    for model, kept in attempts:
+        onnx.checker.check_model(model)
+        content = model.SerializeToString()
+        forms = [] if name == TENSORRT_INT8 else [content]
+        forms += [rounded_like_a_gpu(model).SerializeToString()] if name in ("fp16", TENSORRT_INT8) else []
+        runners = [OnnxCpuRunner(form, precision) for form in forms]
+        if precision == "int8":
+            checks = {"val": int8_parity(splits["val"], more, runners[0], limits)}
+        else:
+            checks = {"val": _worst(splits["val"], runners, limits)}
+        layers = sorted({layer_of(node) for node in kept})
+        if not checks["val"][0].failures:
+            break
+        say(f"  {name} with {len(layers)} layers kept in float: {'; '.join(checks['val'][0].failures)}")
+    checks |= {split: _worst(held_out, runners, limits) for split, held_out in splits.items() if split != "val"}
+    parity = {split: check[0] for split, check in checks.items()}
+    variant = Variant(precision=precision, bytes=len(content), kept_in_float=layers, parity=parity, machine=describe())
+    return variant, content, {split: check[1] for split, check in checks.items()}
+
+
+def _add_files(artifact: Artifact, name: str, content: bytes, recorded: Predictions) -> None:
+    if name != "fp32":
+        artifact.write(onnx_file(name), content)
+        artifact.remove(self_check_file(name))  # Its scores were those of the earlier file.
+    scores = {head.name: recorded.scores[head.name] for head in recorded.heads}
+    artifact.write_arrays(record_file(name), scores, ids=np.array(recorded.ids))
+
+
+def time_on_cpu(artifact: Artifact, pixels: np.ndarray) -> None:
+    """All files side by side, since their ratio decides which is the default."""
+    variants = {name: v for name, v in artifact.manifest.variants.items() if v.passed and name != TENSORRT_INT8}
+    runners = {name: OnnxCpuRunner(artifact.file(onnx_file(name)), v.precision) for name, v in variants.items()}
+    for name, speed in median_throughputs(runners, pixels).items():
+        variants[name].images_per_second[speed_key("onnxruntime", cpu_name())] = speed
+        variants[name].machine = describe()
+
+
+def _attempts(model: onnx.ModelProto, precision: Precision, pixels: np.ndarray, scratch: Path) -> dict[str, Attempts]:
+    if precision == "int8":
+        return {name: int8_attempts(model, pixels, name == TENSORRT_INT8, scratch) for name in ("int8", TENSORRT_INT8)}
+    return {precision: fp16_attempts(model, pixels) if precision == "fp16" else iter([(model, set())])}
+
+
+def _worst(held_out: HeldOut, runners: list[OnnxCpuRunner], limits: ParityLimits) -> tuple[Parity, Predictions]:
+    checks = [held_out.check(runner, limits) for runner in runners]
+    return max(checks, key=lambda check: (len(check[0].failures), check[0].changed, check[0].max_score_difference))

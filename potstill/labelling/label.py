@@ -1,0 +1,132 @@
+"""`potstill.label`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from potstill.config import HeadSettings
+from potstill.config.resolve import Overrides
+from potstill.data.catalog import folder_photos
+from potstill.data.fingerprints import copy_sets
+from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, NOT_LABELLED
+from potstill.data.photos import Photos
+from potstill.errors import BadInput, suggest
+from potstill.outputs import Output, PathLike
+from potstill.progress import say
+from potstill.runtime.writing import write_csv
+from potstill.spec import Head, name_key
+from potstill.store import Store
+from potstill.training.recipes import likely_recipe, training_recipe
+
+_REVIEW_SHARE, _LEAST_TO_REVIEW = 0.05, 10
+
+
+def label(
+    images: PathLike,
+    classes: str | Sequence[str],
+    out: PathLike | None = None,
+    *,
+    descriptions: Mapping[str, str | Sequence[str]] | None = None,
+    column: str = "label",
+    refine: bool = True,
+    url: str | None = None,
+    model: str | None = None,
+    preset: str | None = None,
+    overrides: Overrides = (),
+    device: str | None = None,
+) -> dict[str, Any]:
+    """Write a table of model-made labels for a folder of photos, which `run` and `audit` take.
+
+    The teachers' text tower reads the classes, unless `url` and `model` name a vision-language model to ask.
+    """
+    folder, store = Path(images), Store()
+    table = Path(out) if out else Path(f"{folder.resolve().name}-labels.csv")
+    head = _head(column, classes)
+    words = _words(head, descriptions or {})
+    if bool(url) != bool(model):
+        raise BadInput("--url and --model need each other. Give both, or neither to label on this machine.")
+    if table.suffix.lower() != ".csv":
+        raise BadInput(f"--out {table} has no known format. End it with .csv.")
+    output = Output(table, "label")
+    output.check()
+    notes: list[str] = []
+    white = likely_recipe(folder, preset, {"device": device}, overrides).data.white
+    photos = folder_photos([folder], store, notes, white)
+    if url and model:
+        from potstill.labelling.prompted import Endpoint
+
+        labeller, (answers, confidences) = model, Endpoint(url, model, head, words).label(photos, store)
+    else:
+        labeller, scores = _from_text(photos, head, words, refine, folder, preset, overrides, device, store)
+        answers, confidences = scores.argmax(axis=1), scores.max(axis=1)
+    doubt = np.where(answers < 0, 2, np.nan_to_num(1 - confidences, nan=0))
+    review = np.argsort(-doubt, kind="stable")[: max(_LEAST_TO_REVIEW, round(_REVIEW_SHARE * len(doubt)))]
+    rank = {row: place for place, row in enumerate(review[doubt[review] > 0].tolist(), 1)}
+    rows = [
+        {
+            "path": Path(os.path.relpath(path.parent.resolve() / path.name, table.parent.resolve())).as_posix(),
+            column: head.classes[answer] if answer >= 0 else NOT_LABELLED,
+            f"{column}_confidence": None if answer < 0 or np.isnan(confidence) else float(confidence),
+            LABELLED_BY_COLUMN: f"{BY_MODEL}: {labeller}",
+            "review": rank.get(row),
+        }
+        for row, (path, answer, confidence) in enumerate(zip(photos.paths, answers, confidences, strict=True))
+    ]
+    with output.replacing() as partial:
+        write_csv(partial, list(rows[0]), rows)
+    for note in notes:
+        say(f"  {note}")
+    return {"out": str(table), "rows": rows, "review": [rows[row] for row in rank], "notes": notes}
+
+
+def _head(column: str, classes: str | Sequence[str]) -> Head:
+    names = [name.strip() for name in (classes.split(",") if isinstance(classes, str) else classes) if name.strip()]
+    if len(names) < 2 or len(set(map(name_key, names))) < len(names):
+        raise BadInput(f"--classes is {', '.join(names)!r}. Give two or more different names, as in kitchen,bedroom.")
+    if odd := [name for name in names if "|" in name or name == NOT_LABELLED]:
+        raise BadInput(f"A class cannot be named {odd[0]!r}, since | and ? have a meaning in tables. Rename it.")
+    if name_key(column) in ("", "path", "split") or name_key(column).endswith(
+        ("review", "confidence", LABELLED_BY_COLUMN)
+    ):
+        raise BadInput(f"The label column cannot be named {column!r}. Give --column another name.")
+    return Head(name=column, kind="single", classes=tuple(names))
+
+
+def _words(head: Head, descriptions: Mapping[str, str | Sequence[str]]) -> dict[str, list[str]]:
+    for name in descriptions:
+        if name_key(name) not in head.positions():
+            raise BadInput(f"{name!r} is described, but is no class. {suggest(name, head.classes)}")
+    return {
+        head.classes[head.columns([name])[0]]: [texts] if isinstance(texts, str) else list(texts)
+        for name, texts in descriptions.items()
+    }
+
+
+def _from_text(
+    photos: Photos,
+    head: Head,
+    words: dict[str, list[str]],
+    refine: bool,
+    folder: Path,
+    preset: str | None,
+    overrides: Overrides,
+    device: str | None,
+    store: Store,
+) -> tuple[str, np.ndarray]:
+    recipe = training_recipe(folder, preset, {"device": device}, overrides)
+    from potstill.labelling.judges import make_judges, untuned_teachers
+    from potstill.labelling.zero_shot import label_scores
+    from potstill.models.devices import explaining_lack_of_memory
+
+    recipe = recipe.model_copy(update={"heads": {head.name: HeadSettings(words=words)}})
+    teachers, context = untuned_teachers(recipe, (head,), store)
+    readers = [teacher for teacher in teachers if teacher.zero_shot]
+    if not readers:
+        raise BadInput("No teacher has a text tower to read the classes with. Add a SigLIP teacher, or give --url.")
+    with explaining_lack_of_memory():
+        judges = make_judges(teachers if refine else readers, head, photos, context)
+        scores = label_scores(head, judges, copy_sets(photos.fingerprints), refine)
+    return Path(readers[0].settings.backbone).name, scores

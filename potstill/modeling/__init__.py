@@ -1,1 +1,0 @@
-"""The classifier, its losses, and the one training loop."""

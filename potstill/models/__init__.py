@@ -1,0 +1,1 @@
+"""Backbones and heads, and the one constructor of a classifier."""

@@ -1,0 +1,84 @@
+"""The folder that a run, an audit or a sweep writes to: its name, its lock, and its scratch space."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from potstill.config.resolve import is_recipe
+from potstill.errors import BadInput
+from potstill.outputs import HIDDEN_FOLDER, Output, PathLike
+from potstill.store import locked
+
+MODEL, PREVIOUS, HISTORY, TEACHERS, LOGS = "model", "previous", "history", "teachers", "logs"
+REPORT, SUMMARY, RECIPE = "report.html", "summary.json", "recipe.yaml"
+BEST, TRIALS, JOURNAL = "best.yaml", "trials.csv", "journal.log"
+_DEFAULT_PARENT = Path("runs")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Where `command` writes what it makes of `source`, which is data or a recipe."""
+
+    path: Path
+    command: str
+    source: Path
+
+    @classmethod
+    def choose(cls, out: PathLike | None, command: str, source: Path) -> "RunFolder":
+        """The folder `out`, or else one below `runs/` that no other source has taken."""
+        if out:
+            if Path(out).exists() and not Path(out).is_dir():
+                raise BadInput(f"{out} is a file. Give --out a folder.")
+            return cls(Path(out), command, source)
+        suffix = "" if command == "run" else f"-{command}"
+        folders = (cls(_DEFAULT_PARENT / f"{name}{suffix}", command, source) for name in _default_names(source))
+        return next(folder for folder in folders if folder._is_free())
+
+    def output(self, name: str) -> Output:
+        """One of the command's files in this folder."""
+        return Output(self.path / name, self.command)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other processes out, and note whose folder this is."""
+        with locked(self.path / HIDDEN_FOLDER / "run"):
+            if not self._holds_source():
+                self._source_file.write_bytes(os.fsencode(os.path.relpath(self.source.resolve(), self.path.resolve())))
+            yield
+
+    def staging(self, name: str) -> Path:
+        """An empty hidden folder on the same file system, from which finished files can be renamed into place."""
+        folder = self.path / HIDDEN_FOLDER / name
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        return folder
+
+    @property
+    def _source_file(self) -> Path:
+        """Holds a relative path, so that a project can move."""
+        return self.path / HIDDEN_FOLDER / f"{self.command}-source"
+
+    def _holds_source(self) -> bool:
+        """As when a run's own resolved recipe is run again."""
+        return self.source.resolve() == (self.path / RECIPE).resolve()
+
+    def _is_free(self) -> bool:
+        if not self._source_file.is_file():
+            return not self.path.is_file()
+        earlier = (self.path / os.fsdecode(self._source_file.read_bytes())).resolve()
+        return self._holds_source() or earlier == self.source.resolve()
+
+
+def _default_names(source: Path) -> Iterator[str]:
+    """Ever more specific names, such as `photos`, `photos-rooms` and `photos-rooms-2`."""
+    folder = (source if source.is_dir() else source.parent).resolve()
+    if source.is_dir() or source.name == RECIPE:
+        short, long = folder.name, f"{folder.parent.name}-{folder.name}"
+    else:
+        short, long = source.stem if is_recipe(source) else folder.name, f"{folder.name}-{source.stem}"
+    yield from (short, long)
+    yield from (f"{long}-{number}" for number in count(2))

@@ -1,0 +1,175 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import ImageEnhance
+
+import potstill
+from potstill.artifact import Artifact
+from potstill.config import DataSettings
+from potstill.data.catalog import split_catalog
+from potstill.errors import BadInput
+from potstill.evaluation.parity import compare
+from potstill.predictions import Predictions
+from potstill.spec import Head, InputSpec, ModelSpec, SameRoom
+from potstill.store import Store
+from potstill.tours.grouping import RoomGrouper
+from tests.support import COLOURS, ROOT, photo, read_rows, write_rows, write_table
+
+HEAD = Head(name="room", kind="single", classes=("bedroom", "living_room", "other", "street"))
+SPEC = ModelSpec(
+    input=InputSpec(size=8, mean=(0, 0, 0), std=(1, 1, 1)),
+    heads=(HEAD,),
+    same_room=SameRoom(width=2, slope=10, offset=-8, learned_from="teachers"),
+)
+
+
+def rooms(photos, **options):
+    """Each photo is its class, its confidence, and the angle of its embedding in degrees."""
+    kinds, confidences, angles = np.array(photos).T
+    scores, turned = (
+        np.where(np.eye(4)[kinds.astype(int)], confidences[:, None], (1 - confidences[:, None]) / 3),
+        np.radians(angles),
+    )
+    numbers, names = RoomGrouper.of(SPEC, **options).rooms(scores, np.stack([np.cos(turned), np.sin(turned)], axis=1))
+    return [names[number][0] if number >= 0 else "Unassigned" for number in numbers]
+
+
+def test_photos_are_grouped_within_their_type():
+    photos = [(0, 0.9, 90), (0, 0.9, 0), (0, 0.9, 30), (1, 0.9, 140), (2, 0.9, 190), (3, 0.9, 240), (0, 0.4, 300)]
+    assert rooms(photos) == ["Bedroom 2", "Bedroom 1", "Bedroom 1", "Living room", "Other", "Street", "Unassigned"]
+    assert rooms(photos, other=["Street"], counts={"bedroom": 1})[:6] == ["Bedroom"] * 3 + [
+        "Living room",
+        "Other",
+        "Other",
+    ]
+    assert rooms(photos, counts={"bedroom": 5, "living_room": 0})[:4] == [
+        "Bedroom 1",
+        "Bedroom 2",
+        "Bedroom 3",
+        "Unassigned",
+    ]
+    assert rooms([(0, 0.99, 0), (0, 0.99, 5), (1, 0.6, 10)]) == ["Bedroom"] * 3
+    assert rooms([(0, 0.99, 0), (0, 0.99, 5), (1, 0.8, 10)]) == ["Bedroom", "Bedroom", "Living room"]
+    with pytest.raises(BadInput, match="Did you mean 'bedroom'"):
+        rooms(photos, counts={"bedrooms": 2})
+
+
+def write_listings(folder, listings, first=0):
+    """Each has two rooms of each colour. Views of a room differ in exposure, more than two rooms do in all."""
+    folder.mkdir()
+    rows = []
+    for listing, room, view in np.ndindex(listings, 6, 3):
+        colour, name = list(COLOURS)[room % 3], f"{listing}-{room}-{view}.jpg"
+        picture = photo(first + 6 * listing + room, colour).crop((2 * view, view, 92 + 2 * view, 70 + view))
+        ImageEnhance.Brightness(picture).enhance(0.8 + 0.15 * view).save(folder / name, quality=92)
+        rows.append({"path": name, "listing": listing, "colour": colour, "room_id": room})
+    return write_rows(folder / "labels.csv", rows)
+
+
+@pytest.fixture(scope="module")
+def with_ids(recipe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rooms")
+    data = {"source": write_listings(folder / "known", 30), "labels": [], "rooms": "room_id"}
+    overrides = {"data": data, "teachers.vit.mode": "frozen", "student": {"epochs": 1, "control_rates": []}}
+    potstill.run(recipe, folder / "run", overrides=overrides)
+    return folder / "run/model", write_listings(folder / "new", 6, first=7000)
+
+
+def test_a_model_that_learned_from_room_ids_halves_the_error_of_types_alone(with_ids):
+    model, listings = with_ids
+    tour = potstill.evaluate(model, listings)["tour"]
+    assert potstill.load(model).spec.same_room.learned_from == "room ids"
+    assert (tour["listings"], tour["photos"], tour["by_type_alone"]) == (6, 108, 0.5)
+    assert tour["low"] <= tour["value"] < 0.25
+
+
+def test_the_gate_holds_the_tour_error(with_ids, tmp_path):
+    model, listings = with_ids
+    rows = read_rows(listings)
+    shuffled = write_rows(tmp_path / "shuffled.csv", [row | {"room_id": at % 5} for at, row in enumerate(rows)])
+    without = write_rows(tmp_path / "without.csv", rows, ["path", "colour"])
+    verdicts = [
+        potstill.gate(model, data, policy={"tour": {"max_error": 0.25}})["verdict"]
+        for data in (listings, shuffled, without)
+    ]
+    assert verdicts == ["pass", "fail", "undecided"]
+
+
+def test_a_table_of_listings_gives_json_csv_and_a_page(with_ids, tmp_path, cli, page):
+    model, listings = with_ids
+    (tmp_path / "broken.jpg").write_text("no image")
+    rows = [*read_rows(listings), {"path": tmp_path / "broken.jpg", "listing": "<script>alert(1)</script>"}]
+    table = write_rows(tmp_path / "listings.csv", rows, ["path", "listing"])
+    outputs = [part for suffix in ("json", "csv", "html") for part in ("--out", tmp_path / f"tour.{suffix}")]
+    assert cli("tour", model, table, "--count", "red=2", *outputs).code == 0
+    first, *_, last = tours = json.loads((tmp_path / "tour.json").read_text())["listings"]
+    assert {"Red 1", "Red 2"} <= {room["name"] for room in first["rooms"]}
+    assert last["rooms"] == [{"name": "Unassigned", "type": None, "photos": [str(tmp_path / "broken.jpg")]}]
+    written = read_rows(tmp_path / "tour.csv")
+    assert [(row["path"], row["room"]) for row in written] == [
+        (p["path"], p["room"]) for own in tours for p in own["photos"]
+    ]
+    page.goto((tmp_path / "tour.html").as_uri())
+    assert (page.locator("figure img").count(), page.locator("h2").last.inner_text()) == (108, last["listing"])
+    assert not page.requests
+    assert cli("tour", model, table, "--out", table).code == 2
+
+
+def test_the_default_model_tours_a_folder_and_an_older_one_says_why_it_cannot(trained, with_ids, cli):
+    (listing,) = json.loads(cli("tour", trained.model, with_ids[1].parent).out)["listings"]
+    assert sum(len(room["photos"]) for room in listing["rooms"]) == 108
+    result = cli("tour", ROOT / "tests/stored/model-v1", with_ids[1].parent)
+    assert (result.code, "no same-room embedding" in result.err) == (2, True)
+
+
+def test_a_model_with_room_ids_and_no_embedding_is_evaluated(recipe, with_ids, tmp_path):
+    overrides = {"student.same_room": False, "export.precisions": "fp32"}
+    potstill.run(with_ids[0].parent / "recipe.yaml", tmp_path, overrides=overrides)
+    result = potstill.evaluate(tmp_path, with_ids[1])
+    assert (result["images"], result["tour"]) == (108, None)
+    assert potstill.gate(tmp_path, with_ids[1], policy={"tour": {"max_error": 0.5}})["verdict"] == "undecided"
+
+
+def test_the_same_room_odds_are_calibrated_among_photos_of_one_room_type(recipe, table, tmp_path, monkeypatch):
+    from sklearn.linear_model import LogisticRegression
+
+    fit, pairs = LogisticRegression.fit, []
+    monkeypatch.setattr(LogisticRegression, "fit", lambda self, x, y: pairs.append(len(x)) or fit(self, x, y))
+    rows = [row | {"room": row["colour"], "sky": "sky" in row["tags"]} for row in read_rows(table)]
+    data = {"source": write_rows(tmp_path / "rooms.csv", rows, ["path", "sky", "room"]), "group": None}
+    student = {"epochs": 1, "control_rates": []}
+    settings = {"teachers.vit.mode": "frozen", "student": student, "export.precisions": "fp32"}
+    summary = potstill.run(recipe, tmp_path / "run", overrides=settings | {"data": data | {"labels": ["sky", "room"]}})
+    glimpses = 4 * summary["data"]["images"]["val"]
+    # Three room types leave a third of all pairs, and the two classes of the first head would leave half or more.
+    assert pairs[-1] < 0.42 * glimpses * (glimpses - 1) / 2
+
+
+def test_parity_covers_the_embedding(trained):
+    artifact = Artifact.open(trained.model)
+    scores, heads = artifact.arrays("selfcheck.npz", "pixels")[1], artifact.manifest.spec.heads
+    assert np.linalg.norm(scores["same_room"], axis=1) == pytest.approx(1, abs=1e-5)
+    shifted = scores | {"same_room": np.roll(scores["same_room"], 1, axis=0)}
+    sides = [Predictions([""] * 32, heads, own) for own in (scores, shifted)]
+    assert compare(*sides, None, artifact.parity_limits("fp16"), "fp16").failures
+
+
+def test_pairs_tie_photos_into_rooms_and_into_one_split(table, tmp_path):
+    paths = [row["path"] for row in read_rows(table)]
+    pairs = [["a", "b", "Same"], *([paths[at], paths[at + 1], "yes"] for at in range(20)), [paths[0], paths[30], 0]]
+    settings = DataSettings(source=table, labels=["colour"], pairs=write_table(tmp_path / "pairs.csv", pairs))
+    catalog = split_catalog(settings, Store())
+    rows = [catalog.photos.paths.index(table.parent / path) for path in paths[:32]]
+    assert len(set(catalog.rooms[rows[:21]])) == len(set(catalog.splits[rows[:21]])) == 1
+    assert catalog.rooms[rows[0]] != catalog.rooms[rows[30]] >= 0 > catalog.rooms[rows[31]]
+    write_table(tmp_path / "pairs.csv", [*pairs, [paths[0], paths[9], 0]])
+    with pytest.raises(BadInput, match="line 23: other rows tie"):
+        split_catalog(settings, Store())
+
+
+def test_rooms_without_listings_still_fill_every_split(with_ids, tmp_path):
+    rows = [row | {"room_id": at // 3} for at, row in enumerate(read_rows(with_ids[1].parents[1] / "known/labels.csv"))]
+    table = write_rows(tmp_path / "rooms.csv", rows, ["path", "colour", "room_id"])
+    splits = split_catalog(DataSettings(source=table, rooms="room_id"), Store()).splits
+    assert np.bincount(splits) / len(splits) == pytest.approx([0.7, 0.15, 0.15], abs=0.08)
