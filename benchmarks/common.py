@@ -46,8 +46,9 @@ def per_second(work, count):
 
 def planned(source, overrides):
     """The `fast` preset's plan for this data."""
-    from potstill.pipeline.data import read_data
     from potstill.pipeline.plan import make_plan
+
+    from potstill.pipeline.data import read_data
 
     recipe, store = resolve_recipe(source, "fast", "fast", {}, overrides), Store()
     return make_plan(recipe, read_data(recipe, store), store)

@@ -21,12 +21,12 @@ import numpy as np
 import torch
 from common import CONFIGS, DATA, RUNS, compare_serving, planned, publish, run_parts, timed
 from potstill.modeling import training
+from potstill.pipeline.fitting import train_teachers
 from usual_serving import siglip_server
 
 import potstill
 from potstill.data.images import find_images
 from potstill.evaluation.metrics import Outcomes
-from potstill.pipeline.fitting import train_teachers
 from potstill.store import Store
 from potstill.student.training import plan_student, train_student
 from potstill.teachers.selection import choose_ensemble

@@ -17,6 +17,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import CONFIGS, DATA, RUNS, planned, publish, timed
+from potstill.pipeline.fitting import prepare, train_teachers
+from potstill.training.objective import Objective
 from tables import TABLES, write_all
 
 import potstill
@@ -24,7 +26,6 @@ from potstill.evaluation.calibration import calibrate, predictions_from
 from potstill.evaluation.metrics import Outcomes, share_estimate
 from potstill.models.classifier import Classifier, Heads
 from potstill.models.devices import autocast, fast_dtype, reusing_memory
-from potstill.pipeline.fitting import prepare, train_teachers
 from potstill.report.tables import results_table, with_interval
 from potstill.store import Store
 from potstill.student.training import train_student
@@ -33,7 +34,6 @@ from potstill.teachers.tuning import train_teacher
 from potstill.training.augmentation import apply_augmentation
 from potstill.training.features import pretrained_backbone
 from potstill.training.loop import fit
-from potstill.training.objective import Objective
 
 PLACES, OBJECTS, SWAPPED = DATA / "places16/labels.csv", DATA / "objects/labels.csv", TABLES / "places16-swapped.csv"
 SMALL = {"backbone": "facebook/dinov2-small", "size": 84}

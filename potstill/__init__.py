@@ -4,54 +4,156 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from potstill.errors import BadInput, CannotMeasure, CheckFailed, PotstillError
+
 __version__ = "0.3.0"
 
 # These libraries read their switches when first imported, and report to their makers unless told not to.
-for _switch in (
-    "ORT_DISABLE_TELEMETRY",
-    "HF_HUB_DISABLE_TELEMETRY",
-    "DISABLE_SAFETENSORS_CONVERSION",
-    "OPENVINO_TELEMETRY_OPTOUT",
-):
-    os.environ.setdefault(_switch, "1")
+_TELEMETRY_OFF = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "WANDB_ERROR_REPORTING": "false",
+}
+for _name, _value in _TELEMETRY_OFF.items():
+    os.environ.setdefault(_name, _value)
 
 if TYPE_CHECKING:
-    from potstill.benchmarks.evaluate import evaluate as evaluate
-    from potstill.benchmarks.gate.gating import gate as gate
-    from potstill.benchmarks.measuring import bench as bench
-    from potstill.benchmarks.measuring import profile as profile
-    from potstill.errors import PotstillError as PotstillError
-    from potstill.export.existing_model import export_model as export_model
-    from potstill.labelling.audit import audit as audit
-    from potstill.labelling.label import label as label
-    from potstill.pipeline.run import demo as demo
-    from potstill.pipeline.run import run as run
-    from potstill.pipeline.sweep import sweep as sweep
-    from potstill.runtime.loading import load as load
-    from potstill.server.running import serve as serve
-    from potstill.tours.tour import tour as tour
+    from potstill.benchmarks.bench import bench
+    from potstill.benchmarks.evaluate import evaluate
+    from potstill.benchmarks.gate.gating import gate
+    from potstill.benchmarks.profile import profile
+    from potstill.benchmarks.results import BenchResult, EvaluateResult, GateResult, ProfileResult
+    from potstill.config.recipe import Recipe
+    from potstill.export.existing_model import export_model
+    from potstill.export.results import ExportResult
+    from potstill.export.student import ExportedModel, export_student
+    from potstill.labelling.audit import audit
+    from potstill.labelling.label import label
+    from potstill.labelling.results import AuditResult, LabelResult
+    from potstill.models.custom import Network
+    from potstill.pipeline.preparing import prepare
+    from potstill.pipeline.results import DryRun, RunSummary, SweepResult
+    from potstill.pipeline.run import demo, run
+    from potstill.pipeline.scoreboard import score_models
+    from potstill.pipeline.sweep import sweep
+    from potstill.runtime.loading import load
+    from potstill.runtime.predictor import Predictor
+    from potstill.server.running import serve
+    from potstill.student.distill import Student, distill
+    from potstill.teachers.ensemble import Ensemble
+    from potstill.teachers.selection import build_ensemble
+    from potstill.teachers.teacher import Teacher
+    from potstill.teachers.training import train_teachers
+    from potstill.tours.results import TourResult
+    from potstill.tours.tour import tour
+    from potstill.training.customisation import TrainingStep
+    from potstill.training.plan import Plan
+    from potstill.training.results import ResultRow
+    from potstill.training.trained import TrainedModel
+
 
 _HOMES = {
     "run": "pipeline.run",
     "demo": "pipeline.run",
+    "prepare": "pipeline.preparing",
+    "train_teachers": "teachers.training",
+    "build_ensemble": "teachers.selection",
+    "distill": "student.distill",
+    "export_student": "export.student",
+    "score_models": "pipeline.scoreboard",
+    "sweep": "pipeline.sweep",
     "load": "runtime.loading",
     "evaluate": "benchmarks.evaluate",
     "export_model": "export.existing_model",
-    "bench": "benchmarks.measuring",
-    "profile": "benchmarks.measuring",
+    "bench": "benchmarks.bench",
+    "profile": "benchmarks.profile",
     "gate": "benchmarks.gate.gating",
-    "sweep": "pipeline.sweep",
     "audit": "labelling.audit",
     "label": "labelling.label",
     "tour": "tours.tour",
     "serve": "server.running",
-    "PotstillError": "errors",
+    "Recipe": "config.recipe",
+    "Network": "models.custom",
+    "TrainingStep": "training.customisation",
+    "Plan": "training.plan",
+    "Teacher": "teachers.teacher",
+    "Ensemble": "teachers.ensemble",
+    "Student": "student.distill",
+    "TrainedModel": "training.trained",
+    "ExportedModel": "export.student",
+    "Predictor": "runtime.predictor",
+    "RunSummary": "pipeline.results",
+    "DryRun": "pipeline.results",
+    "SweepResult": "pipeline.results",
+    "ResultRow": "training.results",
+    "ExportResult": "export.results",
+    "EvaluateResult": "benchmarks.results",
+    "GateResult": "benchmarks.results",
+    "BenchResult": "benchmarks.results",
+    "ProfileResult": "benchmarks.results",
+    "AuditResult": "labelling.results",
+    "LabelResult": "labelling.results",
+    "TourResult": "tours.results",
 }
-__all__ = list(_HOMES)
+"""The module of each name that is imported on first use, so that `predict` never pays for what training needs."""
+
+__all__ = [
+    "AuditResult",
+    "BadInput",
+    "BenchResult",
+    "CannotMeasure",
+    "CheckFailed",
+    "DryRun",
+    "Ensemble",
+    "EvaluateResult",
+    "ExportResult",
+    "ExportedModel",
+    "GateResult",
+    "LabelResult",
+    "Network",
+    "Plan",
+    "PotstillError",
+    "Predictor",
+    "ProfileResult",
+    "Recipe",
+    "ResultRow",
+    "RunSummary",
+    "Student",
+    "SweepResult",
+    "Teacher",
+    "TourResult",
+    "TrainedModel",
+    "TrainingStep",
+    "audit",
+    "bench",
+    "build_ensemble",
+    "demo",
+    "distill",
+    "evaluate",
+    "export_model",
+    "export_student",
+    "gate",
+    "label",
+    "load",
+    "prepare",
+    "profile",
+    "run",
+    "score_models",
+    "serve",
+    "sweep",
+    "tour",
+    "train_teachers",
+]
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that `predict` never pays for what only training needs."""
     if name not in _HOMES:
         raise AttributeError(f"module 'potstill' has no attribute {name!r}")
     return getattr(importlib.import_module(f"potstill.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -7,13 +7,13 @@ import mmap
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
-from potstill.errors import BadInput
-from potstill.spec import METADATA_KEY, ModelSpec, Precision
+from potstill.errors import BadInput, first_line
+from potstill.spec import METADATA_KEY, Architecture, ModelSpec, Precision
 from potstill.store import file_sha256, replacing
 
 if TYPE_CHECKING:
@@ -42,12 +42,18 @@ _PENDING_FOLDER = ".pending"
 """New files wait here until the manifest names them, so that a change to a model happens whole or not at all."""
 
 
+def is_model_folder(folder: Path) -> bool:
+    """Whether `Artifact.open` would find a manifest here."""
+    return (folder / MANIFEST_FILE).is_file() or (folder / "model" / MANIFEST_FILE).is_file()
+
+
 def short_id(sha256: str) -> str:
     """A model's id, from the hash of its FP32 file."""
     return sha256[:_ID_LENGTH]
 
 
 def onnx_file(variant: str) -> str:
+    """The name of a variant's ONNX file."""
     return f"model.{variant}.onnx"
 
 
@@ -62,10 +68,13 @@ def self_check_file(variant: str) -> str:
 
 
 def speed_key(backend: str, processor: str) -> str:
+    """What a recorded speed is filed under."""
     return f"{backend} on {processor}"
 
 
 class HeadParity(BaseModel):
+    """How much a head's main metric rose or fell against the reference."""
+
     metric: str
     metric_change: float
 
@@ -108,6 +117,7 @@ class Variant(BaseModel):
 
     @property
     def passed(self) -> bool:
+        """Whether it passed parity, and so may serve."""
         return not self.parity["val"].failures
 
     @property
@@ -117,11 +127,11 @@ class Variant(BaseModel):
 
 
 class Manifest(BaseModel):
+    """What `potstill.json` holds."""
+
     format_version: int = FORMAT_VERSION
     spec: ModelSpec
-    student_blocks: int | None
-    student_pooling: Literal["own", "mean"] = "own"
-    student_hidden: int | None = None
+    architecture: Architecture
     recipe: dict[str, Any]
     """Kept as plain data, so that a model opens whatever becomes of the recipe's schema. Paths are cut to names."""
     data_digest: str
@@ -133,6 +143,17 @@ class Manifest(BaseModel):
     """The SHA-256 of each file, by its path in the folder."""
     card_sha256: str | None = None
     """Of the card as potstill wrote it. Users may edit the card, so it is not among the files that must match."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_earlier_formats(cls, values: Any) -> Any:
+        """Formats 1 and 2 give the architecture as separate keys."""
+        if not isinstance(values, dict) or "architecture" in values:
+            return values
+        stated = {
+            key: values[f"student_{key}"] for key in ("blocks", "pooling", "hidden") if f"student_{key}" in values
+        }
+        return values | {"architecture": stated | {"size": ModelSpec.model_validate(values.get("spec")).input.size}}
 
 
 @dataclass(frozen=True)
@@ -160,8 +181,9 @@ class Artifact:
                 )
             artifact = cls(folder, Manifest.model_validate(values))
         except (ValueError, KeyError, TypeError, ValidationError) as error:
-            cause = str(error).partition("\n")[0]
-            raise BadInput(f"{path} is damaged ({cause}). Copy the model again, or repeat the run.") from error
+            raise BadInput(
+                f"{path} is damaged ({first_line(error)}). Copy the model again, or repeat the run."
+            ) from error
         artifact._check_spec()
         return artifact
 
@@ -181,6 +203,7 @@ class Artifact:
         return usual if usual in variants and variants[usual].passed else "fp32"
 
     def parity_limits(self, precision: str) -> "ParityLimits":
+        """What the model's recipe lets a file of this precision change."""
         from potstill.config import ParityLimits
 
         return ParityLimits.model_validate(self.manifest.recipe["export"]["parity"][precision])
@@ -243,6 +266,7 @@ class Artifact:
 
     def save(self) -> None:
         """Write the manifest, which is the moment at which all changes take effect."""
+        self.manifest.format_version = FORMAT_VERSION
         with replacing(self.folder / MANIFEST_FILE) as partial:
             partial.write_text(self.manifest.model_dump_json(indent=1), encoding="utf-8")
         self.settle()

@@ -52,6 +52,11 @@ def some(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
     return separator.join([*items[:most], *rest])
 
 
+def first_line(error: BaseException) -> str:
+    """The start of another library's message, which may run to pages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     close = difflib.get_close_matches(word, choices, n=1)

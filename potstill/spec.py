@@ -12,6 +12,7 @@ EMBEDDING_NAME = "same_room"
 METADATA_KEY = "potstill.spec"
 
 Precision = Literal["fp32", "fp16", "int8"]
+Pooling = Literal["own", "mean"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 """From the finest to the coarsest."""
 
@@ -30,10 +31,13 @@ def layer_name(module_path: str) -> str:
 
 
 def layer_of(node_name: str) -> str:
+    """The layer that an exported node belongs to."""
     return node_name.rpartition("/")[0] or node_name
 
 
 class Head(BaseModel):
+    """One output of a model: its classes, and the rule that turns their probabilities into an answer."""
+
     model_config = ConfigDict(frozen=True)
 
     name: str
@@ -51,6 +55,7 @@ class Head(BaseModel):
 
     @property
     def multi(self) -> bool:
+        """Whether any number of classes may apply to an image."""
         return self.kind == "multi"
 
     @property
@@ -65,12 +70,15 @@ class Head(BaseModel):
 
     @property
     def main_metric(self) -> str:
+        """The metric that a policy's `main` means, and that parity limits."""
         return "micro_f1" if self.multi else "accuracy"
 
     def positions(self) -> dict[str, int]:
+        """Each class's column, by its `name_key`."""
         return {name_key(name): index for index, name in enumerate(self.classes)}
 
     def columns(self, names: Iterable[str]) -> list[int]:
+        """The columns of these classes, in any spelling."""
         positions = self.positions()
         return [positions[name_key(name)] for name in names]
 
@@ -108,7 +116,27 @@ class InputSpec(BaseModel):
 
     @property
     def pad(self) -> bool:
+        """Whether a photo is made square by padding instead of stretching."""
         return self.resize == "pad-bilinear"
+
+
+class Architecture(BaseModel):
+    """How a classifier is built from its backbone. The constructor, store keys and the manifest all take this."""
+
+    model_config = ConfigDict(frozen=True)
+
+    size: int | None = None
+    """The side of the square input. None stands for the backbone's own."""
+    blocks: int | None = None
+    """How many of a vision transformer's first blocks are kept. None stands for all."""
+    pooling: Pooling = "own"
+    hidden: int | None = None
+    """The width of each head's hidden layer. None stands for linear heads."""
+
+    @property
+    def of_backbone(self) -> "Architecture":
+        """Without what concerns the heads alone, so that models with other heads share stored features."""
+        return self.model_copy(update={"hidden": None})
 
 
 class SameRoom(BaseModel):
@@ -125,6 +153,8 @@ class SameRoom(BaseModel):
 
 
 class ModelSpec(BaseModel):
+    """A model's input and outputs."""
+
     model_config = ConfigDict(frozen=True)
 
     input: InputSpec

@@ -77,9 +77,10 @@ def model_copy(trained, tmp_path):
 
 @pytest.fixture(scope="session")
 def plan(recipe, store):
+    from potstill.pipeline.plan import make_plan
+
     from potstill.config.resolve import resolve_recipe
     from potstill.pipeline.data import read_data
-    from potstill.pipeline.plan import make_plan
 
     resolved = resolve_recipe(recipe, None, "fast", {}, {})
     return make_plan(resolved, read_data(resolved, store), store)

@@ -7,11 +7,12 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model
 
 from potstill.config.base import AnyCase, OneOrMany, Settings, Share
 from potstill.config.data import TableSettings
-
-Pooling = Literal["own", "mean"]
+from potstill.spec import Architecture, Pooling
 
 
 class BackboneSettings(Settings):
+    """Which network a model starts from."""
+
     backbone: str = Field(min_length=1)
     """A timm name, a Hugging Face repository, or a folder with `config.json` and safetensors weights."""
     size: int | None = Field(None, ge=16, le=1024)
@@ -21,8 +22,15 @@ class BackboneSettings(Settings):
     pooling: Annotated[Pooling, AnyCase] = "own"
     """The backbone's own summary of an image, or the mean of its patch tokens."""
 
+    @property
+    def architecture(self) -> Architecture:
+        """The settings that shape the network."""
+        return Architecture(**self.model_dump(include=set(Architecture.model_fields)))
+
 
 class HeadFitting(Settings):
+    """The heads and their loss."""
+
     hidden: int | None = Field(None, ge=1, le=16_384)
     """Make each head a two-layer MLP of this width. By default heads are linear."""
     label_smoothing: float = Field(0, ge=0, lt=1)
@@ -43,6 +51,8 @@ class HeadFitting(Settings):
 
 
 class TrainingSettings(HeadFitting):
+    """How a backbone is tuned."""
+
     epochs: int = Field(10, ge=1, le=10_000)
     """Passes over the training images. The best one on validation data is kept."""
     batch_size: int = Field(32, ge=2, le=8192)
@@ -84,6 +94,8 @@ def _known_flip(value: Any) -> Any:
 
 
 class AugmentSettings(Settings):
+    """The random views of a photo that training shows."""
+
     min_crop: float = Field(0.5, gt=0, le=1)
     """The smallest share of a photo's area that a training view shows."""
     flip: Annotated[bool | Literal["auto"], BeforeValidator(_known_flip)] = "auto"
@@ -99,6 +111,8 @@ class AugmentSettings(Settings):
 
 
 class AuxiliaryTask(Settings):
+    """One more task that a tuned teacher learns beside the main heads."""
+
     head: str | None = None
     """A head of the data. Only teachers that list it learn it, and the student only if `student.heads` names it."""
     backbone: str | None = None
@@ -116,6 +130,8 @@ class AuxiliaryTask(Settings):
 
 
 class Stage(Settings):
+    """Data that a teacher is tuned on before the run's own."""
+
     data: TableSettings
     """Labels for some of the classes. They may be noisy, since none is used for validation or testing."""
     epochs: int = Field(1, ge=1, le=10_000)
@@ -125,6 +141,8 @@ class Stage(Settings):
 
 
 class TeacherSettings(BackboneSettings, TrainingSettings):
+    """One teacher."""
+
     name: str = Field(pattern=r"^[^.=]+$")
     """The teacher's name in results and in `--set teachers.NAME.KEY=VALUE`. By default from the backbone's."""
     mode: Annotated[Literal["frozen", "lora", "full", "zero_shot", "ready"], AnyCase] = "frozen"
@@ -148,10 +166,12 @@ class TeacherSettings(BackboneSettings, TrainingSettings):
 
     @property
     def tuned(self) -> bool:
+        """Whether training changes its backbone."""
         return self.mode in ("lora", "full")
 
     @property
     def reads_text(self) -> bool:
+        """Whether it needs a text tower."""
         return self.mode == "zero_shot" or bool(self.text_start)
 
     @model_validator(mode="after")
@@ -177,11 +197,15 @@ class TeacherSettings(BackboneSettings, TrainingSettings):
 
 
 class Candidate(BackboneSettings):
+    """A backbone that may become the student."""
+
     learning_rate: float | None = Field(None, gt=0, le=1)
     """As for the student."""
 
 
 class DistillationSettings(Settings):
+    """What the student learns from the ensemble."""
+
     alpha: float = Field(0.8, ge=0, le=1)
     """The ensemble's share of the loss. The labels have the rest."""
     temperature: float = Field(2.0, gt=0, le=100)
@@ -193,6 +217,8 @@ class DistillationSettings(Settings):
 
 
 class StudentSettings(BackboneSettings, TrainingSettings, DistillationSettings):
+    """The student, its control, and the choice among candidates."""
+
     heads: Annotated[list[str], OneOrMany] = []
     """The heads that the student keeps. By default all but the auxiliary ones."""
     control_rates: list[Annotated[float, Field(gt=0)]] = [1.0, 0.3]

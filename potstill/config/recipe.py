@@ -1,6 +1,6 @@
 """The recipe's schema. `docs/recipe.md` is generated from the descriptions of all its settings."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -9,12 +9,17 @@ from potstill.config.data import DataSettings, HeadSettings
 from potstill.config.models import AugmentSettings, StudentSettings, TeacherSettings
 from potstill.spec import Precision
 
+if TYPE_CHECKING:
+    from potstill.config.resolve import Overrides, RecipeSource
+
 Preset = Literal["fast", "balanced", "best"]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), AnyCase]
 Logger = Literal["csv", "tensorboard", "mlflow", "wandb"]
 
 
 class ParityLimits(Settings):
+    """How far an exported file may differ from the student."""
+
     tie_margin: float = Field(ge=0, le=1)
     """A decision is a near-tie when a score change of this size would turn it."""
     max_changed: float = Field(ge=0, le=1)
@@ -33,6 +38,8 @@ DEFAULT_PARITY: dict[Precision, dict[str, float]] = {
 
 
 class ExportSettings(Settings):
+    """The files that a run exports."""
+
     precisions: Annotated[list[Annotated[Precision, AnyCase]], OneOrMany] = ["fp32", "fp16"]
     """The ONNX files to write. FP32 is always among them."""
     sample_images: int = Field(0, ge=0, le=1024)
@@ -51,6 +58,8 @@ class ExportSettings(Settings):
 
 
 class ReportSettings(Settings):
+    """What a run measures and logs beside its model."""
+
     learning_curve: list[Annotated[float, Field(gt=0, lt=1)]] = Field([0.125, 0.25, 0.5], max_length=32)
     """Shares of the training labels at which the untuned teachers' error is measured. `[]` skips it."""
     price_per_hour: float | None = Field(None, gt=0)
@@ -60,6 +69,8 @@ class ReportSettings(Settings):
 
 
 class Range(Settings):
+    """The values that a sweep tries for one key."""
+
     choices: list[Any] = []
     """The values to try. A plain list in place of the range means this."""
     low: float | None = None
@@ -80,6 +91,8 @@ class Range(Settings):
 
 
 class SweepSettings(Settings):
+    """What a sweep searches, and how."""
+
     search: dict[str, Annotated[Range, BeforeValidator(lambda v: {"choices": v} if isinstance(v, list) else v)]] = {}
     """Keys as `--set` takes them, each with its range."""
     trials: int = Field(20, ge=1, le=100_000)
@@ -93,6 +106,8 @@ class SweepSettings(Settings):
 
 
 class Recipe(Settings):
+    """All settings of a run. Make one with `Recipe.load`, which fills in a preset."""
+
     preset: Preset
     """The defaults that the other keys change: `fast` without a GPU, `balanced` with one."""
     seed: int = Field(0, ge=0, lt=2**31)
@@ -111,6 +126,24 @@ class Recipe(Settings):
     report: ReportSettings = ReportSettings()
     sweep: SweepSettings = SweepSettings()
     """For `potstill sweep`. A run ignores it."""
+
+    @classmethod
+    def load(
+        cls,
+        source: "RecipeSource",
+        *,
+        preset: str | None = None,
+        overrides: "Overrides" = (),
+        device: str | None = None,
+        **data: Any,
+    ) -> "Recipe":
+        """The checked recipe for data, a YAML file or a dict, with the preset's values for all that it leaves out.
+
+        The arguments are as for `prepare`. A `Recipe` as the source gives a changed copy.
+        """
+        from potstill.config.resolve import likely_recipe, recipe_options
+
+        return likely_recipe(source, preset, recipe_options(data, device), overrides)
 
     @model_validator(mode="after")
     def _teachers_have_own_names(self) -> Self:

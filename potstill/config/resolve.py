@@ -1,5 +1,6 @@
 """From a source, a preset and overrides to one validated recipe."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -14,9 +15,13 @@ from potstill.config.files import parse_yaml, read_yaml, validate
 from potstill.config.models import TeacherSettings
 from potstill.config.recipe import Preset, Recipe
 from potstill.errors import BadInput, suggest
+from potstill.machine import gpus
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """Dotted keys with their values, or `KEY=VALUE` texts as `--set` takes them."""
+
+RecipeSource = str | os.PathLike[str] | Recipe | Mapping[str, Any]
+"""A folder of class folders, a label table, or a recipe: a YAML file, a `Recipe`, or a dict of its keys."""
 
 _PATH_KEYS = ("source", "root", "unlabelled", "pairs", "cost_file", "backbone", "teachers")
 # The keys that the resolved recipes of all releases have in common.
@@ -27,7 +32,17 @@ _RESOLVED_TEACHER_KEYS = {
 }
 
 
+def source_path(source: RecipeSource) -> Path | None:
+    """The file or folder, or None for a recipe that is a Python object."""
+    if isinstance(source, Recipe | Mapping):
+        return None
+    if not isinstance(source, str | os.PathLike):
+        raise BadInput(f"The source must be a path, a Recipe or a dict, and is a {type(source).__name__}.")
+    return Path(source)
+
+
 def is_recipe(source: Path) -> bool:
+    """Whether a path names a recipe, and not data."""
     return source.suffix.lower() in (".yaml", ".yml")
 
 
@@ -37,14 +52,15 @@ def given(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def packaged_settings(name: str) -> dict[str, Any]:
+    """The keys of a file in `potstill/presets`."""
     return parse_yaml(resources.files("potstill").joinpath(f"presets/{name}.yaml").read_text(), name)
 
 
 def resolve_recipe(
-    source: Path, preset: str | None, default_preset: str, options: Mapping[str, Any], overrides: Overrides
+    source: RecipeSource, preset: str | None, default_preset: str, options: Mapping[str, Any], overrides: Overrides
 ) -> Recipe:
     """Later layers win: the preset, the recipe file, the options that are set, the overrides."""
-    written = _anchored(read_yaml(source), source.parent) if is_recipe(source) else {"data": {"source": source}}
+    written, origin = _written(source)
     changes = as_mapping(overrides)
     preset = str(changes.pop("preset", None) or preset or written.get("preset") or default_preset).lower()
     if preset not in get_args(Preset):
@@ -54,17 +70,41 @@ def resolve_recipe(
     for key, value in [*given(options).items(), *changes.items()]:
         location = _assign(values, key, deepcopy(value))
         assigned += [(Layer.OVERRIDES, leaf) for leaf in _leaves(value, location)]
-    origin = str(source) if is_recipe(source) else "recipe"
     recipe = validate(Recipe, _anchored(values, Path.cwd()), origin)
     return without_idle_settings(recipe, Provenance(assigned, _searched(recipe), file_is_resolved), origin)
 
 
+def likely_recipe(source: RecipeSource, preset: str | None, options: Mapping[str, Any], overrides: Overrides) -> Recipe:
+    """The recipe, with the preset for a GPU if the machine has one. PyTorch is not asked, so this answers at once."""
+    usual_preset = "balanced" if options["device"] != "cpu" and gpus() else "fast"
+    return resolve_recipe(source, preset, usual_preset, options, overrides)
+
+
+def recipe_options(data: Mapping[str, Any], device: str | None) -> dict[str, Any]:
+    """A call's data keys and device, as dotted recipe keys."""
+    return {f"data.{key}": value for key, value in data.items()} | {"device": device}
+
+
 def recipe_yaml(recipe: Recipe) -> str:
+    """The recipe with all its keys, as a run writes it."""
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def as_mapping(overrides: Overrides) -> dict[str, Any]:
+    """The overrides by key, with each `KEY=VALUE` text parsed."""
     return dict(overrides) if isinstance(overrides, Mapping) else dict(map(_parse_override, overrides))
+
+
+def _written(source: RecipeSource) -> tuple[dict[str, Any], str]:
+    """The keys that the source sets, and what to call it in a message."""
+    if isinstance(source, Recipe):
+        return source.model_dump(mode="json"), "recipe"
+    path = source_path(source)
+    if path is None:
+        return _anchored(source, Path.cwd()), "recipe"
+    if is_recipe(path):
+        return _anchored(read_yaml(path), path.parent), str(path)
+    return {"data": {"source": path}}, "recipe"
 
 
 def _parse_override(text: str) -> tuple[str, Any]:
@@ -144,7 +184,7 @@ def _anchored(values: Any, base: Path, key: str = "") -> Any:
     """Paths made absolute, so that a resolved recipe runs from any folder."""
     if key in ("words", "search"):
         return values  # Their keys are the user's own, and may look like any setting.
-    if isinstance(values, dict):
+    if isinstance(values, Mapping):
         return {name: _anchored(value, base, name) for name, value in values.items()}
     if isinstance(values, list | tuple):
         return [_anchored(value, base, key) for value in values]

@@ -1,4 +1,4 @@
-"""`potstill.export_model`: more precisions for a finished model, and TensorRT engines for this machine."""
+"""`export_model`: more precisions for a finished model, and TensorRT engines for this machine."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra
 from potstill.export import privacy
 from potstill.export.data_sources import run_data
 from potstill.export.parity_images import HeldOut, MorePhotos
+from potstill.export.results import EngineResult, ExportResult
 from potstill.export.self_check import add_self_check
 from potstill.export.variants import add_variants, calibration_pixels, time_on_cpu
 from potstill.machine import cpu_name, describe, library_versions
@@ -62,7 +63,7 @@ def export_model(
     data: PathLike | None = None,
     device: str | None = None,
     **options: Any,
-) -> dict[str, Any]:
+) -> ExportResult:
     """Add files to the model's folder, all at once. With `strip`, remove the photos and paths that it holds.
 
     Without `data`, the run's own data serves if this machine still has it. Raises `CheckFailed` if a file is rejected,
@@ -93,7 +94,7 @@ def export_model(
             _finish(artifact, strip)
     if (served := _served_on_cpu(artifact)) != served_before:
         say(f"On this kind of CPU, the model now serves its {served} file instead of {served_before}. Gate it again.")
-    result = {
+    result: ExportResult = {
         "model": str(folder),
         "model_id": artifact.id,
         "serves_on_cpu": served,
@@ -135,7 +136,7 @@ def _finish(artifact: Artifact, strip: bool) -> None:
     artifact.save()
 
 
-def _raise_unless_passed(variants: Mapping[str, Variant], result: dict[str, Any]) -> None:
+def _raise_unless_passed(variants: Mapping[str, Variant], result: ExportResult) -> None:
     rejected = [name for name, variant in variants.items() if not (variant.passed or variant.undecided)]
     rejected += [f"the {name} engine" for name, engine in result["engines"].items() if engine["parity"]["failures"]]
     if rejected:
@@ -192,9 +193,9 @@ def _carried(artifact: Artifact, precisions: Sequence[str]) -> _Images:
 
 def _build_engines(
     artifact: Artifact, precisions: Sequence[str], device: str | None, val: HeldOut, pixels: np.ndarray
-) -> dict[str, Any]:
-    """FP16 is always among them, since INT8 becomes the default only by beating it."""
-    engines: dict[str, dict[str, Any]] = {}
+) -> dict[str, EngineResult]:
+    """Build, check and time the engines. FP16 is always among them, since INT8 has to beat it to serve."""
+    engines: dict[str, EngineResult] = {}
     passed, variants = {}, artifact.manifest.variants
     for precision in dict.fromkeys(["fp16", *precisions]):
         name = TENSORRT_INT8 if precision == "int8" else precision

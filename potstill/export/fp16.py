@@ -1,8 +1,6 @@
 """FP16 files that are safe on a GPU, and a way to see on a CPU what a GPU would compute from them."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Iterator
 
 import numpy as np
 import onnx
@@ -10,7 +8,8 @@ import onnx_ir as ir
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from potstill.export.graphs import copy_of, fallback_schedule, peaks, replace_nodes, tensor_types
+from potstill.export.graphs import Attempts, copy_of, fallback_schedule, peaks, replace_nodes, tensor_types
+from potstill.host import quiet_loggers
 from potstill.spec import layer_of
 
 FP16_MAX = float(np.finfo(np.float16).max)
@@ -19,7 +18,7 @@ _HEADROOM = 4
 _IMAGES_FOR_OVERFLOW = 128
 
 
-def fp16_attempts(model: onnx.ModelProto, pixels: np.ndarray) -> Iterator[tuple[onnx.ModelProto, set[str]]]:
+def fp16_attempts(model: onnx.ModelProto, pixels: np.ndarray) -> Attempts:
     """FP16 versions, each with the nodes that it keeps in FP32: first those near overflow, then ever more."""
     near_overflow = nodes_near_overflow(model, pixels)
     types = tensor_types(model)
@@ -36,19 +35,22 @@ def fp16_attempts(model: onnx.ModelProto, pixels: np.ndarray) -> Iterator[tuple[
 
 
 def nodes_near_overflow(model: onnx.ModelProto, pixels: np.ndarray) -> set[str]:
-    found = peaks(model, pixels[:_IMAGES_FOR_OVERFLOW])
-    large = {name for name, peak in found.items() if FP16_MAX / _HEADROOM < peak < np.inf}
+    """The nodes that read or write a value close to the largest that FP16 can hold, on these images."""
+    largest = peaks(model, pixels[:_IMAGES_FOR_OVERFLOW])
+    large = {name for name, peak in largest.items() if FP16_MAX / _HEADROOM < peak < np.inf}
     return {node.name for node in model.graph.node if large.intersection((*node.input, *node.output))}
 
 
 def to_fp16(model: onnx.ModelProto, keep: set[str]) -> onnx.ModelProto:
+    """The model in FP16, except for the nodes in `keep`, the inputs and the outputs."""
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    logging.getLogger("onnxruntime.transformers.float16").setLevel(logging.ERROR)
     outputs = {output.name for output in model.graph.output}
     # The last softmax or sigmoid stays FP32 too: in FP16, probabilities near 1 move in steps of 0.0005.
     last = {node.name for node in model.graph.node if outputs.intersection(node.output)}
-    converted = ir.from_proto(convert_float_to_float16(copy_of(model), keep_io_types=True, node_block_list=keep | last))
+    with quiet_loggers("onnxruntime.transformers.float16"):
+        halved = convert_float_to_float16(copy_of(model), keep_io_types=True, node_block_list=keep | last)
+    converted = ir.from_proto(halved)
     converted.graph.sort()
     # The converter casts down and up again between two FP32 nodes, which would overflow all the same.
     for node in converted.graph:

@@ -10,6 +10,8 @@ from potstill.progress import progress
 from potstill.runtime.backends.onnxruntime_cpu import cpu_session
 from potstill.spec import EMBEDDING_NAME, INPUT_NAME
 
+Attempts = Iterator[tuple[onnx.ModelProto, set[str]]]
+"""Versions of a model in a lower precision, each with the names of the nodes that it keeps in float."""
 Rounding = Callable[[NodeProto, int, str], Sequence[NodeProto]]
 """Given a node, the position of one of its inputs and a new tensor's name: the nodes that round that input into it."""
 
@@ -21,20 +23,24 @@ _KEPT_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4)
 
 
 def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A deep copy."""
     return onnx.ModelProto.FromString(model.SerializeToString())
 
 
 def tensor_types(model: onnx.ModelProto) -> dict[str, int]:
+    """The element type of each tensor, by name."""
     graph = onnx.shape_inference.infer_shapes(model).graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
     return types | {weight.name: weight.data_type for weight in graph.initializer}
 
 
 def constant(name: str, value: np.ndarray) -> NodeProto:
+    """A node that gives this value."""
     return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
 
 
 def replace_nodes(model: onnx.ModelProto, nodes: Sequence[NodeProto]) -> None:
+    """Give the graph these nodes in place of its own."""
     model.graph.ClearField("node")
     model.graph.node.extend(nodes)
 
@@ -50,8 +56,8 @@ def peaks(model: onnx.ModelProto, pixels: np.ndarray) -> dict[str, float]:
     session, wanted = cpu_session(probe.SerializeToString()), [f"{name}/peak" for name in tensors]
     runs = [session.run(wanted, {INPUT_NAME: pixels[at : at + _BATCH]}) for at in range(0, len(pixels), _BATCH)]
     weights = (weight for weight in model.graph.initializer if weight.data_type == TensorProto.FLOAT)
-    found = {weight.name: float(np.abs(numpy_helper.to_array(weight)).max(initial=0)) for weight in weights}
-    return found | dict(zip(tensors, np.max(runs, axis=0).tolist(), strict=True))
+    of_weights = {weight.name: float(np.abs(numpy_helper.to_array(weight)).max(initial=0)) for weight in weights}
+    return of_weights | dict(zip(tensors, np.max(runs, axis=0).tolist(), strict=True))
 
 
 def fallback_schedule(
@@ -93,7 +99,7 @@ def _rank_by_harm(
     exact, harm = log_odds(None), {}
     with progress("Finding sensitive layers", len(parts)) as advance:
         for part in parts:
-            changes = [np.square(own - before).mean() for own, before in zip(log_odds(part), exact, strict=True)]
+            changes = [np.square(after - before).mean() for after, before in zip(log_odds(part), exact, strict=True)]
             harm[part] = np.nan_to_num(sum(changes), nan=np.inf)
             advance(1)
     return sorted(parts, key=lambda part: -harm[part])

@@ -3,8 +3,6 @@
 Both are static: with scales computed per batch, an image's answer would depend on the images beside it.
 """
 
-import logging
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,16 +12,15 @@ import onnx
 from onnx import NodeProto, helper, numpy_helper
 
 from potstill.export.fp16 import nodes_near_overflow, to_fp16
-from potstill.export.graphs import constant, copy_of, fallback_schedule, peaks
-from potstill.spec import INPUT_NAME
+from potstill.export.graphs import Attempts, constant, copy_of, fallback_schedule, peaks
+from potstill.host import quiet_loggers
+from potstill.spec import EMBEDDING_NAME, INPUT_NAME
 
 _PRODUCTS = ("Conv", "MatMul", "Gemm")
 _BATCH = 8
 
 
-def int8_attempts(
-    model: onnx.ModelProto, pixels: np.ndarray, for_tensorrt: bool, scratch: Path
-) -> Iterator[tuple[onnx.ModelProto, set[str]]]:
+def int8_attempts(model: onnx.ModelProto, pixels: np.ndarray, for_tensorrt: bool, scratch: Path) -> Attempts:
     """INT8 versions, each with the nodes that it keeps in float: none at first, then ever more sensitive ones.
 
     The calibration is left in `scratch`, where it serves each later version of this model, for either runtime.
@@ -36,7 +33,7 @@ def int8_attempts(
     names = [
         node.name
         for node in products[1:]
-        if not node.name.startswith(("heads.", "same_room")) and node.name not in near_overflow
+        if not node.name.startswith(("heads.", EMBEDDING_NAME)) and node.name not in near_overflow
     ]
     largest = cache(lambda: peaks(model, pixels[:_BATCH]))
 
@@ -61,6 +58,8 @@ def int8_attempts(
 
 
 class _Feed:
+    """The calibration images, as ONNX Runtime's quantiser reads them."""
+
     def __init__(self, pixels: np.ndarray) -> None:
         self.batches = ({INPUT_NAME: pixels[at : at + _BATCH]} for at in range(0, len(pixels), _BATCH))
 
@@ -82,8 +81,7 @@ def _quantise(
     else:
         extra |= {"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]}
         chosen = chosen | _glue_between(model, chosen)
-    logging.disable(logging.WARNING)  # The quantiser gives advice through the root logger.
-    try:
+    with quiet_loggers(""):  # The quantiser gives advice through the root logger.
         quantize_static(
             copy_of(model),
             scratch / "int8.onnx",
@@ -97,8 +95,6 @@ def _quantise(
             activation_type=QuantType.QInt8 if for_tensorrt else QuantType.QUInt8,
             extra_options=extra,
         )
-    finally:
-        logging.disable(logging.NOTSET)
     return onnx.load(scratch / "int8.onnx")
 
 

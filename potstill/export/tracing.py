@@ -1,7 +1,6 @@
 """From the PyTorch student to the FP32 ONNX file that every other file is made from."""
 
 import ast
-import logging
 import warnings
 from pathlib import Path
 
@@ -9,7 +8,8 @@ import onnx_ir as ir
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from potstill.errors import CannotMeasure
+from potstill.errors import CannotMeasure, first_line
+from potstill.host import quiet_loggers
 from potstill.models.classifier import InferenceModel
 from potstill.spec import INPUT_NAME, METADATA_KEY, ModelSpec, layer_name
 
@@ -18,15 +18,15 @@ TRACING_VERSION = 1
 """Part of the store key. Raise it when the same student would be exported differently."""
 
 
-def export_fp32(served: InferenceModel, spec: ModelSpec, path: Path) -> None:
+def export_fp32(module: InferenceModel, spec: ModelSpec, path: Path) -> None:
     """Write the ONNX file, for any batch size and with `spec` inside. Raises `CannotMeasure` if PyTorch cannot."""
     try:
-        model = _traced(served, spec.input.size)
+        model = _traced(module, spec.input.size)
     except CannotMeasure:
         # Fused attention is traced with one memory layout and exported with another, which breaks a later `view`, as
         # in transformers' Swin. Plain attention has no such trouble, but is second choice since its graph is longer.
         with sdpa_kernel(SDPBackend.MATH):
-            model = _traced(served, spec.input.size)
+            model = _traced(module, spec.input.size)
     assert model.graph.inputs[0].shape is not None
     if isinstance(model.graph.inputs[0].shape[0], int):
         raise CannotMeasure("This student's code fixes the batch size when it is exported. Choose another backbone.")
@@ -37,15 +37,13 @@ def export_fp32(served: InferenceModel, spec: ModelSpec, path: Path) -> None:
     ir.save(model, path)
 
 
-def _traced(served: InferenceModel, size: int) -> ir.Model:
+def _traced(module: InferenceModel, size: int) -> ir.Model:
     # An example batch of one would be taken for a constant.
     example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
-    for library in ("torch.onnx", "onnxscript", "onnx_ir"):
-        logging.getLogger(library).setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with quiet_loggers("torch.onnx", "onnxscript", "onnx_ir"), warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                served,
+                module,
                 (example,),
                 input_names=[INPUT_NAME],
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
@@ -54,7 +52,7 @@ def _traced(served: InferenceModel, size: int) -> ir.Model:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = first_line(error.__cause__ or error)
         raise CannotMeasure(
             f"PyTorch cannot export this student to ONNX ({cause}). Choose another backbone."
         ) from error

@@ -20,6 +20,7 @@ from potstill.artifact import (
 from potstill.config import ParityLimits
 from potstill.data.photos import Photos
 from potstill.export.fp16 import fp16_attempts, rounded_like_a_gpu
+from potstill.export.graphs import Attempts
 from potstill.export.int8 import int8_attempts
 from potstill.export.parity_images import HeldOut, MorePhotos, int8_parity, too_few_for_int8
 from potstill.machine import cpu_name, describe
@@ -32,11 +33,9 @@ from potstill.store import Store
 
 _CALIBRATION_IMAGES = 256
 
-Attempts = Iterator[tuple[onnx.ModelProto, set[str]]]
-
 
 def calibration_pixels(photos: Photos, size: int, store: Store) -> np.ndarray:
-    """A catalog is in the order of its images' hashes, so its first ones are a fair draw."""
+    """The images to calibrate with. A catalog is in the order of its images' hashes, so its first are a fair draw."""
     return photos.first_pixels(_CALIBRATION_IMAGES, size, store)
 
 
@@ -108,7 +107,7 @@ def _add_files(artifact: Artifact, name: str, content: bytes, recorded: Predicti
 
 
 def time_on_cpu(artifact: Artifact, pixels: np.ndarray) -> None:
-    """All files side by side, since their ratio decides which is the default."""
+    """Record the files' speeds, measured side by side since their ratio decides which is the default."""
     variants = {name: v for name, v in artifact.manifest.variants.items() if v.passed and name != TENSORRT_INT8}
     runners = {name: OnnxCpuRunner(artifact.file(onnx_file(name)), v.precision) for name, v in variants.items()}
     for name, speed in median_throughputs(runners, pixels).items():

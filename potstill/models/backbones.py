@@ -8,11 +8,12 @@ from typing import Any
 import timm
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
-from potstill.errors import BadInput
+from potstill.errors import BadInput, first_line
+from potstill.host import quiet_transformers
 from potstill.models.preprocessing import timm_input, transformers_input
-from potstill.models.sources import is_timm
-from potstill.spec import InputSpec
+from potstill.spec import Architecture, InputSpec
 
 # A config.json may name a repository on the hub as its attention or its experts, whose code transformers would run.
 _INSTALLED_CODE = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
@@ -21,11 +22,28 @@ _INSTALLED_CODE = {"trust_remote_code": False, "attn_implementation": None, "exp
 _TRANSFORMER_RATE, _CONVOLUTIONAL_RATE = 2e-5, 3e-4
 
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def is_timm(folder: Path) -> bool:
+    """Whether a model's folder is timm's, and not transformers'."""
+    return "architecture" in json.loads((folder / "config.json").read_text())
+
+
+def to_images(pixels: Tensor) -> Tensor:
+    """uint8 (batch, height, width, 3) as the floats (batch, 3, height, width) that a backbone takes."""
+    # TensorRT needs the cast to come before the transpose.
+    return pixels.float().permute(0, 3, 1, 2)
+
+
 def has_attention(model: nn.Module) -> bool:
+    """Whether any layer is an attention layer, going by the names of their classes."""
     return any("Attention" in type(module).__name__ for module in model.modules())
 
 
 class Backbone(nn.Module):
+    """A network `net` with its normalisation. This class fits timm's models, and subclasses fit others."""
+
     mean: Tensor
     scale: Tensor
     net: Any
@@ -44,10 +62,11 @@ class Backbone(nn.Module):
 
     @property
     def usual_learning_rate(self) -> float:
-        """For tuning its own weights."""
+        """The learning rate for tuning its own weights, where the recipe gives none."""
         return _TRANSFORMER_RATE if has_attention(self.net) else _CONVOLUTIONAL_RATE
 
     def save_memory(self) -> None:
+        """Have it compute activations again in the backward pass, instead of keeping them."""
         try:
             self._turn_on_checkpointing()
         except (AttributeError, AssertionError, ValueError) as error:
@@ -55,25 +74,40 @@ class Backbone(nn.Module):
                 f"{type(self.net).__name__} cannot recompute activations. Turn off `checkpointing`."
             ) from error
 
+    def keep_linear_layers_in(self, dtype: torch.dtype) -> None:
+        """For passes without gradients, in which autocast would convert these weights again for every batch."""
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                layer.to(dtype)
+
     def _turn_on_checkpointing(self) -> None:
         self.net.set_grad_checkpointing()
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """From RGB images with values up to 255, features shaped (images, width)."""
+        return self.embed(self.normalise(pixels))
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """The images as the network was trained to get them."""
         if self.input.channels == "bgr":
             pixels = pixels.flip(1)
-        return self.embed((pixels - self.mean) * self.scale)
+        return (pixels - self.mean) * self.scale
 
     def embed(self, normalised: Tensor) -> Tensor:
+        """Run the network, and pool its output."""
         if self.pooling == "mean" and hasattr(self.net, "num_prefix_tokens"):
             return self.net.forward_features(normalised)[:, self.net.num_prefix_tokens :].mean(dim=1)
         return self.net(normalised)
 
 
 class TransformersBackbone(Backbone):
+    """A model of transformers, whose families each name their pooled output otherwise."""
+
     def _turn_on_checkpointing(self) -> None:
         # Later releases of transformers use the first name.
         getattr(self.net, "activation_checkpointing_enable", self.net.gradient_checkpointing_enable)()
 
+    @override
     def embed(self, normalised: Tensor) -> Tensor:
         resizable = "interpolate_pos_encoding" in inspect.signature(self.net.forward).parameters
         resized = resizable and self.input.size != getattr(self.net.config, "image_size", None)
@@ -99,9 +133,7 @@ class TransformersBackbone(Backbone):
 
 def build_backbone(
     folder: Path,
-    size: int | None,
-    blocks: int | None,
-    pooling: str = "own",
+    architecture: Architecture,
     *,
     trained_on: InputSpec | None = None,
     keep_classifier: bool = False,
@@ -110,17 +142,16 @@ def build_backbone(
 
     With `trained_on`, it is the backbone of a finished model: it has that preprocessing, and no weights are read.
     """
-    config = json.loads((folder / "config.json").read_text())
     build = _build_timm if is_timm(folder) else _build_transformers
     try:
-        return build(folder, config, size, blocks, pooling, trained_on, keep_classifier)
+        return build(folder, architecture, trained_on, keep_classifier)
     except BadInput:
         raise
     except Exception as error:  # Each architecture has its own way to refuse a size or a file.
-        cause = str(error).strip().partition("\n")[0]
+        size = f"{architecture.size} px" if architecture.size else "its own size"
         raise BadInput(
-            f"{folder} does not work as a vision backbone at {f'{size} px' if size else 'its own size'} "
-            f"({type(error).__name__}: {cause}). Try another `size`, or another model."
+            f"{folder} does not work as a vision backbone at {size} "
+            f"({type(error).__name__}: {first_line(error)}). Try another `size`, or another model."
         ) from error
 
 
@@ -141,16 +172,11 @@ def _check_blocks(folder: Path, blocks: int, available: int) -> None:
 
 
 def _build_timm(
-    folder: Path,
-    config: dict[str, Any],
-    size: int | None,
-    blocks: int | None,
-    pooling: str,
-    trained_on: InputSpec | None,
-    keep_classifier: bool,
+    folder: Path, architecture: Architecture, trained_on: InputSpec | None, keep_classifier: bool
 ) -> Backbone:
+    config, blocks = json.loads((folder / "config.json").read_text()), architecture.blocks
     preprocessing = config.get("pretrained_cfg", config)
-    size = size or preprocessing["input_size"][-1]
+    size = architecture.size or preprocessing["input_size"][-1]
     options = {"img_size": size} if preprocessing.get("fixed_input_size") else {}
     options |= {} if keep_classifier else {"num_classes": 0}
     net = timm.create_model(f"local-dir:{folder}", pretrained=trained_on is None, **options)
@@ -159,23 +185,16 @@ def _build_timm(
         net.blocks = net.blocks[:blocks]
     names = config.get("label_names", []) if keep_classifier else []
     names = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
-    return Backbone(net, trained_on or timm_input(net, size), names, pooling)
+    return Backbone(net, trained_on or timm_input(net, size), names, architecture.pooling)
 
 
+@quiet_transformers()
 def _build_transformers(
-    folder: Path,
-    _: dict[str, Any],
-    size: int | None,
-    blocks: int | None,
-    pooling: str,
-    trained_on: InputSpec | None,
-    keep_classifier: bool,
+    folder: Path, architecture: Architecture, trained_on: InputSpec | None, keep_classifier: bool
 ) -> Backbone:
     import transformers
 
-    # Its load report would list a dual encoder's whole text tower as unused.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    blocks, pooling = architecture.blocks, architecture.pooling
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     vision = getattr(config, "vision_config", config)
     if any(getattr(part, "quantization_config", None) for part in (config, vision)):
@@ -200,7 +219,7 @@ def _build_transformers(
         net = auto.from_config(chosen, dtype=torch.float32, **_INSTALLED_CODE)
     if hasattr(getattr(net, "pooler", None), "dense"):
         net.pooler = None  # ViT's dense pooler is absent from classifier checkpoints, so it would be random.
-    size = size or getattr(vision, "image_size", 224)
+    size = architecture.size or getattr(vision, "image_size", 224)
     if vision.model_type == "dinov2" and not keep_classifier:
         _resize_positions_once(net.embeddings, size, vision.patch_size)
     names = [config.id2label[index] for index in range(config.num_labels)] if keep_classifier else []

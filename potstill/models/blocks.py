@@ -2,66 +2,132 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+from timm.models import Eva, VisionTransformer
 from torch import Tensor, nn
 
 from potstill.errors import BadInput
 from potstill.models.backbones import Backbone, has_attention
 
-# A network without one stack of blocks is cut into this many, by the order of its weights.
+# A network without one stack of blocks is cut into this many depths, by the order of its weights.
 _DEPTHS = 12
 # Searching a model anew would cost a few milliseconds of every training step.
-_STACKS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+_STACK_PATHS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
 
-def find_blocks(model: nn.Module) -> tuple[str, list[nn.Module]]:
-    """The path of the one stack of attention blocks, and the blocks. Both are empty if there is none, or several."""
-    if model not in _STACKS:
-        stacks = [
-            path
-            for path, module in model.named_modules()
-            if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) and all(map(has_attention, module))
-        ]
-        _STACKS[model] = stacks[0] if len(stacks) == 1 else ""
-    path = _STACKS[model]
-    return path, list(model.get_submodule(path).children()) if path else []
+class BlockStack(NamedTuple):
+    """A model's one stack of attention blocks. Both fields are empty if it has none, or several as Swin does."""
+
+    path: str
+    blocks: list[nn.Module]
+
+
+def find_blocks(model: nn.Module) -> BlockStack:
+    """Find the list or sequence of modules of which each holds an attention layer."""
+    if model not in _STACK_PATHS:
+        paths = [path for path, module in model.named_modules() if _is_stack(module)]
+        _STACK_PATHS[model] = paths[0] if len(paths) == 1 else ""
+    path = _STACK_PATHS[model]
+    return BlockStack(path, list(model.get_submodule(path).children()) if path else [])
+
+
+def _is_stack(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 0 and all(map(has_attention, module))
 
 
 def first_tuned_block(name: str, backbone: nn.Module, tuned_blocks: int | None) -> int:
-    count = len(find_blocks(backbone)[1])
+    """The index from which the last `tuned_blocks` blocks start. `name` says whose backbone it is, for the error."""
+    count = len(find_blocks(backbone).blocks)
     if not count:
         raise BadInput(f"{name} is no plain stack of blocks. Leave out `tuned_blocks` and `store_activations`.")
     return max(0, count - (tuned_blocks or count))
 
 
-def depths(model: nn.Module) -> dict[nn.Parameter, int]:
-    """0 for the weights before the first block, 1 for those in it, and so on."""
-    weights, blocks = list(model.parameters()), find_blocks(model)[1]
+def weight_depths(model: nn.Module) -> dict[nn.Parameter, int]:
+    """Each weight's depth: 0 before the first block, 1 in it, and so on, and one more after the last block."""
+    weights = list(model.parameters())
+    blocks = find_blocks(model).blocks
     if not blocks:
-        return {weight: _DEPTHS * at // len(weights) for at, weight in enumerate(weights)}
-    inside = {weight: depth for depth, block in enumerate(blocks, 1) for weight in block.parameters()}
-    first = next(at for at, weight in enumerate(weights) if weight in inside)
-    return {weight: inside.get(weight, 0 if at < first else len(blocks) + 1) for at, weight in enumerate(weights)}
+        return {weight: _DEPTHS * position // len(weights) for position, weight in enumerate(weights)}
+    in_blocks = {weight: depth for depth, block in enumerate(blocks, 1) for weight in block.parameters()}
+    depths, outside_depth = {}, 0
+    for weight in weights:
+        if weight in in_blocks:
+            outside_depth = len(blocks) + 1
+        depths[weight] = in_blocks.get(weight, outside_depth)
+    return depths
 
 
 def freeze_below(backbone: Backbone, block: int) -> None:
-    for weight, depth in depths(backbone).items():
+    """Freeze the embeddings and all blocks before this one."""
+    for weight, depth in weight_depths(backbone).items():
         if depth <= block:
             weight.requires_grad_(False)
 
 
-class _Reached(Exception):
-    """Carries the tokens out of the middle of a forward pass."""
+class FrozenPrefix(nn.Module):
+    """The first part of a backbone: from pixels to the tokens that enter the block with the index `block`."""
+
+    def __init__(self, backbone: Backbone, block: int) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.block = block
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Tokens shaped (images, tokens, width)."""
+        if self.block and type(self.backbone.net) in (VisionTransformer, Eva):
+            return self._from_timm(pixels)
+        # transformers' `output_hidden_states` would run all blocks, and for a shortened stack it normalises the last.
+        stack, recorder = find_blocks(self.backbone), _Recorder()
+        with _blocks_replaced(self.backbone, stack.path, [*stack.blocks[: self.block], recorder]):
+            self.backbone(pixels)
+        return recorder.tokens
+
+    def _from_timm(self, pixels: Tensor) -> Tensor:
+        net = self.backbone.net
+        (tokens,) = net.forward_intermediates(
+            self.backbone.normalise(pixels),
+            indices=[self.block - 1],
+            stop_early=True,
+            intermediates_only=True,
+            output_fmt="NLC",
+            return_prefix_tokens=net.num_prefix_tokens > 0,
+        )
+        if not net.num_prefix_tokens:
+            return tokens
+        patch_tokens, prefix_tokens = tokens
+        return torch.cat([prefix_tokens, patch_tokens], dim=1)
 
 
-class _Stop(nn.Module):
+def run_from_block(backbone: nn.Module, block: int, tokens: Tensor, size: int) -> Tensor:
+    """The second part of a backbone: from the tokens that enter a block to the features.
+
+    Neither library can start in the middle, and each architecture hands its blocks other arguments, such as rotary
+    embeddings, and pools in its own way. So the model's own forward pass runs, on one blank image whose tokens are
+    exchanged for these.
+    """
+    stack = find_blocks(backbone)
+    blank_image = torch.zeros(1, 3, size, size, device=tokens.device)
+    with _blocks_replaced(backbone, stack.path, [_Replay(tokens), *stack.blocks[block:]]):
+        return backbone(blank_image)
+
+
+class _Recorder(nn.Module):
+    """Stands in for a block, and keeps the tokens that it is given."""
+
+    tokens: Tensor
+
     def forward(self, tokens: Tensor, *_: object, **__: object) -> Tensor:
-        raise _Reached(tokens)
+        self.tokens = tokens
+        return tokens
 
 
 class _Replay(nn.Module):
+    """Stands in for a block, and answers with stored tokens."""
+
     def __init__(self, tokens: Tensor) -> None:
         super().__init__()
         self.tokens = tokens
@@ -70,34 +136,11 @@ class _Replay(nn.Module):
         return self.tokens
 
 
-class Below(nn.Module):
-    """From pixels to the tokens that enter a block."""
-
-    def __init__(self, backbone: nn.Module, block: int) -> None:
-        super().__init__()
-        self.backbone, self.block = backbone, block
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        path, blocks = find_blocks(self.backbone)
-        try:
-            with _stack(self.backbone, path, [*blocks[: self.block], _Stop()]):
-                return self.backbone(pixels)
-        except _Reached as reached:
-            return reached.args[0]
-
-
-def run_from(backbone: nn.Module, block: int, tokens: Tensor, size: int) -> Tensor:
-    """From the tokens that enter a block to features. The model's own forward pass runs, on one blank image."""
-    path, blocks = find_blocks(backbone)
-    with _stack(backbone, path, [_Replay(tokens), *blocks[block:]]):
-        return backbone(torch.zeros(1, 3, size, size, device=tokens.device))
-
-
 @contextmanager
-def _stack(backbone: nn.Module, path: str, blocks: Sequence[nn.Module]) -> Iterator[None]:
-    whole = backbone.get_submodule(path)
+def _blocks_replaced(backbone: nn.Module, path: str, blocks: Sequence[nn.Module]) -> Iterator[None]:
+    whole_stack = backbone.get_submodule(path)
     backbone.set_submodule(path, nn.Sequential(*blocks))
     try:
         yield
     finally:
-        backbone.set_submodule(path, whole)
+        backbone.set_submodule(path, whole_stack)

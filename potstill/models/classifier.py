@@ -1,4 +1,4 @@
-"""A backbone with its heads: one class for teachers and students."""
+"""A backbone with its heads: one class for teachers and students, and one function that builds it."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,13 +8,15 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from potstill.artifact import BACKBONE_FOLDER, WEIGHTS_FILE, Artifact
-from potstill.models.backbones import Backbone, build_backbone
-from potstill.models.embedding import EmbeddingHead, with_textures
-from potstill.spec import Head
-from potstill.training.augmentation import apply_augmentation
+from potstill.errors import BadInput
+from potstill.models.backbones import Backbone, to_images
+from potstill.models.embedding import EmbeddingHead, with_early_layers
+from potstill.models.sources import FolderSource, Source
+from potstill.spec import Architecture, Head
 
 
 def head_layer(width: int, outputs: int, hidden: int | None) -> nn.Module:
+    """A linear layer, or a two-layer MLP if `hidden` gives its width."""
     if hidden is None:
         return nn.Linear(width, outputs)
     return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, outputs))
@@ -26,23 +28,33 @@ class Heads(nn.Module):
     def __init__(self, heads: Sequence[Head], width: int, hidden: int | None = None) -> None:
         super().__init__()
         self.specs = tuple(heads)
-        self.layers = nn.ModuleList(head_layer(width, len(head.classes), hidden) for head in heads)
+        # Fitted weights replace these, so drawing them must not shift the random numbers that training goes on with.
+        with torch.random.fork_rng(devices=[]):
+            self.layers = nn.ModuleList(head_layer(width, len(head.classes), hidden) for head in heads)
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
+        """Logits by head."""
         # Logits stay in full precision under autocast: rounding them would cost more than the product does.
         with torch.autocast(features.device.type, enabled=False):
             return {head.name: layer(features.float()) for head, layer in zip(self.specs, self.layers, strict=True)}
 
 
 class Classifier(nn.Module):
-    def __init__(self, backbone: Backbone, heads: Heads, same_room: EmbeddingHead | None = None) -> None:
+    """A backbone, its heads, and optionally an embedding head. Build one with `build_classifier`."""
+
+    def __init__(self, backbone: Backbone, heads: Heads, embedding: EmbeddingHead | None = None) -> None:
         super().__init__()
         self.backbone = backbone
         self.heads = heads
-        self.same_room = same_room
+        self.same_room = embedding  # Stored weights and ONNX nodes go by this name.
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        """From float images with values up to 255, logits by head."""
         return self.heads(self.backbone(pixels))
+
+    def with_embedding(self, embedding: EmbeddingHead) -> "Classifier":
+        """A classifier that shares these weights, and has one more output."""
+        return Classifier(self.backbone, self.heads, embedding)
 
     def changing_state(self) -> dict[str, Tensor]:
         """A copy on the CPU of all that training can change."""
@@ -51,11 +63,14 @@ class Classifier(nn.Module):
         return {name: values.to("cpu", copy=True).contiguous() for name, values in state.items()}
 
 
-class InferenceModel(nn.Module):
-    """A classifier as it ships: uint8 pixels in, calibrated probabilities out, in the order of `heads`.
+def build_classifier(source: Source, architecture: Architecture, heads: Sequence[Head]) -> Classifier:
+    """The source's backbone, with untrained heads."""
+    backbone = source.backbone(architecture)
+    return Classifier(backbone, Heads(heads, backbone.width, architecture.hidden))
 
-    The same-room embedding, of length 1, comes last.
-    """
+
+class InferenceModel(nn.Module):
+    """A classifier as it ships: uint8 pixels in, and calibrated probabilities out."""
 
     def __init__(self, classifier: Classifier, heads: Sequence[Head]) -> None:
         super().__init__()
@@ -64,40 +79,51 @@ class InferenceModel(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        images = apply_augmentation(pixels)
-        # ONNX has no strides, so a channels-last tensor would be exported as index arithmetic.
-        images = images.contiguous() if torch.compiler.is_exporting() else images
-        same_room = self.classifier.same_room
-        return self.from_parts(with_textures(self.classifier.backbone, same_room.layers if same_room else (), images))
+        """One output per head, in their order. The embedding, of length 1, comes last."""
+        images = to_images(pixels)
+        if torch.compiler.is_exporting():
+            # ONNX has no strides, so a channels-last tensor would be exported as index arithmetic.
+            images = images.contiguous()
+        embedding_head = self.classifier.same_room
+        layers = embedding_head.layers if embedding_head else ()
+        return self.from_activations(with_early_layers(self.classifier.backbone, layers, images))
 
-    def from_parts(self, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """From what `with_textures` gives."""
-        logits, same_room = self.classifier.heads(parts[0]), self.classifier.same_room
+    def from_activations(self, activations: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The same outputs, from what `with_early_layers` gives."""
+        logits = self.classifier.heads(activations[0])
         scaled = [(head, logits[head.name] / head.temperature) for head in self.heads]
         answers = tuple(values.sigmoid() if head.multi else values.softmax(dim=1) for head, values in scaled)
-        return answers if same_room is None else (*answers, same_room(parts))
+        if self.classifier.same_room is None:
+            return answers
+        return (*answers, self.classifier.same_room(activations))
 
 
 def save_weights(module: nn.Module, path: Path) -> None:
+    """Write a module's state as safetensors."""
     save_tensors(module.state_dict(), path)
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    # Written by Python, so that a full disk raises an OSError.
-    path.write_bytes(save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}))
+    """Write named tensors as safetensors."""
+    # Copied, since the format refuses tied weights. Written by Python, so that a full disk raises an OSError.
+    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    path.write_bytes(save(copies))
 
 
 def load_inference_model(artifact: Artifact) -> InferenceModel:
+    """A finished model in PyTorch."""
     manifest, spec = artifact.manifest, artifact.manifest.spec
-    configs = [artifact.file(name) for name in artifact.manifest.files if name.startswith(f"{BACKBONE_FOLDER}/")]
-    folder = configs[0].parent
-    backbone = build_backbone(
-        folder, spec.input.size, manifest.student_blocks, manifest.student_pooling, trained_on=spec.input
-    )
+    configs = [artifact.file(name) for name in manifest.files if name.startswith(f"{BACKBONE_FOLDER}/")]
+    if not configs:
+        raise BadInput(
+            f"The student in {artifact.folder} was a Python object, and a model folder holds no code, so PyTorch "
+            "cannot run it. Its ONNX files work with every other backend."
+        )
+    source = FolderSource(str(artifact.folder), "", {}, configs[0].parent, trained_on=spec.input)
+    classifier = build_classifier(source, manifest.architecture, spec.heads)
     state = load_file(artifact.file(WEIGHTS_FILE))
-    same_room = (
-        EmbeddingHead(own.layers, len(state["same_room.centre"]), own.width) if (own := spec.same_room) else None
-    )
-    classifier = Classifier(backbone, Heads(spec.heads, backbone.width, manifest.student_hidden), same_room)
+    if spec.same_room:
+        inputs = len(state["same_room.centre"])
+        classifier = classifier.with_embedding(EmbeddingHead(spec.same_room.layers, inputs, spec.same_room.width))
     classifier.load_state_dict(state)
     return InferenceModel(classifier, spec.heads)

@@ -21,8 +21,8 @@ _GLIBC_USUAL = {_M_TRIM_THRESHOLD: 64 * 2**20, _M_MMAP_THRESHOLD: 32 * 2**20, _M
 
 
 def choose_device(wanted: str, local_rank: int = 0) -> torch.device:
+    """The device for `auto`, `cpu`, `cuda` or `cuda:N`. A GPU that is there but does not work is an error."""
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available() and not (torch.version.cuda and gpus())):
-        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         return torch.device("cpu")
     device = torch.device("cuda", int(wanted.partition(":")[2] or local_rank))
     if device.index >= torch.cuda.device_count():
@@ -35,14 +35,16 @@ def choose_device(wanted: str, local_rank: int = 0) -> torch.device:
 
 
 def fast_dtype(model: nn.Module, device: torch.device) -> torch.dtype:
+    """The precision in which this model computes fastest on this device."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
     # On a CPU, bfloat16 pays only with hardware support, and not for depthwise convolutions.
     depthwise = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in model.modules())
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() and not depthwise else torch.float32
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") and not depthwise else torch.float32
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
+    """Mixed precision in `dtype`, or nothing for FP32."""
     return torch.autocast(device.type, dtype if dtype != torch.float32 else None, enabled=dtype != torch.float32)
 
 
@@ -81,7 +83,27 @@ def quick_backward_pass(size: int, checkpointing: bool) -> Iterator[None]:
 
 
 @contextmanager
-def explaining_lack_of_memory() -> Iterator[None]:
+def using_torch() -> Iterator[None]:
+    """Around each public call that computes with PyTorch.
+
+    It keeps to the cores that the process may use, and turns a lack of memory into advice. Afterwards the host program
+    has its thread count, its random numbers and its current GPU as before.
+    """
+    threads = torch.get_num_threads()
+    host_uses_gpu = torch.cuda.is_initialized()
+    host_gpu = torch.cuda.current_device() if host_uses_gpu else None
+    torch.set_num_threads(min(threads, usable_cores()))
+    try:
+        with torch.random.fork_rng(devices=[] if host_gpu is None else [host_gpu]), _explaining_lack_of_memory():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        if host_gpu is not None:
+            torch.cuda.set_device(host_gpu)
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -1,40 +1,93 @@
-"""Finding a backbone's files, by name or in a folder. Only safetensors weights and JSON are ever read."""
+"""Where a backbone comes from: a name on the hub, or a folder. Only safetensors weights and JSON are ever read."""
 
 import json
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import ClassVar
 
 import timm
 from huggingface_hub import snapshot_download
 from huggingface_hub.repocard import metadata_load
+from typing_extensions import override
 
-from potstill.errors import BadInput
+from potstill.errors import BadInput, first_line
+from potstill.models.backbones import Backbone, build_backbone, is_timm
+from potstill.spec import Architecture, InputSpec
 from potstill.store import file_sha256, make_key
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 CONFIG_FILES = ("config.json", *PROCESSOR_FILES)
 PREPROCESSING_VERSION = 1
 """Part of the store key. Raise it when a backbone would get other input from the same files."""
+PYTHON_PREFIX = "python:"
+"""In a recipe, this starts the `backbone` of a network that was passed as a Python object."""
+
 _WANTED_FILES = [*CONFIG_FILES, "model*.safetensors*", "README.md"]
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.*", "spiece.model", "special_tokens_map.json")
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(ABC):
+    """A backbone's code and weights, and what a model card says of them."""
+
     name: str
-    folder: Path
     licence: str
     weights_sha256: dict[str, str]
 
+    is_user_code: ClassVar[bool] = False
+    """Whether the backbone is a user's Python object. What is trained from one is never taken from the store."""
+
+    @abstractmethod
+    def key_of(self, backbone: Backbone) -> str:
+        """A store key that changes whenever this backbone, which the source has built, would compute something else."""
+
+    @property
+    @abstractmethod
+    def config_files(self) -> list[Path]:
+        """The files from which the backbone can be built again without its weights."""
+
+    @abstractmethod
+    def backbone(self, architecture: Architecture, keep_classifier: bool = False) -> Backbone:
+        """A new copy. With `keep_classifier` it gives its own logits in place of features."""
+
+
+@dataclass(frozen=True)
+class FolderSource(Source):
+    """A timm or transformers model on disk."""
+
+    folder: Path
+    trained_on: InputSpec | None = None
+    """For the backbone of a finished model: its preprocessing. The folder then holds no weights."""
+
     @property
     def key(self) -> str:
-        configs = [(self.folder / name).read_text() for name in CONFIG_FILES if (self.folder / name).exists()]
-        return make_key(self.weights_sha256, configs, PREPROCESSING_VERSION)
+        """Stands for the folder's weights and configuration."""
+        return make_key(self.weights_sha256, [path.read_text() for path in self.config_files], PREPROCESSING_VERSION)
+
+    @override
+    def key_of(self, backbone: Backbone) -> str:
+        return self.key
+
+    @property
+    @override
+    def config_files(self) -> list[Path]:
+        return [self.folder / name for name in CONFIG_FILES if (self.folder / name).exists()]
+
+    @override
+    def backbone(self, architecture: Architecture, keep_classifier: bool = False) -> Backbone:
+        return build_backbone(self.folder, architecture, trained_on=self.trained_on, keep_classifier=keep_classifier)
 
 
-def fetch(name: str, tokenizer: bool = False) -> Source:
+def fetch(name: str, tokenizer: bool = False) -> FolderSource:
+    """The model in the folder `name`, or the one of that name on the hub, which is downloaded once."""
+    if name.startswith(PYTHON_PREFIX):
+        raise BadInput(
+            f"The backbone {name!r} stands for a network that was passed from Python. Run that script again, "
+            "or name a timm or Hugging Face model in its place."
+        )
     folder = Path(name) if Path(name).is_dir() else _download(name, tokenizer)
     if tokenizer and not (folder / _TOKENIZER_FILES[0]).exists():
         raise BadInput(f"The backbone {name!r} has no tokenizer. Save it into the same folder.")
@@ -50,11 +103,7 @@ def fetch(name: str, tokenizer: bool = False) -> Source:
     with suppress(OSError, ValueError):
         licence = (metadata_load(folder / "README.md") or {}).get("license", licence)
     weights = {path.name: _sha256(path, path.stat().st_mtime_ns) for path in sorted(folder.glob("*.safetensors"))}
-    return Source(name, folder, str(licence or "not stated"), weights)
-
-
-def is_timm(folder: Path) -> bool:
-    return "architecture" in json.loads((folder / "config.json").read_text())
+    return FolderSource(name, str(licence or "not stated"), weights, folder)
 
 
 @cache
@@ -89,8 +138,7 @@ def _download(name: str, tokenizer: bool) -> Path:
     try:
         return Path(snapshot_download(repository, allow_patterns=wanted))
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise BadInput(
-            f"The backbone {name!r} is not a folder and cannot be fetched from Hugging Face ({cause}). "
+            f"The backbone {name!r} is not a folder and cannot be fetched from Hugging Face ({first_line(error)}). "
             "Check the name and the connection, or give a folder that holds the model."
         ) from error

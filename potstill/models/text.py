@@ -10,12 +10,14 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional
+from typing_extensions import override
 
 from potstill.data.parallel import chunks
 from potstill.errors import BadInput, suggest
+from potstill.host import quiet_transformers
 from potstill.models.backbones import load_transformers_model
 from potstill.models.classifier import Heads
-from potstill.models.sources import Source, fetch
+from potstill.models.sources import FolderSource, Source, fetch
 from potstill.spec import Head, name_key
 from potstill.store import Store
 
@@ -27,23 +29,29 @@ _TEXTS_AT_ONCE = 16
 
 
 def has_text_tower(source: Source) -> bool:
-    """A model on the hub has its tokenizer there, and a folder must hold one."""
+    """Whether it is a whole SigLIP model with a tokenizer."""
+    if not isinstance(source, FolderSource):
+        return False
+    # A model on the hub has its tokenizer there, and a folder must hold one.
     has_tokenizer = not Path(source.name).is_dir() or (source.folder / "tokenizer_config.json").exists()
     return has_tokenizer and json.loads((source.folder / "config.json").read_text()).get("model_type") == "siglip"
 
 
 def class_vectors(source: Source, head: Head, words: Words, store: Store) -> np.ndarray:
     """Per class, the mean of its texts' unit vectors. The dot product of two is their mean cosine similarity."""
-    if not has_text_tower(source):
+    if not (isinstance(source, FolderSource) and has_text_tower(source)):
         raise BadInput(f"{source.name} has no text tower with a tokenizer. Use a whole SigLIP model.")
     for name in words:
         if name_key(name) not in head.positions():
             raise BadInput(f"heads.{head.name}.words names {name!r}, which is no class. {suggest(name, head.classes)}")
-    given = {name_key(name): own for name, own in words.items()}
+    given = {name_key(name): phrases for name, phrases in words.items()}
     phrases = [given.get(name_key(name)) or [name.replace("_", " ")] for name in head.classes]
-    texts = [[template.format(phrase).lower() for phrase in own for template in _TEMPLATES] for own in phrases]
-    vectors = _embed(source, [text for own in texts for text in own], store)
-    return np.stack([own.mean(axis=0) for own in np.split(vectors, np.cumsum([len(own) for own in texts])[:-1])])
+    texts = [
+        [template.format(phrase).lower() for phrase in of_class for template in _TEMPLATES] for of_class in phrases
+    ]
+    vectors = _embed(source, [text for of_class in texts for text in of_class], store)
+    by_class = np.split(vectors, np.cumsum([len(of_class) for of_class in texts])[:-1])
+    return np.stack([of_class.mean(axis=0) for of_class in by_class])
 
 
 class ZeroShotHeads(Heads):
@@ -53,32 +61,36 @@ class ZeroShotHeads(Heads):
         vectors = [torch.from_numpy(class_vectors(source, head, words.get(head.name, {}), store)) for head in heads]
         super().__init__(heads, vectors[0].shape[1])
         scale, bias = (_scalar(source, name) for name in ("logit_scale", "logit_bias"))
-        for layer, own in zip(self.layers, vectors, strict=True):
-            layer.load_state_dict({"weight": scale.exp() * functional.normalize(own), "bias": bias.expand(len(own))})
+        for layer, of_head in zip(self.layers, vectors, strict=True):
+            weight = scale.exp() * functional.normalize(of_head)
+            layer.load_state_dict({"weight": weight, "bias": bias.expand(len(weight))})
 
+    @override
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         return super().forward(functional.normalize(features.float()))
 
     def weights(self) -> dict[str, np.ndarray]:
+        """Per head, the weights for features of length 1."""
         layers = zip(self.specs, self.layers, strict=True)
         return {head.name: layer.get_parameter("weight").detach().numpy() for head, layer in layers}
 
 
 def _scalar(source: Source, name: str) -> Tensor:
-    for path in source.folder.glob("*.safetensors"):
+    for path in fetch(source.name).folder.glob("*.safetensors"):
         with safe_open(path, "pt") as weights:
             if name in weights.keys():  # noqa: SIM118
                 return weights.get_tensor(name).float().flatten()
     raise BadInput(f"{source.name} has no weights for {name}. Save the model whole.")
 
 
-def _embed(source: Source, texts: list[str], store: Store) -> np.ndarray:
+def _embed(source: FolderSource, texts: list[str], store: Store) -> np.ndarray:
     def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
         import transformers
 
         folder = fetch(source.name, tokenizer=True).folder
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        tower = load_transformers_model(transformers.SiglipTextModel, folder)
+        with quiet_transformers():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tower = load_transformers_model(transformers.SiglipTextModel, folder)
         length = tower.config.max_position_embeddings
         for batch in chunks((texts[at] for at in missing), _TEXTS_AT_ONCE):
             # The tower was trained on padded texts, and reads its answer from the last position.

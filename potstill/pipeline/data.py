@@ -1,86 +1,28 @@
-"""A run's images: read, checked and split."""
+"""Reading a run's images, and settling which of them validate and test."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from potstill.artifact import MANIFEST_FILE, SEEN_FILE, Artifact
-from potstill.config import HeadSettings, Recipe
+from potstill.artifact import SEEN_FILE, Artifact, is_model_folder
+from potstill.config import Recipe
 from potstill.data.catalog import Catalog, check_trainable, first_of_kind, unlabelled_photos
 from potstill.data.fingerprints import FINGERPRINT, copies_any
 from potstill.data.joining import joined_catalog, stage_catalog
-from potstill.data.photos import Photos
 from potstill.data.splits import TEST, TRAIN, VAL
-from potstill.errors import BadInput, some, suggest
+from potstill.errors import BadInput, some
 from potstill.evaluation.balance import UNEVEN_RATIO, is_uneven
 from potstill.progress import say
-from potstill.spec import name_key
 from potstill.store import Store
+from potstill.training.run_data import RunData
 
 # Where validation needs training groups, it takes one in this many.
 _GROUPS_PER_VALIDATED = 5
 
 
-@dataclass(frozen=True)
-class Data:
-    catalog: Catalog
-    train: Catalog
-    """The training images that have a label."""
-    val: Catalog
-    test: Catalog
-    extra: Photos
-    """Images for the student that have none."""
-    stages: dict[str, list[Catalog]] = field(default_factory=dict)
-    """By teacher, the data of its earlier stages."""
-    seen_by_teachers: np.ndarray = field(default_factory=lambda: np.empty(0, FINGERPRINT))
-    """The fingerprints of the images that shaped the potstill models among the teachers."""
-
-    @property
-    def not_for_test(self) -> Catalog:
-        """The labelled training and validation images, which are all that a run may choose by."""
-        return self.catalog.take(np.flatnonzero(self.catalog.splits != TEST)).labelled()
-
-    @cached_property
-    def uneven(self) -> tuple[str, ...]:
-        """The heads whose classes are clearly uneven."""
-        catalog = self.not_for_test
-        return tuple(head.name for head in catalog.heads if is_uneven(head, catalog.targets[head.name]))
-
-    @property
-    def reported(self) -> tuple[str, Catalog]:
-        return ("test", self.test) if len(self.test) else ("val", self.val)
-
-    def seen(self) -> np.ndarray:
-        """The fingerprints of all images that can shape the model."""
-        parts = [self.catalog.split("train").labelled(), self.val, *(s for own in self.stages.values() for s in own)]
-        direct = np.concatenate([*(part.photos.fingerprints for part in parts), self.extra.fingerprints])
-        return np.concatenate([direct, self.seen_by_teachers[~np.isin(self.seen_by_teachers["id"], direct["id"])]])
-
-    def note(self, text: str) -> None:
-        """Tells the user now, and keeps it for the summary and the report."""
-        self.catalog.notes.append(text)
-        say(f"  {text}")
-
-    def head_name(self, name: str, key: str) -> str:
-        """The data's own spelling of a head that the recipe names under `key`."""
-        names = {name_key(head.name): head.name for head in self.catalog.heads}
-        if name_key(name) not in names:
-            raise BadInput(f"{key} names {name!r}, which is no head. {suggest(name, names.values())}")
-        return names[name_key(name)]
-
-    def rules(self, recipe: Recipe) -> dict[str, HeadSettings]:
-        return {self.head_name(name, "heads"): rule for name, rule in recipe.heads.items()}
-
-    def summary(self) -> dict[str, Any]:
-        counts = {"train": len(self.train), "val": len(self.val), "test": len(self.test), "unlabelled": len(self.extra)}
-        heads = {head.name: {"kind": head.kind, "classes": list(head.classes)} for head in self.catalog.heads}
-        return {"images": counts, "heads": heads, "digest": self.catalog.digest()}
-
-
-def read_data(recipe: Recipe, store: Store) -> Data:
+def read_data(recipe: Recipe, store: Store) -> RunData:
+    """Read the recipe's data, settle its splits, and say what was found."""
     catalog = joined_catalog(recipe.data, recipe.heads, store)
     seen_by_teachers = _seen_by_teachers(recipe)
     tainted = _groups_with_copies(catalog, seen_by_teachers)
@@ -88,12 +30,12 @@ def read_data(recipe: Recipe, store: Store) -> Data:
     check_trainable(catalog, recipe.data.source)
     all_train = catalog.split("train")
     train = all_train.labelled()
-    extra = all_train.photos.take(np.flatnonzero(~np.isin(all_train.photos.ids, train.photos.ids)))
+    unlabelled = all_train.photos.take(np.flatnonzero(~np.isin(all_train.photos.ids, train.photos.ids)))
     if recipe.data.unlabelled:
-        extra += unlabelled_photos(recipe.data.unlabelled, catalog, store)
+        unlabelled += unlabelled_photos(recipe.data.unlabelled, catalog, store)
     stages = {t.name: [stage_catalog(stage.data, catalog, store) for stage in t.stages] for t in recipe.teachers}
     val, test = catalog.split("val").labelled(), catalog.split("test").labelled()
-    data = Data(catalog, train, val, test, extra, stages, seen_by_teachers)
+    data = RunData(catalog, train, val, test, unlabelled, stages, seen_by_teachers)
     catalog.notes.extend(_uneven_note(data, name, recipe) for name in data.uneven)
     heads = "; ".join(f"{head.name} ({head.kind}-label, {len(head.classes)} classes)" for head in catalog.heads)
     counts = ", ".join(f"{count:,} {split}" for split, count in data.summary()["images"].items())
@@ -105,9 +47,7 @@ def read_data(recipe: Recipe, store: Store) -> Data:
 
 def _seen_by_teachers(recipe: Recipe) -> np.ndarray:
     folders = [Path(teacher.backbone) for teacher in recipe.teachers if teacher.mode == "ready"]
-    models = [
-        Artifact.open(f) for f in folders if (f / MANIFEST_FILE).exists() or (f / "model" / MANIFEST_FILE).exists()
-    ]
+    models = [Artifact.open(folder) for folder in folders if is_model_folder(folder)]
     return np.concatenate([np.empty(0, FINGERPRINT), *(np.load(model.file(SEEN_FILE)) for model in models)])
 
 
@@ -166,7 +106,7 @@ def _every_nth_group(groups: np.ndarray, among: np.ndarray, step: int) -> np.nda
     return among & np.isin(groups, groups[firsts[::step]])
 
 
-def _uneven_note(data: Data, name: str, recipe: Recipe) -> str:
+def _uneven_note(data: RunData, name: str, recipe: Recipe) -> str:
     (head,) = data.catalog.with_heads([name]).heads
     train, val, test = ((part.targets[name] == 1).sum(axis=0) for part in (data.train, data.val, data.test))
     counts = train + val

@@ -4,14 +4,15 @@ from typing import TypeVar
 
 from potstill.config import AugmentSettings, HeadFitting, Recipe
 from potstill.errors import some
-from potstill.pipeline.data import Data
-from potstill.training.features import Embedder, RunContext
+from potstill.training.context import RunContext
+from potstill.training.features import Embedder
 from potstill.training.mirroring import named_twins, sided_classes
+from potstill.training.run_data import RunData
 
 Fitting = TypeVar("Fitting", bound=HeadFitting)
 
 
-def with_balance(settings: Fitting, data: Data, key: str) -> Fitting:
+def with_balance(settings: Fitting, data: RunData, key: str) -> Fitting:
     """The settings without `balance: auto`, and with the data's spelling of their heads. `key` is their place."""
     heads = [data.head_name(name, f"{key}.balance_heads") for name in settings.balance_heads]
     if settings.balance != "auto":
@@ -20,7 +21,7 @@ def with_balance(settings: Fitting, data: Data, key: str) -> Fitting:
     return settings.model_copy(update={"balance": "loss" if uneven else None, "balance_heads": uneven})
 
 
-def with_flip(recipe: Recipe, data: Data, embedder: Embedder, context: RunContext) -> AugmentSettings:
+def with_flip(recipe: Recipe, data: RunData, embedder: Embedder, context: RunContext) -> AugmentSettings:
     """The recipe's augmentation without `flip: auto`. A note says what was chosen, and why."""
     augment, twins = recipe.augment, named_twins(data.catalog.heads)
     if augment.flip != "auto":

@@ -1,61 +1,115 @@
-"""`potstill.run` and `potstill.demo`."""
+"""`run` and `demo`: the whole job in one call."""
 
+import time
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from potstill.config.resolve import Overrides, packaged_settings
-from potstill.errors import BadInput, CheckFailed, require_extra, suggest
+from potstill.config.resolve import (
+    Overrides,
+    RecipeSource,
+    likely_recipe,
+    packaged_settings,
+    recipe_options,
+    source_path,
+)
+from potstill.errors import BadInput, CheckFailed, suggest
 from potstill.export.publishing import check_run_folder, saved_teachers
 from potstill.outputs import PathLike
-from potstill.run_folder import RunFolder
+from potstill.pipeline.networks import Networks, StudentChoice, TeacherChoice
+from potstill.pipeline.preparing import prepare
+from potstill.pipeline.results import DryRun, RunSummary
+from potstill.progress import duration, say
+from potstill.run_folder import LOGS, RunFolder
 from potstill.store import Store, make_key
-from potstill.training.recipes import likely_recipe, recipe_options, training_recipe
+from potstill.training.recipes import training_recipe
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback
+
+    from potstill.training.customisation import Loss, Transform
 
 STAGES = ("data", "teachers", "ensemble", "student", "export")
 
 
+@overload
+def run(source: RecipeSource, out: PathLike | None = None, *, dry_run: Literal[True], **options: Any) -> DryRun: ...
+
+
+@overload
 def run(
-    source: PathLike,
+    source: RecipeSource,
     out: PathLike | None = None,
     *,
+    teachers: Sequence[TeacherChoice] | None = None,
+    student: "StudentChoice | None" = None,
+    loss: "Loss | None" = None,
+    transform: "Transform | None" = None,
+    callbacks: Sequence["Callback"] = (),
     preset: str | None = None,
     overrides: Overrides = (),
-    unlabelled: PathLike | Sequence[PathLike] | None = None,
+    device: str | None = None,
+    until: str | None = None,
+    dry_run: Literal[False] = False,
+    **data: Any,
+) -> RunSummary: ...
+
+
+def run(
+    source: RecipeSource,
+    out: PathLike | None = None,
+    *,
+    teachers: Sequence[TeacherChoice] | None = None,
+    student: "StudentChoice | None" = None,
+    loss: "Loss | None" = None,
+    transform: "Transform | None" = None,
+    callbacks: Sequence["Callback"] = (),
+    preset: str | None = None,
+    overrides: Overrides = (),
     device: str | None = None,
     until: str | None = None,
     dry_run: bool = False,
     **data: Any,
-) -> dict[str, Any]:
-    """Train, export and check a model, and return what `summary.json` holds.
+) -> RunSummary | DryRun:
+    """Train, export and check a model in the folder `out`, and return what `summary.json` holds.
 
-    `data` takes the recipe's data keys: `labels`, `group`, `root`, `empty`, `rooms`, `pairs` and `skip_missing`.
-    Raises `CheckFailed`, which carries the summary, if the FP32 or FP16 file fails parity.
+    This calls `prepare`, `train_teachers`, `build_ensemble`, `distill` and `export_student`, and writes the report.
+    `loss`, `transform` and `callbacks` are as for `distill`, and the other arguments as for `prepare`. `until` names
+    the last stage to run, and `dry_run` only checks and estimates. Raises `CheckFailed`, which carries the summary, if
+    the FP32 or FP16 file fails parity.
     """
-    source = Path(source)
+    started = time.monotonic()
     if until not in (None, *STAGES):
         raise BadInput(f"There is no stage {until!r}. {suggest(str(until), STAGES)}")
-
-    options = recipe_options(data | {"unlabelled": unlabelled}, device)
-    recipe, folder = likely_recipe(source, preset, options, overrides), RunFolder.choose(out, "run", source)
+    options = recipe_options(data, device) | Networks.of(teachers, student).recipe_keys
+    recipe = likely_recipe(source, preset, options, overrides)
+    folder = RunFolder.choose(out, "run", source_path(source) or recipe.data.source)
     check_run_folder(folder, saved_teachers(recipe))
-    require_extra("cpu", "onnxruntime")
-    recipe = training_recipe(source, preset, options, overrides)
-    from potstill.models.devices import explaining_lack_of_memory
-    from potstill.pipeline.data import read_data
-    from potstill.pipeline.estimate import estimate
-    from potstill.pipeline.plan import make_plan
-    from potstill.pipeline.stages import run_stages
-    from potstill.training.distributed import DistributedContext
 
-    distributed = DistributedContext.join()
-    store = Store(rank=distributed.rank, processes=distributed.size)
-    with explaining_lack_of_memory():
-        if dry_run:
-            plan = make_plan(recipe, read_data(recipe, store), store, distributed)
-            facts = {"recipe": plan.recipe.model_dump(mode="json"), "data": plan.data.summary()}
-            return facts | {"device": str(plan.context.device), "store": str(store.root), "steps": estimate(plan)}
-        summary = run_stages(recipe, folder, store, until, distributed)
+    if until == "data" and not dry_run:
+        recipe = training_recipe(source, preset, options, overrides)
+        from potstill.pipeline.stages import read_data_into_folder
+
+        return read_data_into_folder(recipe, folder, started)
+
+    plan = prepare(
+        source,
+        teachers=teachers,
+        student=student,
+        preset=preset,
+        overrides=overrides,
+        device=device,
+        logs=folder.path / LOGS,
+        check_only=dry_run,
+        **data,
+    )
+    from potstill.pipeline.estimate import estimate
+    from potstill.pipeline.stages import run_into_folder
+    from potstill.training.customisation import Customisation
+
+    if dry_run:
+        return estimate(plan)
+    summary = run_into_folder(plan, folder, until, Customisation(loss, transform, callbacks), started)
+    say(f"Finished in {duration(time.monotonic() - started)}.")
     if not summary["passed"]:
         failed = [name for name, variant in summary["variants"].items() if not variant["passed"]]
         raise CheckFailed(
@@ -64,8 +118,8 @@ def run(
     return summary
 
 
-def demo(out: PathLike = "runs/demo") -> dict[str, Any]:
-    """The whole job on scikit-learn's handwritten digits."""
+def demo(out: PathLike = "runs/demo") -> RunSummary:
+    """Run the whole job on scikit-learn's handwritten digits."""
     from potstill.data.digits import write_digits
 
     digits = Store().entry("demo", make_key("digits"), write_digits)

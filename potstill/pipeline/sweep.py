@@ -1,15 +1,16 @@
-"""`potstill.sweep`."""
+"""`sweep`: searching a recipe's settings."""
 
 from pathlib import Path
 from typing import Any
 
 from potstill.config import Recipe
-from potstill.config.resolve import Overrides, as_mapping
+from potstill.config.resolve import Overrides, as_mapping, likely_recipe, recipe_options
 from potstill.errors import BadInput, require_extra
 from potstill.outputs import Output, PathLike
+from potstill.pipeline.results import SweepResult
 from potstill.run_folder import BEST, JOURNAL, TRIALS, RunFolder
 from potstill.store import Store
-from potstill.training.recipes import likely_recipe, recipe_options, training_recipe
+from potstill.training.recipes import training_recipe
 
 
 def sweep(
@@ -19,7 +20,7 @@ def sweep(
     trials: int | None = None,
     overrides: Overrides = (),
     device: str | None = None,
-) -> dict[str, Any]:
+) -> SweepResult:
     """Search the ranges under the recipe's `sweep.search`, and write the best recipe. A second call goes on."""
     source, options = Path(recipe), recipe_options({}, device) | {"sweep.trials": trials}
     settings = likely_recipe(source, None, options, overrides).sweep

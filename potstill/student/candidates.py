@@ -1,12 +1,9 @@
-"""Choosing the students to train: those that can be exported, and of several the strongest that are fast enough."""
+"""Choosing the students to train: of several candidates, the strongest that are fast enough."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-import onnx
-import torch
 
 from potstill.artifact import onnx_file
 from potstill.config import StudentSettings
@@ -14,119 +11,86 @@ from potstill.config.models import Candidate
 from potstill.config.resolve import packaged_settings
 from potstill.data.catalog import Catalog
 from potstill.errors import BadInput, CannotMeasure
-from potstill.export.fp16 import to_fp16
-from potstill.export.tracing import TRACING_VERSION, export_fp32
+from potstill.evaluation.calibration import calibrated_loss
 from potstill.models.blocks import find_blocks
-from potstill.models.classifier import Classifier, Heads, InferenceModel
-from potstill.models.sources import fetch
+from potstill.models.sources import Source, fetch
 from potstill.progress import say
-from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 from potstill.runtime.opening import RuntimeOptions, open_file
 from potstill.runtime.signature import Signature
 from potstill.runtime.timing import latency_trial, median_throughputs
-from potstill.spec import Head, ModelSpec
-from potstill.store import Store, make_key
-from potstill.student.training import StudentPlan, plan_student, untuned_loss
-from potstill.training.features import RunContext, pretrained_backbone
+from potstill.student.planning import plan_student, trial_export
+from potstill.training.context import RunContext
+from potstill.training.plan import Speed, StudentPlan
+from potstill.training.probes import fit_probe
 
 _LATENCY_TURNS = 5
-# Heads do not decide whether a student exports, so one stored trial serves all data.
-_TRIAL_HEADS = (Head(name="trial", kind="single", classes=("no", "yes")),)
 
 
-@dataclass(frozen=True)
-class Speed:
-    """Of the model alone, as `predict` would run it here."""
-
-    images_per_second: float
-    latency_ms: float
-
-    def __str__(self) -> str:
-        return f"{self.images_per_second:,.0f} images/s, {self.latency_ms:.2f} ms"
-
-    def meets(self, settings: StudentSettings) -> bool:
-        quick = self.latency_ms <= (settings.max_latency_ms or np.inf)
-        return quick and self.images_per_second >= (settings.min_images_per_second or 0)
-
-
-@dataclass(frozen=True)
-class Finalist:
-    plan: StudentPlan
-    speed: Speed | None = None
-
-
-def choose_students(settings: StudentSettings, train: Catalog, val: Catalog, context: RunContext) -> list[Finalist]:
-    """Each finalist's settings name it alone, so that a recipe made from them repeats the run on any machine."""
-    usual = [Candidate(**values) for values in packaged_settings("candidates")["candidates"]]
+def choose_students(
+    settings: StudentSettings, train: Catalog, val: Catalog, context: RunContext, source: Source | None = None
+) -> list[StudentPlan]:
+    """The one student that the settings name, or the finalists among their candidates, each with no budget left."""
+    packaged = [Candidate(**values) for values in packaged_settings("candidates")["candidates"]]
     if not (settings.candidates or settings.min_images_per_second or settings.max_latency_ms):
-        plan = plan_student(settings)
+        plan = plan_student(settings, source)
         # The packaged candidates are known to export, which spares the usual run some seconds.
-        if settings.backbone not in {candidate.backbone for candidate in usual}:
-            _trial_export(plan, _TRIAL_HEADS, context.store)
-        return [Finalist(plan)]
-    plans = [_plan_candidate(settings, candidate) for candidate in settings.candidates or usual]
-    timed = []
+        if settings.backbone not in {candidate.backbone for candidate in packaged}:
+            trial_export(plan, context.store)
+        return [plan]
+    if source is not None:
+        raise BadInput("A speed budget or `candidates` would choose another student than yours. Leave them out.")
+
+    plans = [_plan_candidate(settings, candidate) for candidate in settings.candidates or packaged]
+    speeds, fast_enough = [], []
     for plan in plans:
-        timed.append(speed := context.distributed.broadcast(partial(_time, plan, train, context)))
-        say(f"  {plan.title}: {speed}{'' if speed.meets(settings) else ', too slow'}")
-    fitting = [Finalist(plan, speed) for plan, speed in zip(plans, timed, strict=True) if speed.meets(settings)]
-    if not fitting:
-        fastest = max(timed, key=lambda speed: speed.images_per_second)
+        speed = context.distributed.broadcast(partial(measure_speed, plan, train, context))
+        speeds.append(speed)
+        if _is_within_budget(speed, settings):
+            fast_enough.append(replace(plan, speed=speed))
+            say(f"  {plan.title}: {speed}")
+        else:
+            say(f"  {plan.title}: {speed}, too slow")
+    if not fast_enough:
+        fastest = max(speeds, key=lambda speed: speed.images_per_second)
         raise CannotMeasure(
             f"No student meets the speed budget on this machine; the fastest has {fastest}. "
             "Loosen the budget, or list smaller ones under student.candidates."
         )
-    if len(fitting) > settings.finalists:
-        losses = [untuned_loss(finalist.plan, train, val, context) for finalist in fitting]
-        fitting = [fitting[at] for at in context.distributed.broadcast(lambda: np.argsort(losses, kind="stable"))]
-    return fitting[: settings.finalists]
+    if len(fast_enough) <= settings.finalists:
+        return fast_enough
+    losses = [untuned_loss(plan, train, val, context) for plan in fast_enough]
+    ranking = context.distributed.broadcast(lambda: np.argsort(losses, kind="stable"))
+    return [fast_enough[index] for index in ranking[: settings.finalists]]
+
+
+def measure_speed(plan: StudentPlan, train: Catalog, context: RunContext) -> Speed:
+    """Time the student before it is trained: untrained heads take as long as trained ones."""
+    folder, spec = trial_export(plan, context.store, train.heads)
+    config = RuntimeOptions(device="cpu" if context.device.type == "cpu" else None).resolve(None)
+    config = replace(config, precision="fp32" if config.device == "cpu" else "fp16")
+    runner = open_file(folder / onnx_file(config.precision), config, Signature.of(spec))
+    pixels = train.photos.first_pixels(runner.batch_size, spec.input.size, context.store)
+    latency = np.median([latency_trial(runner, pixels[:1]) for _ in range(_LATENCY_TURNS)])
+    return Speed(median_throughputs({"": runner}, pixels)[""], 1e3 * float(latency))
+
+
+def untuned_loss(plan: StudentPlan, train: Catalog, val: Catalog, context: RunContext) -> float:
+    """The validation loss of heads on the pretrained backbone: a cheap guide to how well it will train."""
+    embedder = plan.embedder.from_pixels()
+    heads = fit_probe(embedder, train, val, plan.settings, context).heads
+    return calibrated_loss(val.heads, embedder.logits(heads, val.photos, context), val.targets, context.uneven)
+
+
+def _is_within_budget(speed: Speed, settings: StudentSettings) -> bool:
+    is_quick = speed.latency_ms <= (settings.max_latency_ms or np.inf)
+    return is_quick and speed.images_per_second >= (settings.min_images_per_second or 0)
 
 
 def _plan_candidate(settings: StudentSettings, candidate: Candidate) -> StudentPlan:
     """The student with this backbone and no budget. One that is no stack of blocks is tuned whole, from pixels."""
     kept = settings.model_dump(exclude={"candidates", "min_images_per_second", "max_latency_ms", "finalists"})
     settings = StudentSettings(**kept | candidate.model_dump())
-    in_parts = settings.tuned_blocks or settings.store_activations
-    if in_parts and not find_blocks(pretrained_backbone(fetch(settings.backbone), settings))[1]:
+    is_tuned_in_parts = settings.tuned_blocks or settings.store_activations
+    if is_tuned_in_parts and not find_blocks(fetch(settings.backbone).backbone(settings.architecture)).blocks:
         settings = settings.model_copy(update={"tuned_blocks": None, "store_activations": False})
     return plan_student(settings)
-
-
-def _trial_export(plan: StudentPlan, heads: tuple[Head, ...], store: Store) -> tuple[Path, ModelSpec]:
-    """The store's folder with the untrained student's FP32 and FP16 files. Refuses a student that has none."""
-    backbone = plan.backbone()
-    spec = ModelSpec(input=backbone.input, heads=heads)
-
-    def export(folder: Path) -> None:
-        fp32 = folder / onnx_file("fp32")
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            served = InferenceModel(Classifier(backbone, Heads(heads, backbone.width)), heads)
-        try:
-            export_fp32(served, spec, fp32)
-            _run_once(fp32, spec)
-        except CannotMeasure as error:
-            raise BadInput(f"student.backbone: {plan.title} cannot ship. {error}") from error
-        onnx.save(to_fp16(onnx.load(fp32), set()), folder / onnx_file("fp16"))
-
-    return store.entry("candidates", make_key(plan.embedder.key, spec, TRACING_VERSION), export), spec
-
-
-def _run_once(file: Path, spec: ModelSpec) -> None:
-    """With another batch size than the one that was traced."""
-    try:
-        OnnxCpuRunner(file, "fp32", threads=1).run(np.zeros((3, spec.input.size, spec.input.size, 3), np.uint8))
-    except Exception as error:  # ONNX Runtime's errors share no base class.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise CannotMeasure(f"ONNX Runtime cannot run its export ({cause}). Choose another backbone.") from error
-
-
-def _time(plan: StudentPlan, train: Catalog, context: RunContext) -> Speed:
-    """Untrained heads take as long as trained ones."""
-    folder, spec = _trial_export(plan, train.heads, context.store)
-    setup = RuntimeOptions(device="cpu" if context.device.type == "cpu" else None).resolve(None)
-    setup = replace(setup, precision="fp32" if setup.device == "cpu" else "fp16")
-    runner = open_file(folder / onnx_file(setup.precision), setup, Signature.of(spec))
-    pixels = train.photos.first_pixels(runner.batch_size, spec.input.size, context.store)
-    latency = np.median([latency_trial(runner, pixels[:1]) for _ in range(_LATENCY_TURNS)])
-    return Speed(median_throughputs({"": runner}, pixels)[""], 1e3 * float(latency))

@@ -12,8 +12,8 @@ from potstill.data.cells import read_cells
 from potstill.errors import BadInput, some
 from potstill.models.text import class_vectors, has_text_tower
 from potstill.spec import Head, name_key
-from potstill.teachers.planning import TeacherPlan
-from potstill.training.features import RunContext
+from potstill.training.context import RunContext
+from potstill.training.plan import TeacherPlan
 
 _PROTOTYPES = 8
 _MOST_COST = 2
@@ -22,7 +22,7 @@ _MOST_COST = 2
 def stated_costs(
     head: Head, rule: HeadSettings, teachers: Sequence[TeacherPlan], context: RunContext
 ) -> np.ndarray | None:
-    """From a file or from text. Prototypes take a teacher's pass over images, and are left to `prototype_costs`."""
+    """The costs from a file or from text. Prototypes take a teacher's pass over images, and are left to `prototype_costs`."""
     if rule.cost_file:
         return _read_costs(rule.cost_file, head)
     if rule.costs != "text":
@@ -34,10 +34,11 @@ def stated_costs(
 
 
 def prototype_costs(head: Head, teacher: TeacherPlan, train: Catalog, context: RunContext) -> np.ndarray:
+    """The costs from this teacher's features of a few training images of each class."""
     rows = [np.flatnonzero(column == 1)[:_PROTOTYPES] for column in train.targets[head.name].T]
     vectors = normalize(teacher.embedder.features(train.photos.take(np.concatenate(rows)), context)[:])
-    by_class = np.split(vectors, np.cumsum([len(own) for own in rows])[:-1])
-    return _from_means(np.stack([own.sum(axis=0) / max(1, len(own)) for own in by_class]))
+    by_class = np.split(vectors, np.cumsum([len(of_class) for of_class in rows])[:-1])
+    return _from_means(np.stack([of_class.sum(axis=0) / max(1, len(of_class)) for of_class in by_class]))
 
 
 def _from_means(means: np.ndarray) -> np.ndarray:
@@ -57,7 +58,8 @@ def _read_costs(source: Path, head: Head) -> np.ndarray:
     costs = np.zeros((len(head.classes),) * 2, np.float32)
     for answer, truth in np.ndindex(costs.shape):
         row, line = by_class[name_key(head.classes[answer])]
-        cell, most = row[columns[name_key(head.classes[truth])]], _MOST_COST * (answer != truth)
+        cell = row[columns[name_key(head.classes[truth])]]
+        most = 0 if answer == truth else _MOST_COST
         try:
             costs[answer, truth] = float(cell.replace(",", "."))
         except ValueError:

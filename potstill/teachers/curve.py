@@ -11,8 +11,9 @@ from potstill.evaluation.balance import headline_metric
 from potstill.evaluation.calibration import calibrate, predictions_from
 from potstill.evaluation.metrics import Outcomes
 from potstill.progress import progress
-from potstill.teachers.planning import TeacherPlan
-from potstill.training.features import Embedder, RunContext
+from potstill.training.context import RunContext
+from potstill.training.features import Embedder
+from potstill.training.plan import TeacherPlan
 from potstill.training.probes import fit_probe, group_ranks
 
 
@@ -22,14 +23,16 @@ def learning_curve(
     """Per head, the validation error of the untuned teachers' even mix. Each share holds the groups of the smaller."""
     embedders = {plan.embedder.key: plan.embedder for plan in teachers if not plan.ready}.values()
     curve: dict[str, list[dict[str, Any]]] = {}
-    heads, shares = train.heads if embedders and shares else (), sorted({*shares, 1})
+    if not (embedders and shares):
+        return curve
+    heads, shares = train.heads, sorted({*shares, 1})
     with progress("Measuring the learning curve", len(heads) * len(shares)) as advance:
         for head in heads:
-            own, judging = (part.with_heads([head.name]).labelled() for part in (train, val))
-            rank = group_ranks(own.groups)
+            head_train, head_val = (part.with_heads([head.name]).labelled() for part in (train, val))
+            rank = group_ranks(head_train.groups)
             for share in shares:
-                part = own.take(np.flatnonzero(rank <= share * rank.max()))
-                point = {"share": share, "images": len(part)} | _error(embedders, part, judging, context)
+                part = head_train.take(np.flatnonzero(rank <= share * rank.max()))
+                point = {"share": share, "images": len(part)} | _error(embedders, part, head_val, context)
                 curve.setdefault(head.name, []).append(point)
                 advance(1)
     return curve
@@ -39,8 +42,11 @@ def _error(embedders: Iterable[Embedder], train: Catalog, val: Catalog, context:
     (head,) = train.heads
     uneven = head.name in context.uneven
     fitting = HeadFitting(balance="loss" if uneven else None)
-    each = [own.logits(fit_probe(own, train, val, fitting, context).heads, val.photos, context) for own in embedders]
-    logits = {head.name: np.mean([own[head.name] for own in each], axis=0)}
+    by_teacher = []
+    for embedder in embedders:
+        probe = fit_probe(embedder, train, val, fitting, context)
+        by_teacher.append(embedder.logits(probe.heads, val.photos, context)[head.name])
+    logits = {head.name: np.mean(by_teacher, axis=0)}
     answers = predictions_from(val.photos.ids, calibrate([head], logits, val.targets), logits)
     score = Outcomes.by_head(answers, val)[head.name].estimate(headline_metric(head, uneven))
     return {"error": 1 - score.value, "low": 1 - score.high, "high": 1 - score.low}

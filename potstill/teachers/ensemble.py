@@ -1,51 +1,55 @@
-"""Finished teachers, and the weighted mix of their logits that the student learns from."""
+"""The weighted mix of the teachers' logits that the student learns from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from potstill.data.photos import Photos
-from potstill.models.classifier import Heads
 from potstill.predictions import Scores
 from potstill.store import make_key
-from potstill.training.features import Embedder, RunContext
-from potstill.training.loop import History
+from potstill.teachers.teacher import Teacher
+from potstill.training.context import RunContext
 
-
-@dataclass(frozen=True)
-class Teacher:
-    key: str
-    embedder: Embedder
-    heads: Heads
-    out_of_fold: Scores
-    """Of the heads on the untuned backbone. Empty for a finished classifier, which may have seen these images."""
-    tuned: bool
-    history: History | None = None
-
-    @property
-    def name(self) -> str:
-        return self.embedder.name
-
-    def logits(self, photos: Photos, context: RunContext) -> Scores:
-        return self.embedder.logits(self.heads, photos, context)
+ByHeadAndTeacher = dict[str, dict[str, float]]
 
 
 class Ensemble(nn.Module):
-    def __init__(self, teachers: Sequence[Teacher], factors: dict[str, dict[str, float]]) -> None:
-        """`factors` holds, per head and member, the member's weight divided by its temperature."""
+    """Teachers, and for each head the members that answer and their weights."""
+
+    def __init__(
+        self, teachers: Sequence[Teacher], factors: ByHeadAndTeacher, shares: ByHeadAndTeacher | None = None
+    ) -> None:
         super().__init__()
         self.teachers = tuple(teachers)
+        """All of them, also those that no head has as a member."""
+        self.factors = factors
+        """Each member's weight divided by its temperature."""
+        self.shares = shares or {}
+        """Each member's share of its head's weights."""
+        self.repeats: tuple[Ensemble, ...] = ()
+        """With a recipe's `seeds`, the ensemble of each further seed's teachers."""
         self.embedders = list({teacher.embedder.key: teacher.embedder for teacher in teachers}.values())
         """Teachers may share one, as a probe and the zero-shot scores of one SigLIP model do."""
-        self.factors = factors
         self.heads = nn.ModuleList(teacher.heads for teacher in teachers).requires_grad_(False)
 
     @property
     def key(self) -> str:
-        rounded = [[round(by_name.get(t.name, 0), 4) for t in self.teachers] for by_name in self.factors.values()]
-        return make_key([teacher.key for teacher in self.teachers], rounded)
+        """Stands for the teachers and their weights, rounded so that the last digits of a fit do not matter."""
+        factors = [
+            [round(members.get(teacher.name, 0), 4) for teacher in self.teachers] for members in self.factors.values()
+        ]
+        return make_key([teacher.key for teacher in self.teachers], factors)
+
+    @property
+    def members(self) -> list[Teacher]:
+        """The teachers that some head uses."""
+        names = {name for members in self.factors.values() for name in members}
+        return [teacher for teacher in self.teachers if teacher.name in names]
+
+    def of_repeat(self, repeat: int) -> "Ensemble":
+        """The ensemble of the nth seed, counted from 0. Without a tuned teacher it is the same for all."""
+        return self.repeats[repeat - 1] if repeat and self.repeats else self
 
     def mix(self, logits: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
         """From logits by teacher and head, the ensemble's by head."""
@@ -55,10 +59,14 @@ class Ensemble(nn.Module):
         }
 
     def forward(self, features: Sequence[Tensor]) -> dict[str, Tensor]:
-        """From the features of each of `embedders`."""
+        """From the features of each of `embedders`, the ensemble's logits by head."""
         by_key = {embedder.key: values for embedder, values in zip(self.embedders, features, strict=True)}
         return self.mix({teacher.name: teacher.heads(by_key[teacher.embedder.key]) for teacher in self.teachers})
 
     def logits(self, photos: Photos, context: RunContext) -> Scores:
-        each = {t.name: {h: torch.from_numpy(v) for h, v in t.logits(photos, context).items()} for t in self.teachers}
-        return {head: values.numpy() for head, values in self.mix(each).items()}
+        """Its logits by head for whole photos."""
+        by_teacher = {
+            teacher.name: {head: torch.from_numpy(values) for head, values in teacher.logits(photos, context).items()}
+            for teacher in self.teachers
+        }
+        return {head: values.numpy() for head, values in self.mix(by_teacher).items()}

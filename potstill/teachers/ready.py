@@ -1,21 +1,46 @@
 """A finished classifier as a teacher: its logits are its features, and its heads pick classes from them by name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from potstill.artifact import MANIFEST_FILE, WEIGHTS_FILE, Artifact
+from potstill.artifact import WEIGHTS_FILE, Artifact, is_model_folder
 from potstill.config import TeacherSettings
 from potstill.errors import BadInput, some
-from potstill.models.backbones import build_backbone
 from potstill.models.classifier import Classifier, Heads, load_inference_model
-from potstill.models.sources import Source, fetch
-from potstill.spec import Head, name_key
+from potstill.models.sources import FolderSource, Source, fetch
+from potstill.spec import Architecture, Head, name_key
 from potstill.store import make_key
-from potstill.teachers.ensemble import Teacher
-from potstill.training.features import Embedder, weight_bytes
+from potstill.training.features import Embedder, pretrained_embedder, weight_bytes
+from potstill.training.plan import TeacherPlan
+
+ClassesByOutput = dict[str, tuple[str, ...]]
+
+
+def plan_ready_teacher(
+    settings: TeacherSettings, heads: Sequence[Head], pad: bool, source: Source | None = None
+) -> TeacherPlan:
+    """The teacher of each of these heads whose classes it has."""
+    if source is None and is_model_folder(Path(settings.backbone)):
+        source, embedder, outputs = _potstill_model(settings, pad)
+    else:
+        source = source or fetch(settings.backbone)
+        embedder = pretrained_embedder(settings.name, source, Architecture(size=settings.size), keep_classifier=True)
+        outputs = {"": tuple(embedder.load_backbone().class_names)}
+    names = [name for classes in outputs.values() for name in classes]
+    columns_by_head = {head: columns for head in heads if (columns := _columns(head, outputs))}
+    if not columns_by_head:
+        raise BadInput(
+            f"Teacher {settings.name!r} can teach no head, since it lacks some of each head's classes. "
+            f"{heads[0].name!r} has {some(heads[0].classes)}, and the teacher has {some(names) or 'no class names'}. "
+            "Give its classes the data's names, or use `mode: frozen`."
+        )
+    picking = Heads(list(columns_by_head), len(names))
+    for layer, columns in zip(picking.layers, columns_by_head.values(), strict=True):
+        layer.load_state_dict({"weight": torch.eye(len(names))[columns], "bias": torch.zeros(len(columns))})
+    return TeacherPlan(settings, source, embedder, embedder, picking.specs, ready_heads=picking)
 
 
 class _JoinedLogits(nn.Module):
@@ -27,46 +52,28 @@ class _JoinedLogits(nn.Module):
         return torch.cat(list(self.classifier(pixels).values()), dim=1)
 
 
-def ready_teacher(settings: TeacherSettings, heads: Sequence[Head], pad: bool) -> tuple[Source, Teacher]:
-    folder = Path(settings.backbone)
-    load: Callable[[], nn.Module]
-    built: nn.Module
-    if (folder / MANIFEST_FILE).exists() or (folder / "model" / MANIFEST_FILE).exists():
-        artifact = Artifact.open(folder)
-        spec = artifact.manifest.spec
-        if spec.input.pad != pad:
-            raise BadInput(f"Teacher {settings.name!r} was trained with `data.pad: {spec.input.pad}`. Set the same.")
-        licences = ", ".join(sorted({backbone["licence"] for backbone in artifact.manifest.backbones}))
-        source = Source(settings.backbone, folder, licences, {WEIGHTS_FILE: artifact.manifest.files[WEIGHTS_FILE]})
-        contract, outputs = spec.input, {head.name: head.classes for head in spec.heads}
-        load = lambda: _JoinedLogits(load_inference_model(artifact).classifier)  # noqa: E731
-        built = load()
-    else:
-        source = fetch(settings.backbone)
-        load = lambda: build_backbone(source.folder, settings.size, None, keep_classifier=True)  # noqa: E731
-        built = backbone = load()
-        contract, outputs = backbone.input, {"": tuple(backbone.class_names)}
-    names = [name for classes in outputs.values() for name in classes]
-    picks = {head: columns for head in heads if (columns := _columns(head, outputs))}
-    if not picks:
-        raise BadInput(
-            f"Teacher {settings.name!r} knows all classes of no head. Its classes are: {some(names) or 'not named'}; "
-            f"{heads[0].name!r} needs: {some(heads[0].classes)}. Rename them in its config.json, or use `mode: frozen`."
-        )
-    picked = Heads(list(picks), len(names))
-    for layer, columns in zip(picked.layers, picks.values(), strict=True):
-        layer.load_state_dict({"weight": torch.eye(len(names))[columns], "bias": torch.zeros(len(columns))})
-    key = make_key(source.key, contract, "ready")
-    embedder = Embedder(settings.name, key, contract.size, len(names), weight_bytes(built), load)
-    return source, Teacher(make_key(embedder.key, list(picks)), embedder, picked, out_of_fold={}, tuned=False)
+def _potstill_model(settings: TeacherSettings, pad: bool) -> tuple[Source, Embedder, ClassesByOutput]:
+    artifact = Artifact.open(Path(settings.backbone))
+    manifest, spec = artifact.manifest, artifact.manifest.spec
+    if spec.input.pad != pad:
+        raise BadInput(f"Teacher {settings.name!r} was trained with `data.pad: {spec.input.pad}`. Set the same.")
+
+    def load() -> nn.Module:
+        return _JoinedLogits(load_inference_model(artifact).classifier)
+
+    licences = ", ".join(sorted({backbone["licence"] for backbone in manifest.backbones}))
+    source = FolderSource(settings.backbone, licences, {WEIGHTS_FILE: manifest.files[WEIGHTS_FILE]}, artifact.folder)
+    outputs = {head.name: head.classes for head in spec.heads}
+    key, width = make_key(source.key, manifest.architecture, spec.input), sum(map(len, outputs.values()))
+    return source, Embedder(settings.name, key, spec.input.size, width, weight_bytes(load()), load), outputs
 
 
-def _columns(head: Head, outputs: dict[str, tuple[str, ...]]) -> list[int] | None:
+def _columns(head: Head, outputs: ClassesByOutput) -> list[int] | None:
     """Where the head's classes are among the teacher's outputs. A teacher's head of the same name goes first."""
-    found, start = {}, 0
+    matches, start = {}, 0
     for name, classes in outputs.items():
-        positions = {name_key(label): start + at for at, label in enumerate(classes)}
+        positions = {name_key(label): start + offset for offset, label in enumerate(classes)}
         if head.positions().keys() <= positions.keys():
-            found[name_key(name)] = [positions[key] for key in head.positions()]
+            matches[name_key(name)] = [positions[key] for key in head.positions()]
         start += len(classes)
-    return found.get(name_key(head.name)) or next(iter(found.values()), None)
+    return matches.get(name_key(head.name)) or next(iter(matches.values()), None)

@@ -1,7 +1,7 @@
 """A teacher as a plain transformers or timm classifier, one for each head."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -14,36 +14,51 @@ from torch import Tensor, nn
 
 from potstill.config import TeacherSettings
 from potstill.errors import BadInput
+from potstill.host import quiet_transformers
 from potstill.models.backbones import Backbone, TransformersBackbone
 from potstill.models.classifier import Heads
 from potstill.models.preprocessing import matching_processor
-from potstill.models.sources import Source
+from potstill.models.sources import FolderSource, Source
 from potstill.spec import Head
-from potstill.teachers.ensemble import Teacher
+from potstill.teachers.teacher import Teacher
+from potstill.training.plan import Plan
 
 Saver = Callable[[Path], None]
 
 
+def save_teachers(plan: Plan, teachers: Sequence[Teacher], folder: Path) -> None:
+    """Write each teacher that has `save` to `folder/NAME/HEAD`."""
+    for planned, teacher in zip(plan.teachers, teachers, strict=True):
+        if planned.settings.save:
+            save_teacher(planned.settings, planned.source, teacher, folder, plan.recipe.data.pad)
+
+
+@quiet_transformers()
 def save_teacher(settings: TeacherSettings, source: Source, teacher: Teacher, folder: Path, pad: bool) -> None:
-    backbone = teacher.embedder.load()
-    assert isinstance(backbone, Backbone)
-    for at, head in enumerate(teacher.heads.specs):
-        name = quote(head.name, safe=" ").replace(".", "%2E")
-        plain_model(settings, source, backbone, teacher.heads, at, pad)(folder / quote(settings.name, safe=" ") / name)
+    """Write one classifier for each of the teacher's heads."""
+    backbone = teacher.embedder.load_backbone()
+    for index, head in enumerate(teacher.heads.specs):
+        save = plain_model(settings, source, backbone, teacher.heads, index, pad)
+        save(folder / quote(settings.name, safe=" ") / quote(head.name, safe=" ").replace(".", "%2E"))
 
 
+@quiet_transformers()
 @torch.no_grad()
 def plain_model(
-    settings: TeacherSettings, source: Source, backbone: Backbone, heads: Heads, at: int, pad: bool
+    settings: TeacherSettings, source: Source, backbone: Backbone, heads: Heads, index: int, pad: bool
 ) -> Saver:
     """What writes the library's own classifier, once that has given the teacher's logits."""
-    size, head = backbone.input.size, heads.specs[at]
+    if not isinstance(source, FolderSource):
+        raise BadInput(
+            f"Teacher {settings.name!r} is your own module. Turn off `save`, and save `teacher.embedder.load()`."
+        )
+    size, head = backbone.input.size, heads.specs[index]
     normalised = torch.linspace(-1, 1, 3 * size**2).view(1, 3, size, size)
     try:
         if isinstance(backbone, TransformersBackbone):
-            classify, save = _transformers(backbone, head, heads.layers[at], pad)
+            classify, save = _transformers(backbone, head, heads.layers[index], pad)
         else:
-            classify, save = _timm(source, backbone, head, heads.layers[at], pad)
+            classify, save = _timm(source, backbone, head, heads.layers[index], pad)
         expected = heads(backbone.embed(normalised))[head.name]
         torch.testing.assert_close(classify(normalised), expected, rtol=1e-3, atol=1e-3)
     except BadInput as error:
@@ -57,7 +72,7 @@ def plain_model(
 
 
 def _timm(
-    source: Source, backbone: Backbone, head: Head, layer: nn.Module, pad: bool
+    source: FolderSource, backbone: Backbone, head: Head, layer: nn.Module, pad: bool
 ) -> tuple[Callable[[Tensor], Tensor], Saver]:
     size, options = backbone.input.size, dict[str, Any]()
     if backbone.net.pretrained_cfg.get("fixed_input_size"):

@@ -1,4 +1,4 @@
-"""Choosing each head's members and weights, on predictions for images that the teachers did not learn from."""
+"""`build_ensemble`: the second stage. It weights the teachers on images that they did not learn from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,10 +7,15 @@ import numpy as np
 from scipy.optimize import minimize
 
 from potstill.data.catalog import Catalog
+from potstill.errors import BadInput
 from potstill.evaluation.calibration import LogLoss, fit_temperature
+from potstill.models.devices import using_torch
+from potstill.progress import say
 from potstill.spec import Head
-from potstill.teachers.ensemble import Ensemble, Teacher
-from potstill.training.features import RunContext
+from potstill.teachers.ensemble import Ensemble
+from potstill.teachers.teacher import Teacher
+from potstill.training.context import RunContext
+from potstill.training.plan import Plan
 from potstill.training.probes import enough_rows
 
 # The pull towards equal weights, in nats over all images: it decides when they are few, and fades as they grow.
@@ -30,29 +35,46 @@ class HeldOutLogits:
     """Whether each class counts equally."""
 
 
-def choose_ensemble(
-    teachers: Sequence[Teacher], train: Catalog, val: Catalog, context: RunContext
-) -> tuple[Ensemble, dict[str, dict[str, float]]]:
-    """The ensemble, and each member's share per head."""
+@using_torch()
+def build_ensemble(plan: Plan, teachers: Sequence[Teacher]) -> Ensemble:
+    """Weight the teachers for each head, on validation and out-of-fold predictions. One that adds nothing gets none."""
+    train, val = plan.data.train, plan.data.val
+    ensemble = choose_ensemble(teachers, train, val, plan.context)
+    for head in plan.student_train.heads:
+        if head.name not in ensemble.shares:
+            raise BadInput(f"None of these teachers knows the head {head.name!r}. Pass more of them.")
+    for head_name, members in ensemble.shares.items():
+        say(f"Ensemble for {head_name}: {', '.join(f'{name} {share:.0%}' for name, share in members.items())}")
+    further_seeds = range(1, 1 + max(len(teacher.repeats) for teacher in teachers))
+    ensemble.repeats = tuple(
+        choose_ensemble([teacher.of_repeat(repeat) for teacher in teachers], train, val, plan.context)
+        for repeat in further_seeds
+    )
+    return ensemble
+
+
+def choose_ensemble(teachers: Sequence[Teacher], train: Catalog, val: Catalog, context: RunContext) -> Ensemble:
+    """The ensemble of these teachers, for each head that one of them knows."""
     factors, shares = {}, {}
     for head in train.heads:
-        rows = enough_rows(val, head)
-        able = [(t, t.logits(val.photos.take(rows), context)[head.name]) for t in teachers if head in t.heads.specs]
+        able = [teacher for teacher in teachers if head in teacher.heads.specs]
         if not able:
             continue
-        uneven, targets = head.name in context.uneven, val.targets[head.name][rows]
-        evidence, temperatures = _calibrated(head, [logits for _, logits in able], targets, np.inf, uneven)
-        sets = [evidence]
-        if all(teacher.out_of_fold for teacher, _ in able):
+        uneven, rows = head.name in context.uneven, enough_rows(val, head)
+        val_logits = [teacher.logits(val.photos.take(rows), context)[head.name] for teacher in able]
+        on_val, temperatures = _calibrated(head, val_logits, val.targets[head.name][rows], np.inf, uneven)
+        sets = [on_val]
+        if all(teacher.out_of_fold for teacher in able):
             # A tuned teacher's out-of-fold logits are those of its untuned self, so they may not outvote validation.
-            most = evidence.weight / 2 if any(teacher.tuned for teacher, _ in able) else np.inf
+            most_weight = on_val.weight / 2 if any(teacher.tuned for teacher in able) else np.inf
+            out_of_fold = [teacher.out_of_fold[head.name] for teacher in able]
             targets = train.targets[head.name][enough_rows(train, head)]
-            sets.append(_calibrated(head, [t.out_of_fold[head.name] for t, _ in able], targets, most, uneven)[0])
+            sets.append(_calibrated(head, out_of_fold, targets, most_weight, uneven)[0])
         weights = choose_weights(head, sets)
-        members = [(able[at][0].name, weights[at], temperatures[at]) for at in np.flatnonzero(weights)]
-        factors[head.name] = {name: float(weight / temperature) for name, weight, temperature in members}
-        shares[head.name] = {name: float(weight / weights.sum()) for name, weight, _ in members}
-    return Ensemble(teachers, factors), shares
+        members = np.flatnonzero(weights)
+        factors[head.name] = {able[index].name: float(weights[index] / temperatures[index]) for index in members}
+        shares[head.name] = {able[index].name: float(weights[index] / weights.sum()) for index in members}
+    return Ensemble(teachers, factors, shares)
 
 
 def choose_weights(head: Head, sets: Sequence[HeldOutLogits]) -> np.ndarray:

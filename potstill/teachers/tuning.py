@@ -1,135 +1,158 @@
-"""From a pretrained backbone to a teacher: heads on its stored features, then LoRA or full tuning if asked for."""
+"""Tuning one teacher's backbone: on its earlier stages' data first, and then on the run's, with auxiliary tasks."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from potstill.config import TrainingSettings
+from potstill.config import TeacherSettings, TrainingSettings
 from potstill.config.models import AuxiliaryTask
 from potstill.data.catalog import Catalog
-from potstill.models.classifier import Classifier, Heads, save_tensors, save_weights
+from potstill.models.classifier import Classifier, Heads, build_classifier, save_tensors, save_weights
 from potstill.store import make_key
 from potstill.teachers.auxiliary import with_tags
-from potstill.teachers.ensemble import Teacher
 from potstill.teachers.lora import merge_adapters
-from potstill.teachers.planning import TeacherPlan
-from potstill.training.features import Embedder, RunContext
+from potstill.teachers.planning import make_trainable
+from potstill.teachers.teacher import Teacher
+from potstill.training.context import RunContext
+from potstill.training.criterion import Criterion
+from potstill.training.customisation import Customisation
+from potstill.training.dataset import TrainSet
 from potstill.training.loop import History, fit
-from potstill.training.objective import Objective
-from potstill.training.probes import enough_rows, fit_probe
+from potstill.training.plan import TeacherPlan
+from potstill.training.probes import fit_probe
 
 _HEADS_FILE, _BACKBONE_FILE, _STAGE_FILE = "heads.safetensors", "backbone.safetensors", "stage.safetensors"
 
 
-def train_teacher(plan: TeacherPlan, train: Catalog, val: Catalog, context: RunContext, seed: int = 0) -> Teacher:
-    settings, names = plan.settings, [head.name for head in plan.heads]
-    if plan.ready:
-        return plan.ready
-    train, val = train.with_heads(names).labelled(), val.with_heads(names).labelled()
-    if settings.mode == "zero_shot":
-        return _zero_shot(plan, train, context)
-    embedder, anchors = plan.training_embedder, plan.zero_shot.weights() if plan.zero_shot else None
-    probe = fit_probe(embedder, train, val, settings, context, out_of_fold=True, anchors=anchors)
-    frozen = Teacher(probe.key, plan.embedder, probe.heads, probe.out_of_fold, tuned=False)
-    if not settings.tuned:
-        return frozen
-    teacher = _tuned(plan, frozen, embedder, train, val, context, seed)
-    if not (settings.refit_heads and teacher.tuned):
-        return teacher
-    probe = fit_probe(teacher.embedder, train, val, settings, context)
-    return replace(teacher, key=probe.key, heads=probe.heads)
+@dataclass(frozen=True)
+class Tuning:
+    """The tuning of one teacher with one seed. It starts from `frozen`, the teacher with only its heads fitted."""
 
+    plan: TeacherPlan
+    frozen: Teacher
+    train: Catalog
+    val: Catalog
+    context: RunContext
+    seed: int
+    custom: Customisation
 
-def _zero_shot(plan: TeacherPlan, train: Catalog, context: RunContext) -> Teacher:
-    assert plan.zero_shot is not None
-    key = make_key(plan.embedder.key, [values.round(3).tolist() for values in plan.zero_shot.weights().values()])
-    teacher = Teacher(key, plan.embedder, plan.zero_shot, {}, tuned=False)
-    # It has seen no label, so its answers for the training images are as good as out-of-fold ones.
-    rows = {head.name: train.photos.take(enough_rows(train, head)) for head in train.heads}
-    return replace(teacher, out_of_fold={name: teacher.logits(photos, context)[name] for name, photos in rows.items()})
+    @cached_property
+    def key(self) -> str:
+        """Stands for all that shapes the tuned weights. The frozen teacher's key covers backbone, data and heads."""
+        settings = self.plan.settings
+        return self.custom.training_key(
+            self.plan.source,
+            self.frozen.key,
+            settings.only(TrainingSettings),
+            (settings.mode, settings.lora_rank, self.plan.tuned_blocks),
+            self._head_tasks,
+            [(tagger.task.weight, tagger.task.ratio, tagger.embedder.key) for tagger in self.plan.taggers],
+            [(stage.epochs, stage.learning_rate) for stage in settings.stages],
+            [data.digest() for data in self.plan.stages],
+            self.context.augment,
+            self.seed,
+        )
 
+    def teacher(self) -> Teacher:
+        """The tuned teacher, trained now unless the store has it."""
+        store = self.context.store
+        folder = self.context.distributed.entry(store, "teachers", self.key, self._train)
+        history = History.read(folder)
+        if history.best_epoch == 0 and not self.plan.stages:
+            return replace(self.frozen, history=history)  # Nothing has changed, so the stored features still hold.
 
-def _tuned(
-    plan: TeacherPlan, frozen: Teacher, embedder: Embedder, train: Catalog, val: Catalog, context: RunContext, seed: int
-) -> Teacher:
-    settings, tasks = plan.settings, {task.head: task for task in plan.settings.auxiliary if task.head}
-    judging = val.with_heads([name for name in val.targets if name not in tasks]).labelled()
+        def load() -> nn.Module:
+            backbone = self.plan.embedder.load()
+            backbone.load_state_dict(backbone.state_dict() | load_file(folder / _BACKBONE_FILE))
+            return backbone
 
-    def build(folder: Path) -> None:
-        tagged, heads, all_tasks = _with_taggers(plan, embedder, train, val, frozen.heads, context)
-        torch.manual_seed(seed)
+        # Keyed by the weights themselves, so that stored features cannot outlive a teacher that was trained again.
+        key = make_key(self.plan.embedder.key, store.digest(folder))
+        embedder = replace(self.plan.training_embedder, key=key, load=load)
+        if embedder.frozen_prefix:
+            # These images' activations are stored, so their features cost only the tuned blocks.
+            embedder.features(self.train.photos + self.val.photos, self.context)
+        heads = Heads(self.train.heads, embedder.width, self.plan.settings.hidden)
+        heads.layers.load_state_dict(load_file(folder / _HEADS_FILE))
+        return Teacher(key, embedder.from_pixels(), heads, self.frozen.out_of_fold, tuned=True, history=history)
+
+    @property
+    def _head_tasks(self) -> dict[str, AuxiliaryTask]:
+        """The auxiliary tasks whose labels are in the data, by head."""
+        return {task.head: task for task in self.plan.settings.auxiliary if task.head}
+
+    def _train(self, folder: Path) -> None:
+        plan, settings = self.plan, self.plan.settings
+        train, head_layers = self._with_taggers_labels()
+        torch.manual_seed(self.seed)
+        model = build_classifier(plan.source, settings.architecture, train.heads)
+        make_trainable(plan, model.backbone)
         # Starting from fitted heads spares the backbone the noise of random ones.
-        model = Classifier(plan.trainable(), heads)
-        for at, stage in enumerate(plan.stages):
-            _run_stage(plan, at, model, embedder, stage.with_heads(list(train.targets)), judging, context, seed, key)
-        objective = Objective(tagged, None, embedder, settings, seed, context, tasks | all_tasks)
-        fit(settings.name, model, objective, judging, folder)
-        tuned = [name for name, weight in model.backbone.named_parameters() if weight.requires_grad]
-        changed = merge_adapters(model.backbone) if settings.mode == "lora" else tuned
-        state, buffers = model.backbone.state_dict(), dict(model.backbone.named_buffers())
-        save_tensors({n: state[n] for n in (*changed, *buffers) if n in state}, folder / _BACKBONE_FILE)
-        save_weights(model.heads.layers[: len(train.heads)], folder / _HEADS_FILE)
+        model.heads.layers.load_state_dict(nn.ModuleList(head_layers).state_dict())
+        for index in range(len(plan.stages)):
+            self._train_stage(index, model)
+        tasks = self._head_tasks | {tagger.embedder.name: tagger.task for tagger in plan.taggers}
+        self._fit(settings.name, model, train, settings, folder, tasks)
+        self._save_changes(model, folder)
 
-    def load() -> nn.Module:
-        backbone = plan.embedder.load()
-        backbone.load_state_dict(backbone.state_dict() | load_file(folder / _BACKBONE_FILE))
-        return backbone
+    def _with_taggers_labels(self) -> tuple[Catalog, list[nn.Module]]:
+        """The training data with one more head per tagger, and a fitted layer for each of its heads."""
+        train, val, layers = self.train, self.val, list(self.frozen.heads.layers)
+        for tagger in self.plan.taggers:
+            train, val = with_tags(tagger.embedder, [train, val], self.context)
+            tags_alone = [part.with_heads([tagger.embedder.name]) for part in (train, val)]
+            probe = fit_probe(
+                self.plan.training_embedder, tags_alone[0], tags_alone[1], self.plan.settings, self.context
+            )
+            layers.append(probe.heads.layers[0])
+        return train, layers
 
-    tuning = settings.only(TrainingSettings), settings.mode, settings.lora_rank, plan.tuned_blocks, context.augment
-    others = tasks, [(task.weight, own.key) for task, own in plan.taggers]
-    stages = [(s.epochs, s.learning_rate, data.digest()) for s, data in zip(settings.stages, plan.stages, strict=True)]
-    key = make_key(frozen.key, tuning, others, stages, seed)
-    folder = context.distributed.entry(context.store, "teachers", key, build)
-    history = History.read(folder)
-    if history.best_epoch == 0 and not plan.stages:
-        return replace(frozen, history=history)  # Nothing has changed, so the stored features still hold.
-    # Keyed by the weights themselves, so that stored features cannot outlive a teacher that was trained again.
-    embedder = replace(embedder, key=make_key(plan.embedder.key, context.store.digest(folder)), load=load)
-    if embedder.frozen_prefix:
-        embedder.features(train.photos + val.photos, context)
-    heads = Heads(train.heads, embedder.width, settings.hidden)
-    heads.layers.load_state_dict(load_file(folder / _HEADS_FILE))
-    return Teacher(embedder.key, replace(embedder, frozen_prefix=None), heads, frozen.out_of_fold, True, history)
+    def _train_stage(self, index: int, model: Classifier) -> None:
+        """Each stage is a store entry of its own, so that a crash in a later one does not lose it."""
+        teacher, stage = self.plan.settings, self.plan.settings.stages[index]
+        changes = {"epochs": stage.epochs, "learning_rate": stage.learning_rate or teacher.learning_rate}
+        data = self.plan.stages[index].with_heads(list(self.train.targets)).labelled()
 
+        def build(folder: Path) -> None:
+            name = f"{teacher.name}, stage {index + 1}"
+            self._fit(name, model, data, teacher.model_copy(update=changes), folder, {}, keep_epoch=stage.epochs)
+            save_tensors(model.changing_state(), folder / _STAGE_FILE)
 
-def _with_taggers(
-    plan: TeacherPlan, embedder: Embedder, train: Catalog, val: Catalog, fitted: Heads, context: RunContext
-) -> tuple[Catalog, Heads, dict[str, AuxiliaryTask]]:
-    """The training data and the heads with one more head per tagger, and those heads' tasks."""
-    states = [layer.state_dict() for layer in fitted.layers]
-    for _, own in plan.taggers:
-        train, val = with_tags(own, [train, val], context)
-        probe = fit_probe(embedder, train.with_heads([own.name]), val.with_heads([own.name]), plan.settings, context)
-        states.append(probe.heads.layers[0].state_dict())
-    heads = Heads(train.heads, embedder.width, plan.settings.hidden)
-    for layer, state in zip(heads.layers, states, strict=True):
-        layer.load_state_dict(state)
-    return train, heads, {own.name: task for task, own in plan.taggers}
+        key = make_key(self.key, "stage", index)
+        folder = self.context.distributed.entry(self.context.store, "teachers", key, build)
+        model.load_state_dict(load_file(folder / _STAGE_FILE), strict=False)
 
+    def _fit(
+        self,
+        name: str,
+        model: Classifier,
+        data: Catalog,
+        settings: TeacherSettings,
+        folder: Path,
+        tasks: dict[str, AuxiliaryTask],
+        keep_epoch: int | None = None,
+    ) -> None:
+        embedder, custom = self.plan.training_embedder, self.custom
+        train_set = TrainSet(
+            data, embedder, settings, self.seed, self.context, auxiliary=tasks, transform=custom.transform
+        )
+        # Auxiliary heads have no say in the choice of the epoch.
+        val = self.val.with_heads([head for head in self.val.targets if head not in self._head_tasks]).labelled()
+        criterion = Criterion(train_set, custom.loss)
+        fit(name, model, train_set, criterion, val, folder, keep_epoch=keep_epoch, callbacks=custom.callbacks)
 
-def _run_stage(
-    plan: TeacherPlan,
-    at: int,
-    model: Classifier,
-    embedder: Embedder,
-    data: Catalog,
-    val: Catalog,
-    context: RunContext,
-    seed: int,
-    key: str,
-) -> None:
-    """A store entry of its own, so that a crash in a later stage does not lose it."""
-    stage, teacher = plan.settings.stages[at], plan.settings
-    rate = stage.learning_rate or teacher.learning_rate
-    settings = teacher.model_copy(update={"epochs": stage.epochs, "learning_rate": rate})
-
-    def build(folder: Path) -> None:
-        objective = Objective(data.labelled(), None, embedder, settings, seed, context)
-        fit(f"{teacher.name}, stage {at + 1}", model, objective, val, folder, keep_epoch=stage.epochs)
-        save_tensors(model.changing_state(), folder / _STAGE_FILE)
-
-    folder = context.distributed.entry(context.store, "teachers", make_key(key, "stage", at), build)
-    model.load_state_dict(load_file(folder / _STAGE_FILE), strict=False)
+    def _save_changes(self, model: Classifier, folder: Path) -> None:
+        """Only what differs from the pretrained backbone, and only the heads of the data."""
+        backbone = model.backbone
+        if self.plan.settings.mode == "lora":
+            changed = merge_adapters(backbone)
+        else:
+            weights = backbone.named_parameters(remove_duplicate=False)
+            changed = [name for name, weight in weights if weight.requires_grad]
+        state, buffers = backbone.state_dict(), [name for name, _ in backbone.named_buffers()]
+        save_tensors({name: state[name] for name in (*changed, *buffers) if name in state}, folder / _BACKBONE_FILE)
+        save_weights(model.heads.layers[: len(self.train.heads)], folder / _HEADS_FILE)

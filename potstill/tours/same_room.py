@@ -14,15 +14,15 @@ from torch.nn import functional
 from potstill.config import AugmentSettings
 from potstill.data.catalog import Catalog, first_of_kind
 from potstill.data.rooms import NO_ROOM
-from potstill.models.classifier import Classifier, InferenceModel, save_weights
+from potstill.models.classifier import InferenceModel, save_weights
 from potstill.models.embedding import EmbeddingHead, early_layers
 from potstill.progress import progress
 from potstill.spec import SameRoom, room_type_head
 from potstill.store import make_key
-from potstill.student.training import Student
-from potstill.teachers.ensemble import Ensemble
-from potstill.training.augmentation import view_parameters
-from potstill.training.features import RunContext
+from potstill.training.augmentation import Views, draw_views
+from potstill.training.context import RunContext
+from potstill.training.features import Embedder
+from potstill.training.trained import TrainedModel
 
 _WIDTH, _TEACHERS_WIDTH = 256, 64
 _PHOTOS, _VAL_PHOTOS, _PHOTOS_WITH_IDS = 800, 200, 2000
@@ -36,43 +36,54 @@ _LEAST_PAIRS = 10
 _HEAD_FILE, _CALIBRATION_FILE = "head.safetensors", "calibration.json"
 
 
-def with_same_room(student: Student, ensemble: Ensemble, train: Catalog, val: Catalog, context: RunContext) -> Student:
-    known, classifier = len(_pairs(train.rooms)[0]) >= _LEAST_PAIRS, student.served.classifier
+def with_same_room(
+    student: TrainedModel, teachers: Sequence[Embedder], train: Catalog, val: Catalog, context: RunContext
+) -> TrainedModel:
+    """The student with an embedding that tells rooms apart, learned from room ids or else from glimpses of photos."""
+    by_ids, classifier = len(_pairs(train.rooms)[0]) >= _LEAST_PAIRS, student.module.classifier
     layers = early_layers(classifier.backbone)
 
     def build(folder: Path) -> None:
-        head = _fit(student, layers, ensemble, _sample(train, known, _PHOTOS), known, context)
+        head = _fit(student, layers, teachers, _sample(train, by_ids, _PHOTOS), by_ids, context)
         save_weights(head, folder / _HEAD_FILE)
-        real_pairs = known and len(_pairs(val.rooms)[0]) >= _LEAST_PAIRS
-        slope, offset = _calibration(student, head, _sample(val, real_pairs, _VAL_PHOTOS), real_pairs, context)
-        width, source = head.projection.out_features, "room ids" if known else "teachers"
-        found = {"layers": layers, "width": width, "slope": slope, "offset": offset, "learned_from": source}
-        (folder / _CALIBRATION_FILE).write_text(SameRoom.model_validate(found).model_dump_json())
+        val_by_ids = by_ids and len(_pairs(val.rooms)[0]) >= _LEAST_PAIRS
+        slope, offset = _calibration(student, head, _sample(val, val_by_ids, _VAL_PHOTOS), val_by_ids, context)
+        same_room = SameRoom(
+            layers=layers,
+            width=head.projection.out_features,
+            slope=slope,
+            offset=offset,
+            learned_from="room ids" if by_ids else "teachers",
+        )
+        (folder / _CALIBRATION_FILE).write_text(same_room.model_dump_json())
 
     places = [first_of_kind(column).tolist() for part in (train, val) for column in (part.rooms, part.listings)]
-    key = make_key(student.key, layers, ensemble.key, train.digest(), val.digest(), places, room_type_head(train.heads))
-    folder = context.store.entry("rooms", key, build)
-    same_room, state = (
-        SameRoom.model_validate_json((folder / _CALIBRATION_FILE).read_text()),
-        load_file(folder / _HEAD_FILE),
-    )
+    data = train.digest(), val.digest(), places, room_type_head(train.heads)
+    folder = context.store.entry("rooms", make_key(student.key, [teacher.key for teacher in teachers], data), build)
+    same_room = SameRoom.model_validate_json((folder / _CALIBRATION_FILE).read_text())
+    state = load_file(folder / _HEAD_FILE)
     head = EmbeddingHead(layers, len(state["centre"]), same_room.width)
     head.load_state_dict(state)
-    served = InferenceModel(Classifier(classifier.backbone, classifier.heads, head), student.served.heads)
-    return replace(student, key=make_key(student.key, context.store.digest(folder)), served=served, same_room=same_room)
+    module = InferenceModel(classifier.with_embedding(head), student.module.heads)
+    return replace(student, key=make_key(student.key, context.store.digest(folder)), module=module, same_room=same_room)
 
 
 def _fit(
-    student: Student, layers: Sequence[str], ensemble: Ensemble, lessons: Catalog, by_ids: bool, context: RunContext
+    student: TrainedModel,
+    layers: Sequence[str],
+    teachers: Sequence[Embedder],
+    sample: Catalog,
+    by_ids: bool,
+    context: RunContext,
 ) -> EmbeddingHead:
-    parts, rooms = _described(student, lessons, by_ids, context)
+    parts, rooms = _described(student, sample, by_ids, context)
     # Each layer gets the same say, however many channels it has.
     scales = torch.cat([_spread(part).rsqrt().expand(part.shape[1]) for part in parts])
     centre = torch.cat(parts, dim=1).mean(dim=0)
     centred = ((torch.cat(parts, dim=1) - centre) * scales).double()
     weights = _whitened(centred, rooms)
     if not by_ids:
-        taught = _like_teachers(centred, ensemble, lessons, context)
+        taught = _like_teachers(centred, teachers, sample, context)
         weights = torch.cat([(1 - _TEACHERS_SHARE) ** 0.5 * weights, _TEACHERS_SHARE**0.5 * taught], dim=1)
     head = EmbeddingHead(layers, *weights.shape)
     head.load_state_dict({"centre": centre, "projection.weight": weights.T * scales})
@@ -99,24 +110,26 @@ def _sample(catalog: Catalog, by_ids: bool, count: int) -> Catalog:
 
 
 def _described(
-    student: Student, catalog: Catalog, by_ids: bool, context: RunContext
+    student: TrainedModel, catalog: Catalog, by_ids: bool, context: RunContext
 ) -> tuple[list[Tensor], np.ndarray]:
     """The photos, with their rooms. Without ids, glimpses of them, and each photo is a room of its own."""
     if by_ids:
-        return student.parts(catalog.photos, context), catalog.rooms
+        return student.activations(catalog.photos, context), catalog.rooms
     pixels = catalog.photos.pixels(2 * student.plan.embedder.size, context.store)
 
-    def glimpses() -> Iterator[tuple[np.ndarray, Tensor]]:
-        for number, corner in enumerate(_CORNERS, 1):
-            views = torch.from_numpy(view_parameters(catalog.photos.ids, [number] * len(catalog), _GLIMPSE))
-            views[:, :2] *= _GLIMPSE_SIDE
-            views[:, 2:4] = (1 - views[:, :2]) * torch.tensor(corner)
-            for batch in zip(pixels.batches(context.batch_size), views.split(context.batch_size), strict=True):
+    def glimpses() -> Iterator[tuple[np.ndarray, Views]]:
+        for number, (corner_x, corner_y) in enumerate(_CORNERS, 1):
+            views = draw_views(catalog.photos.ids, [number] * len(catalog), _GLIMPSE)
+            width, height = views.width * _GLIMPSE_SIDE, views.height * _GLIMPSE_SIDE
+            views = views._replace(
+                width=width, height=height, centre_x=(1 - width) * corner_x, centre_y=(1 - height) * corner_y
+            )
+            for batch in zip(pixels.batches(context.batch_size), views.batches(context.batch_size), strict=True):
                 yield batch
                 advance(len(batch[0]))
 
     with progress("Learning to tell rooms apart", len(_CORNERS) * len(catalog)) as advance:
-        return student.describe(glimpses(), context), np.tile(np.arange(len(catalog)), len(_CORNERS))
+        return student.activations_of_views(glimpses(), context), np.tile(np.arange(len(catalog)), len(_CORNERS))
 
 
 def _shrunk(scatter: Tensor) -> Tensor:
@@ -136,10 +149,10 @@ def _whitened(centred: Tensor, rooms: np.ndarray) -> Tensor:
     return _of_unit_length(whiten @ torch.linalg.eigh(spread.T @ spread)[1][:, -_WIDTH:], centred)
 
 
-def _like_teachers(centred: Tensor, ensemble: Ensemble, catalog: Catalog, context: RunContext) -> Tensor:
+def _like_teachers(centred: Tensor, teachers: Sequence[Embedder], catalog: Catalog, context: RunContext) -> Tensor:
     """Ridge regression from each glimpse to the main directions of the teachers' embeddings of its whole photo."""
-    each = (torch.from_numpy(teacher.features(catalog.photos, context)[:]) for teacher in ensemble.embedders)
-    taught = torch.cat([functional.normalize(own - own.mean(dim=0)) for own in each], dim=1).double()
+    each = (torch.from_numpy(teacher.features(catalog.photos, context)[:]) for teacher in teachers)
+    taught = torch.cat([functional.normalize(features - features.mean(dim=0)) for features in each], dim=1).double()
     wanted = taught @ torch.linalg.svd(taught, full_matrices=False).Vh[:_TEACHERS_WIDTH].T
     weights = torch.linalg.solve(_shrunk(centred.T @ centred), centred.T @ wanted.repeat(len(_CORNERS), 1))
     return _of_unit_length(weights, centred)
@@ -147,12 +160,12 @@ def _like_teachers(centred: Tensor, ensemble: Ensemble, catalog: Catalog, contex
 
 @torch.no_grad()
 def _calibration(
-    student: Student, head: EmbeddingHead, val: Catalog, by_ids: bool, context: RunContext
+    student: TrainedModel, head: EmbeddingHead, val: Catalog, by_ids: bool, context: RunContext
 ) -> tuple[float, float]:
     """On pairs of the kind that a tour has to decide: of one predicted type and, given ids, of one listing."""
     parts, rooms = _described(student, val, by_ids, context)
-    heads = student.served.heads
-    embeddings, scores = head(parts), student.served.from_parts(parts)[heads.index(room_type_head(heads))]
+    heads = student.module.heads
+    embeddings, scores = head(parts), student.module.from_activations(parts)[heads.index(room_type_head(heads))]
     one, other = np.triu_indices(len(rooms), 1)
     similarity, same = (embeddings @ embeddings.T).numpy()[one, other], rooms[one] == rooms[other]
     kinds, wanted = scores.argmax(dim=1).numpy(), np.ones(len(same), bool)

@@ -1,51 +1,27 @@
 """A fixed network's output per image and view, computed once and kept in the store."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from potstill.config import AugmentSettings, BackboneSettings, HeadFitting
 from potstill.data.photos import Photos
 from potstill.errors import CannotMeasure
-from potstill.models.backbones import Backbone, build_backbone
-from potstill.models.blocks import Below, run_from
+from potstill.models.backbones import Backbone
+from potstill.models.blocks import FrozenPrefix, run_from_block
 from potstill.models.devices import autocast, fast_dtype, reusing_memory
 from potstill.models.sources import Source
 from potstill.predictions import Scores, join_scores
-from potstill.store import Rows, Store, make_key
-from potstill.training.augmentation import WHOLE_PHOTO, apply_augmentation, crop_source_size, view_parameters
-from potstill.training.distributed import DistributedContext
+from potstill.spec import Architecture
+from potstill.store import Rows, make_key
+from potstill.training.augmentation import WHOLE_PHOTO, Views, apply_augmentation, crop_source_size, draw_views
+from potstill.training.context import RunContext
 
 FEATURE_BATCH = 4096
-
-
-@dataclass(frozen=True)
-class RunContext:
-    """What every training stage works with."""
-
-    store: Store
-    device: torch.device
-    augment: AugmentSettings
-    distributed: DistributedContext = field(default_factory=DistributedContext)
-    costs: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Per head, what the transport loss charges for answering with a row's class in place of a column's."""
-    loggers: Callable[[str], Sequence[Any]] = lambda _: ()
-    """Lightning loggers for the model of this name."""
-    uneven: tuple[str, ...] = ()
-    """The heads whose classes are clearly uneven. In every choice between models, their classes count equally."""
-
-    @property
-    def batch_size(self) -> int:
-        """For passes without gradients."""
-        return 64 if self.device.type == "cuda" else 16
-
-    def costs_key(self, settings: HeadFitting) -> str:
-        used = self.costs if settings.transport_weight else {}
-        return make_key({name: costs.round(3).tolist() for name, costs in used.items()})
+EmbedFunction = Callable[[Tensor, Views | None], Tensor]
+"""From an embedder's `inputs`, and optionally views of them, to features."""
 
 
 @dataclass(frozen=True)
@@ -64,82 +40,102 @@ class Embedder:
     first_block: int = 0
 
     def from_block(self, block: int) -> "Embedder":
-        """The same features, by way of stored activations."""
-        key = make_key(self.key, "below", block)
-        below = replace(self, key=key, load=lambda: Below(self.load(), block), dtype=torch.float16)
-        return replace(
-            self, frozen_prefix=replace(below, name=f"{self.name}'s first {block} blocks"), first_block=block
+        """The same features, by way of the stored tokens that enter this block."""
+        prefix = replace(
+            self,
+            name=f"{self.name}'s first {block} blocks",
+            key=make_key(self.key, "prefix", block),
+            load=lambda: FrozenPrefix(self.load_backbone(), block),
+            dtype=torch.float16,
         )
+        return replace(self, frozen_prefix=prefix, first_block=block)
+
+    def from_pixels(self) -> "Embedder":
+        """The same features, without stored activations."""
+        return replace(self, frozen_prefix=None)
+
+    def load_backbone(self) -> Backbone:
+        """The network of an embedder that is a plain backbone."""
+        backbone = self.load()
+        assert isinstance(backbone, Backbone)
+        return backbone
 
     def inputs(self, photos: Photos, context: RunContext, view: int = WHOLE_PHOTO) -> Rows:
+        """What this view is computed from: stored activations, or pixels of a size that suits it."""
         if self.frozen_prefix:
             return self.frozen_prefix.features(photos, context, view)
         return photos.pixels(self.size if view == WHOLE_PHOTO else crop_source_size(self.size), context.store)
 
-    def apply(self, net: nn.Module, inputs: Tensor, views: Tensor | None) -> Tensor:
-        """`net` is this network or one being tuned from it."""
+    def apply(self, net: nn.Module, inputs: Tensor, views: Views | None) -> Tensor:
+        """The features of a batch of `inputs`. `net` is this network, or one that is being tuned from it."""
         if self.frozen_prefix:
-            return run_from(net, self.first_block, inputs.float(), self.size)
+            return run_from_block(net, self.first_block, inputs.float(), self.size)
         return net(apply_augmentation(inputs, views, self.size))
 
-    def start(self, device: torch.device) -> Callable[[Tensor, Tensor | None], Tensor]:
-        """A function from `inputs`, and optionally views of them, to features."""
+    def start(self, device: torch.device) -> EmbedFunction:
+        """Load the network onto a device, in its fastest precision."""
         net = self.load().eval().requires_grad_(False).to(device)
         dtype = fast_dtype(net, device)
-        for layer in (layer for part in net.modules() if isinstance(part, Backbone) for layer in part.modules()):
-            if isinstance(layer, nn.Linear):
-                layer.to(dtype)  # Or autocast would convert these weights again for every batch.
+        for backbone in (part for part in net.modules() if isinstance(part, Backbone)):
+            backbone.keep_linear_layers_in(dtype)
 
         @torch.no_grad()
-        def embed(inputs: Tensor, views: Tensor | None) -> Tensor:
+        def embed(inputs: Tensor, views: Views | None) -> Tensor:
             with autocast(device, dtype):
-                return self.apply(net, inputs.to(device), None if views is None else views.to(device)).to(self.dtype)
+                return self.apply(net, inputs.to(device), views.to(device) if views else None).to(self.dtype)
 
         return embed
 
     def features(self, photos: Photos, context: RunContext, view: int = WHOLE_PHOTO) -> Rows:
-        whole = view == WHOLE_PHOTO
+        """The network's output for this view of each photo, computed where the store lacks it."""
+        is_whole = view == WHOLE_PHOTO
 
         def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
             wanted = photos.take(missing)
             batches = self.inputs(wanted, context, view).batches(context.batch_size)
-            views = torch.from_numpy(view_parameters(wanted.ids, [view] * len(wanted), context.augment))
+            views = draw_views(wanted.ids, [view] * len(wanted), context.augment).batches(context.batch_size)
             embed = self.start(context.device)
             with reusing_memory():
-                for batch, its_views in zip(batches, views.split(context.batch_size), strict=True):
-                    features = embed(torch.from_numpy(batch), None if whole else its_views).cpu().numpy()
-                    if not np.isfinite(features).all():
-                        cure = (
-                            "Turn off `store_activations`" if features.dtype == np.float16 else "Use another backbone"
-                        )
-                        raise CannotMeasure(f"{self.name} gives NaN or infinity on {context.device}. {cure}.")
+                for batch, batch_views in zip(batches, views, strict=True):
+                    features = embed(torch.from_numpy(batch), None if is_whole else batch_views).cpu().numpy()
+                    self._require_finite(features, context.device)
                     yield features
 
-        key = make_key(self.key, *photos.decoding, None if whole else (view, context.augment))
-        label = f"{self.name} on {'photos' if whole else f'view {view}'}"
+        key = make_key(self.key, photos.decoding, view, None if is_whole else context.augment)
+        label = f"{self.name} on photos" if is_whole else f"{self.name} on view {view}"
         return context.store.rows("features", key, photos.ids, compute, label)
 
     def logits(self, heads: nn.Module, photos: Photos, context: RunContext) -> Scores:
+        """What these heads make of each whole photo's features."""
         return run_batches(heads.cpu(), self.features(photos, context).batches(FEATURE_BATCH))
+
+    def _require_finite(self, features: np.ndarray, device: torch.device) -> None:
+        if not np.isfinite(features).all():
+            cure = "Turn off `store_activations`" if features.dtype == np.float16 else "Use another backbone"
+            raise CannotMeasure(f"{self.name} gives NaN or infinity on {device}. {cure}.")
 
 
 def weight_bytes(net: nn.Module) -> int:
+    """The size of a network's weights."""
     return sum(weight.nbytes for weight in net.parameters())
 
 
-def pretrained_backbone(source: Source, settings: BackboneSettings) -> Backbone:
-    return build_backbone(source.folder, settings.size, settings.blocks, settings.pooling)
+def pretrained_embedder(
+    name: str, source: Source, architecture: Architecture, keep_classifier: bool = False
+) -> Embedder:
+    """The source's backbone as it is. Building it once finds a model or size that does not work before any training."""
 
+    def load() -> Backbone:
+        return source.backbone(architecture, keep_classifier)
 
-def pretrained_embedder(name: str, source: Source, settings: BackboneSettings) -> Embedder:
-    """Builds the backbone once, so that a model or size that does not work is found before any training."""
-    built = pretrained_backbone(source, settings)
+    built = load()
     size = built.input.size
-    key = make_key(source.key, size, settings.blocks, *([] if settings.pooling == "own" else [settings.pooling]))
-    return Embedder(name, key, size, built.width, weight_bytes(built), lambda: pretrained_backbone(source, settings))
+    key = make_key(source.key_of(built), architecture.of_backbone.model_copy(update={"size": size}), keep_classifier)
+    return Embedder(name, key, size, built.width, weight_bytes(built), load)
 
 
 @torch.no_grad()
 def run_batches(model: Callable[[Tensor], dict[str, Tensor]], batches: Iterator[np.ndarray]) -> Scores:
+    """A model's outputs by name for all batches, as FP32 arrays."""
     outputs = (model(torch.from_numpy(batch)) for batch in batches)
     return join_scores({name: values.float().cpu().numpy() for name, values in output.items()} for output in outputs)

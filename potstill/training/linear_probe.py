@@ -31,6 +31,7 @@ class Scaling:
 
     @classmethod
     def of(cls, features: Tensor) -> "Scaling":
+        """The scaling that centres these features, and gives their dimensions a mean variance of 1."""
         scale = features.var(dim=0, correction=0).mean().sqrt().clamp(min=1e-6)
         return cls(features.mean(dim=0), scale, features.norm(dim=1).mean())
 
@@ -52,6 +53,8 @@ class Scaling:
 
 @dataclass(frozen=True)
 class LinearProbe:
+    """Fits one head: a linear layer, or a small MLP if the loss's settings have `hidden`."""
+
     loss: HeadLoss
     anchor: Tensor | None = None
     """The weights that the penalty pulls a linear head towards, in place of zero."""
@@ -66,7 +69,7 @@ class LinearProbe:
         return replace(self, anchor=round(float(best.x), 2) * weights)
 
     def fit(self, features: Tensor, targets: Tensor, penalty: float, start: nn.Module | None = None) -> nn.Module:
-        """All images must have a label."""
+        """The layer of least loss with this L2 penalty. All images must have a label."""
         head, prior = self.loss.head, self._prior(targets)
         layer = deepcopy(start) if start else self._fresh(features, prior)
         *_, bias = layer.parameters()
@@ -129,7 +132,7 @@ class LinearProbe:
 
     def _fresh(self, features: Tensor, prior: Tensor) -> nn.Module:
         with torch.random.fork_rng([]):
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             layer = head_layer(features.shape[1], len(prior), self.loss.settings.hidden).to(features.device)
         *_, weight, bias = layer.parameters()
         weight.data = torch.zeros_like(weight) if self.anchor is None else self.anchor.clone()
@@ -139,4 +142,5 @@ class LinearProbe:
 
 @torch.no_grad()
 def logits_of(layer: nn.Module, features: Tensor) -> np.ndarray:
+    """A fitted layer's output, as an array."""
     return layer(features).cpu().numpy()

@@ -15,20 +15,19 @@ _MODULES = {"tensorboard": "tensorboardX", "mlflow": "mlflow", "wandb": "wandb"}
 
 def make_loggers(kinds: Sequence[str], folder: Path) -> Callable[[str], list[Logger]]:
     """A function from a model's name to its loggers."""
-    # Beside the curves that were asked for, these two would report on themselves to their makers.
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     for kind in set(kinds) & _MODULES.keys():
         require_extra(kind, _MODULES[kind])
 
     def for_model(name: str) -> list[Logger]:
-        own = quote(name, safe=" ,")
+        folder_name = quote(name, safe=" ,")
         database = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve() / 'mlflow.db'}"
         makers: dict[str, Callable[[], Logger]] = {
-            "csv": lambda: loggers.CSVLogger(folder / "csv", own),
-            "tensorboard": lambda: loggers.TensorBoardLogger(folder / "tensorboard", own, default_hp_metric=False),
+            "csv": lambda: loggers.CSVLogger(folder / "csv", folder_name),
+            "tensorboard": lambda: loggers.TensorBoardLogger(
+                folder / "tensorboard", folder_name, default_hp_metric=False
+            ),
             "mlflow": lambda: loggers.MLFlowLogger("potstill", name, database, artifact_location=str(folder)),
-            "wandb": lambda: loggers.WandbLogger(name, folder, project="potstill", prefix=own),
+            "wandb": lambda: loggers.WandbLogger(name, folder, project="potstill", prefix=folder_name),
         }
         if kinds:
             folder.mkdir(parents=True, exist_ok=True)

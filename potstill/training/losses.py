@@ -13,6 +13,8 @@ _RULED_OUT = -1e4
 
 
 class HeadLoss(nn.Module):
+    """One head's loss against labels and against a teacher. `weights` are by class, and `costs` by pair of classes."""
+
     weights: Tensor | None
     costs: Tensor | None
 
@@ -51,7 +53,9 @@ class HeadLoss(nn.Module):
             pairs = [(functional.logsigmoid(sign * student), functional.logsigmoid(sign * teacher)) for sign in (1, -1)]
         else:
             pairs = [(student.log_softmax(dim=1), teacher.log_softmax(dim=1))]
-        cells = torch.stack([functional.kl_div(own, other, log_target=True, reduction="none") for own, other in pairs])
+        cells = torch.stack(
+            [functional.kl_div(ours, taught, log_target=True, reduction="none") for ours, taught in pairs]
+        )
         losses = self.head.loss_scale * temperature**2 * cells.sum(dim=(0, 2))
         return self._with_transport(losses, logits.log_softmax(dim=1), teacher_logits.softmax(dim=1), one_hot=False)
 
@@ -74,11 +78,12 @@ class HeadLoss(nn.Module):
 def transport_cost(answers: Tensor, wanted: Tensor, costs: Tensor, blur: float) -> Tensor:
     """Per row, the least ⟨P, costs⟩ + blur × KL(P ‖ answers ⊗ wanted) over plans P with these margins, by Sinkhorn."""
     with torch.no_grad():
-        kernel, own, other = (-costs.double() / blur).exp(), answers.double(), wanted.double().clamp(min=1e-12)
-        other /= other.sum(dim=1, keepdim=True)  # A row without a label would otherwise overflow.
-        right = torch.ones_like(other)
+        kernel = (-costs.double() / blur).exp()
+        supply, demand = answers.double(), wanted.double().clamp(min=1e-12)
+        demand /= demand.sum(dim=1, keepdim=True)  # A row without a label would otherwise overflow.
+        right = torch.ones_like(demand)
         for _ in range(_SINKHORN_ITERATIONS):
-            left = 1 / ((other * right) @ kernel.T)
-            right = 1 / ((own * left) @ kernel)
+            left = 1 / ((demand * right) @ kernel.T)
+            right = 1 / ((supply * left) @ kernel)
     # At the optimum the potentials are the gradient, so the iterations need no backward pass.
     return blur * (answers * left.log() + wanted * right.log()).sum(dim=1).to(answers.dtype)

@@ -22,7 +22,8 @@ from potstill.models.backbones import Backbone
 from potstill.models.embedding import early_layers
 from potstill.spec import Head
 from potstill.store import make_key
-from potstill.training.features import Embedder, RunContext
+from potstill.training.context import RunContext
+from potstill.training.features import Embedder
 from potstill.training.probes import folds_of
 
 _OPPOSITES = [
@@ -69,7 +70,7 @@ def sided_classes(embedder: Embedder, catalog: Catalog, context: RunContext) -> 
     """The classes whose labels depend on left and right, as a pretrained backbone sees a sample of these images."""
     sample, key = _sample(catalog), make_key(embedder.key, "both sides", _MOST_CHANNELS, _GRID)
     describing = replace(
-        embedder, name="Mirror check", key=key, load=lambda: _BothSides(embedder.load()), frozen_prefix=None
+        embedder, name="Mirror check", key=key, load=lambda: _BothSides(embedder.load_backbone()), frozen_prefix=None
     )
     stored = describing.features(sample.photos, context)
 
@@ -100,9 +101,8 @@ class _BothSides(nn.Module):
     layers fire together still tells which way a shape faces, and a coarse grid of the pixels tells where it is.
     """
 
-    def __init__(self, backbone: nn.Module) -> None:
+    def __init__(self, backbone: Backbone) -> None:
         super().__init__()
-        assert isinstance(backbone, Backbone)
         self.backbone, self.layers = backbone, early_layers(backbone)
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -9,31 +9,38 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from potstill.config import TrainingSettings
-from potstill.models.blocks import depths
+from potstill.models.blocks import weight_depths
 
 _WARM_UP_SHARE = 0.1
-_LEAST_RATE_FOR_NEW_LAYERS = 1e-3
+_LEAST_LEARNING_RATE_OF_CRITERION = 1e-3
 # Keeps small FP16 gradients from rounding to zero. It cancels, since only the direction is used.
 _GRADIENT_SCALE = 128
 
 
-def make_optimiser(model: nn.Module, new_layers: nn.Module, settings: TrainingSettings) -> torch.optim.Optimizer:
-    rate, depth_of = settings.learning_rate, depths(model)
-    assert rate is not None
-    top, groups = max(depth_of.values()), defaultdict(list)
-    for weight, depth in depth_of.items():
-        groups[rate * settings.layer_decay ** (top - depth), settings.weight_decay * (weight.ndim > 1)].append(weight)
-    groups[max(rate, _LEAST_RATE_FOR_NEW_LAYERS), 0].extend(new_layers.parameters())
+def make_optimiser(model: nn.Module, criterion: nn.Module, settings: TrainingSettings) -> torch.optim.Optimizer:
+    """AdamW with layer-wise decay of the learning rate, and with weight decay for matrices only."""
+    learning_rate = settings.learning_rate
+    assert learning_rate is not None
+    depths = weight_depths(model)
+    deepest = max(depths.values())
+    groups: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
+    for weight, depth in depths.items():
+        weight_decay = settings.weight_decay if weight.ndim > 1 else 0.0
+        groups[learning_rate * settings.layer_decay ** (deepest - depth), weight_decay].append(weight)
+    # A criterion's layers start untrained, so they need a higher rate than a pretrained backbone bears.
+    groups[max(learning_rate, _LEAST_LEARNING_RATE_OF_CRITERION), 0.0].extend(criterion.parameters())
     return torch.optim.AdamW(
         [
-            {"params": [weight for weight in weights if weight.requires_grad], "lr": own_rate, "weight_decay": decay}
-            for (own_rate, decay), weights in groups.items()
+            {"params": [weight for weight in weights if weight.requires_grad], "lr": lr, "weight_decay": weight_decay}
+            for (lr, weight_decay), weights in groups.items()
         ],
         fused=True,
     )
 
 
 def make_schedule(optimiser: torch.optim.Optimizer, kind: str, steps: int) -> LambdaLR:
+    """A linear warm-up, times a cosine or two tenfold drops."""
+
     def share_of_peak(step: int) -> float:
         done = step / steps
         falling = (1 + math.cos(math.pi * done)) / 2 if kind == "cosine" else 0.1 ** ((done >= 0.5) + (done >= 0.75))

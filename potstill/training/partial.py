@@ -5,25 +5,25 @@ import torch
 from potstill.config import TrainingSettings
 from potstill.errors import BadInput
 from potstill.models.backbones import Backbone
-from potstill.models.blocks import Below, first_tuned_block, freeze_below, run_from
+from potstill.models.blocks import FrozenPrefix, first_tuned_block, freeze_below, run_from_block
 from potstill.training.features import Embedder
 
 
-def tunable(name: str, backbone: Backbone, settings: TrainingSettings) -> Backbone:
+def freeze_untuned_blocks(name: str, backbone: Backbone, settings: TrainingSettings) -> None:
+    """Freeze what `tuned_blocks` leaves out. With `store_activations`, that is at least the embeddings."""
     if settings.tuned_blocks or settings.store_activations:
         freeze_below(backbone, first_tuned_block(name, backbone, settings.tuned_blocks))
-    return backbone
 
 
 @torch.no_grad()
 def training_embedder(embedder: Embedder, tuned_blocks: int | None) -> Embedder:
     """The embedder that starts from stored activations, after checking that its blocks can be run apart."""
-    backbone, size = embedder.load(), embedder.size
+    backbone, size = embedder.load_backbone(), embedder.size
     block = first_tuned_block(embedder.name, backbone, tuned_blocks)
     pixels = torch.linspace(0, 255, 6 * size**2).view(2, 3, size, size)
     try:
-        apart = run_from(backbone, block, Below(backbone, block)(pixels), size)
-        torch.testing.assert_close(apart, backbone(pixels), rtol=1e-3, atol=1e-3)
+        in_two_parts = run_from_block(backbone, block, FrozenPrefix(backbone, block)(pixels), size)
+        torch.testing.assert_close(in_two_parts, backbone(pixels), rtol=1e-3, atol=1e-3)
     except Exception as error:  # Each architecture would fail in its own way.
         raise BadInput(f"The blocks of {embedder.name} cannot be run apart. Turn off `store_activations`.") from error
     return embedder.from_block(block)

@@ -1,7 +1,6 @@
 """Images per second in PyTorch on this machine, in the precision that a run uses."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,24 +10,27 @@ from potstill.data.photos import Photos
 from potstill.models.backbones import Backbone
 from potstill.models.devices import autocast, fast_dtype, move_for_training, quick_backward_pass, reusing_memory
 from potstill.runtime.timing import call_times, filled
-from potstill.training.features import Embedder, RunContext
-from potstill.training.loop import set_training
+from potstill.training.context import RunContext
+from potstill.training.features import Embedder
+from potstill.training.lightning_module import set_training
 
 _TIMING_SECONDS = 0.5
 
 
 def forward_throughput(embedder: Embedder, photos: Photos, context: RunContext) -> float:
+    """Images per second from pixels to features."""
     pixels = photos.first_pixels(context.batch_size, embedder.size, context.store)
     batch, embed = (
         torch.from_numpy(filled(pixels, context.batch_size)),
-        replace(embedder, frozen_prefix=None).start(context.device),
+        embedder.from_pixels().start(context.device),
     )
-    return _rate(lambda: embed(batch, None).cpu(), len(batch))
+    return _images_per_second(lambda: embed(batch, None).cpu(), len(batch))
 
 
 def training_throughput(
     backbone: Backbone, embedder: Embedder, settings: TrainingSettings, context: RunContext
 ) -> float:
+    """Images per second through the forward and the backward pass."""
     inputs = torch.zeros(settings.batch_size, embedder.size, embedder.size, 3, dtype=torch.uint8, device=context.device)
     inputs = embedder.frozen_prefix.start(context.device)(inputs, None) if embedder.frozen_prefix else inputs
     move_for_training(backbone, context.device)
@@ -41,10 +43,10 @@ def training_throughput(
         loss.backward()
         return loss.item()
 
-    return _rate(step, settings.batch_size) / (2 if settings.sam_radius else 1)
+    return _images_per_second(step, settings.batch_size) / (2 if settings.sam_radius else 1)
 
 
-def _rate(call: Callable[[], object], images: int) -> float:
+def _images_per_second(call: Callable[[], object], images: int) -> float:
     with reusing_memory():
         call()
         return images / float(np.median(call_times(call, _TIMING_SECONDS, least=3)))

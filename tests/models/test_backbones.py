@@ -11,6 +11,7 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from potstill.pipeline.plan import make_plan
 
 import potstill
 from potstill.artifact import Artifact
@@ -23,7 +24,6 @@ from potstill.models.classifier import Classifier, Heads, InferenceModel, load_i
 from potstill.models.sources import fetch
 from potstill.models.text import class_vectors
 from potstill.pipeline.data import read_data
-from potstill.pipeline.plan import make_plan
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 from potstill.spec import Head, ModelSpec
 from potstill.store import Store

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import yaml
 from PIL import Image, ImageDraw
+from potstill.pipeline.plan import make_plan
 
 import potstill
 from potstill.config.resolve import resolve_recipe
 from potstill.data.fingerprints import copies_any
 from potstill.errors import BadInput
 from potstill.pipeline.data import read_data
-from potstill.pipeline.plan import make_plan
 from tests.support import photo, read_rows, write_photos, write_rows, write_table
 
 

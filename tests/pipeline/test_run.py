@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 import yaml
+from potstill.pipeline.plan import make_plan
 
 import potstill
 from potstill.artifact import Artifact, record_file
@@ -19,7 +20,6 @@ from potstill.data.images import decode
 from potstill.errors import BadInput, CheckFailed
 from potstill.export.fp16 import fp16_attempts
 from potstill.pipeline.data import read_data
-from potstill.pipeline.plan import make_plan
 from potstill.store import file_sha256
 from tests.support import photo, scramble_heads, write_table
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from potstill.student.distillation import Distillation, OnlineDistillation
 
 from potstill.models.classifier import Heads
-from potstill.student.distillation import Distillation, OnlineDistillation
 from potstill.student.training import plan_student
 from potstill.teachers.ensemble import Ensemble, Teacher
 from potstill.training.augmentation import apply_augmentation

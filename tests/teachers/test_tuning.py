@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from potstill.training.objective import Objective
 
 from potstill.config import HeadSettings, TableSettings, TeacherSettings
 from potstill.data.joining import stage_catalog
@@ -19,7 +20,6 @@ from potstill.teachers.saving import save_teacher
 from potstill.teachers.tuning import train_teacher
 from potstill.training.augmentation import apply_augmentation
 from potstill.training.loop import fit
-from potstill.training.objective import Objective
 from tests.support import read_rows, write_photos, write_rows, write_table
 
 

@@ -3,6 +3,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
+from potstill.training.objective import Objective
 
 from potstill.config import TrainingSettings
 from potstill.config.models import AuxiliaryTask
@@ -10,7 +11,6 @@ from potstill.models.backbones import build_backbone
 from potstill.models.classifier import Classifier, Heads
 from potstill.models.devices import quick_backward_pass
 from potstill.training.loop import fit
-from potstill.training.objective import Objective
 from potstill.training.optimising import make_optimiser, make_schedule
 
 

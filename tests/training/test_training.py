@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies
+from potstill.training.objective import Objective
 
 from potstill.config import AugmentSettings, TrainingSettings
 from potstill.errors import BadInput, CannotMeasure
@@ -13,7 +14,6 @@ from potstill.models.classifier import Classifier, Heads
 from potstill.models.sources import fetch
 from potstill.training.augmentation import apply_augmentation, view_parameters
 from potstill.training.loop import History, fit
-from potstill.training.objective import Objective
 
 
 @given(strategies.text(), strategies.integers(1, 1000), strategies.floats(0.05, 1))

@@ -1,0 +1,62 @@
+"""The teachers and the student that a caller passes from Python, as recipe keys and as sources."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from potstill.errors import BadInput
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from potstill.models.custom import Network
+    from potstill.models.sources import Source
+
+TeacherChoice: TypeAlias = "Network | nn.Module | str | Mapping[str, Any]"
+"""Your own network, a backbone's name, or a teacher's keys as a recipe has them."""
+StudentChoice: TypeAlias = "Network | nn.Module"
+
+
+@dataclass(frozen=True)
+class Networks:
+    """What the `teachers` and `student` arguments change."""
+
+    recipe_keys: dict[str, Any] = field(default_factory=dict)
+    teachers: dict[str, "Network"] = field(default_factory=dict)
+    """By name."""
+    student: "Network | None" = None
+
+    @classmethod
+    def of(cls, teachers: Sequence[TeacherChoice] | None, student: "StudentChoice | None") -> "Networks":
+        """Sort out the arguments. PyTorch is imported only if there are any."""
+        keys: dict[str, Any] = {}
+        by_name = {}
+        if teachers is not None:
+            if not isinstance(teachers, list | tuple):
+                raise BadInput(f"`teachers` must be a list, and is a {type(teachers).__name__}. Put it into one.")
+            keys["teachers"] = []
+            for teacher in teachers:
+                if isinstance(teacher, str | Mapping):
+                    keys["teachers"].append(teacher)
+                else:
+                    network = _as_network(teacher)
+                    keys["teachers"].append(settings := network.teacher_settings())
+                    by_name[settings["name"]] = network
+        if student is None:
+            return cls(keys, by_name)
+        network = _as_network(student)
+        return cls(keys | {"student": network.student_settings()}, by_name, network)
+
+    def teacher_source(self, name: str) -> "Source | None":
+        """The source of the teacher of this name, if it is the caller's own network."""
+        return self.teachers[name].source() if name in self.teachers else None
+
+    def student_source(self) -> "Source | None":
+        """The source of the student, if it is the caller's own network."""
+        return self.student.source() if self.student else None
+
+
+def _as_network(choice: Any) -> "Network":
+    from potstill.models.custom import Network
+
+    return choice if isinstance(choice, Network) else Network(choice)

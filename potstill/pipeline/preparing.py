@@ -1,0 +1,56 @@
+"""`prepare`: what comes before the stages."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from potstill.config.resolve import Overrides, RecipeSource, recipe_options
+from potstill.errors import require_extra
+from potstill.outputs import PathLike
+from potstill.pipeline.networks import Networks, StudentChoice, TeacherChoice
+from potstill.store import Store
+from potstill.training.recipes import training_recipe
+
+if TYPE_CHECKING:
+    from potstill.training.plan import Plan
+
+
+def prepare(
+    source: RecipeSource,
+    *,
+    teachers: Sequence[TeacherChoice] | None = None,
+    student: "StudentChoice | None" = None,
+    preset: str | None = None,
+    overrides: Overrides = (),
+    device: str | None = None,
+    logs: PathLike = "logs",
+    check_only: bool = False,
+    **data: Any,
+) -> "Plan":
+    """Read and split the data, and try each backbone, so that what cannot work is refused before any training.
+
+    `source` is a folder of class folders, a label table, or a recipe: a YAML file, a dict or a `Recipe`. `teachers`
+    takes the place of the recipe's, and each is a `Network`, an `nn.Module`, a backbone's name or a dict of a teacher's
+    keys. `student` is a `Network` or an `nn.Module`. `overrides` are dotted recipe keys with their values, and `data`
+    takes the recipe's data keys, such as `labels`, `group` and `unlabelled`. `logs` is the folder for `report.loggers`.
+    With `check_only`, the passes over the data for `drop_suspects` and for transport costs are left out.
+    """
+    networks = Networks.of(teachers, student)
+    require_extra("cpu", "onnxruntime")
+    recipe = training_recipe(source, preset, recipe_options(data, device) | networks.recipe_keys, overrides)
+
+    # Only now, so that a mistake in the recipe is reported before these slow imports.
+    from potstill.models.devices import using_torch
+    from potstill.pipeline.data import read_data
+    from potstill.pipeline.planning import make_plan, refine_plan
+    from potstill.training.distributed import DistributedContext
+    from potstill.training.loggers import make_loggers
+
+    distributed = DistributedContext.join()
+    store = Store(rank=distributed.rank, processes=distributed.world_size)
+    loggers = make_loggers(recipe.report.loggers, Path(logs))
+    with using_torch():
+        plan = make_plan(recipe, read_data(recipe, store), store, distributed, networks)
+        plan = replace(plan, context=replace(plan.context, loggers=loggers))
+        return plan if check_only else refine_plan(plan)

@@ -1,0 +1,168 @@
+"""Scoring the teachers, the ensemble and the students on the reported split, and against each other."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from potstill.errors import CannotMeasure
+from potstill.evaluation.calibration import calibrate, predictions_from
+from potstill.evaluation.metrics import Outcomes
+from potstill.evaluation.results import Gap
+from potstill.models.devices import using_torch
+from potstill.predictions import Predictions
+from potstill.student.distill import Student
+from potstill.teachers.ensemble import Ensemble
+from potstill.teachers.selection import choose_ensemble
+from potstill.teachers.teacher import Teacher
+from potstill.training.features import Embedder
+from potstill.training.loop import History
+from potstill.training.plan import Plan
+from potstill.training.results import ResultRow, Role
+from potstill.training.scoring import result_row
+from potstill.training.throughput import forward_throughput
+from potstill.training.trained import TrainedModel
+
+ENSEMBLE = "ensemble"
+
+
+@using_torch()
+def score_models(plan: Plan, ensemble: Ensemble, student: Student | None = None) -> list[ResultRow]:
+    """Score and time each teacher, the ensemble, and the student with its control, as a run's table does.
+
+    The scores are of the test images, or of the validation images if there are none. To choose between your own
+    ideas, use `student.model.val_score` instead, so that the test images stay a fair test.
+    """
+    scoreboard = Scoreboard(plan)
+    scoreboard.add_teachers(ensemble.teachers)
+    scoreboard.add_ensemble(ensemble)
+    if student:
+        scoreboard.add_student(student)
+    return scoreboard.rows
+
+
+class Scoreboard:
+    """The rows of a run's table, and each row's predictions."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.rows: list[ResultRow] = []
+        self.predictions: dict[str, Predictions] = {}
+        self._throughputs: dict[str, float] = {}
+
+    def add_teachers(self, teachers: Sequence[Teacher]) -> None:
+        """A row for each teacher."""
+        modes = {settings.name: settings.mode.replace("_", "-") for settings in self.plan.recipe.teachers}
+        for teacher in teachers:
+            self._add(
+                "teacher",
+                f"teacher {teacher.name}",
+                [self._predict(of_seed) for of_seed in (teacher, *teacher.repeats)],
+                size=teacher.embedder.bytes,
+                speed=self._throughput(teacher.embedder),
+                note=f"{modes[teacher.name]}, PyTorch on {self.plan.context.device}",
+                history=teacher.history,
+            )
+
+    def add_ensemble(self, ensemble: Ensemble) -> None:
+        """A row for the ensemble, which costs as much as its members' backbones together."""
+        embedders = {teacher.embedder.key: teacher.embedder for teacher in ensemble.members}.values()
+        self._add(
+            "ensemble",
+            ENSEMBLE,
+            [self._predict(of_seed) for of_seed in (ensemble, *ensemble.repeats)],
+            size=sum(embedder.bytes for embedder in embedders),
+            speed=1 / sum(1 / self._throughput(embedder) for embedder in embedders),
+            note=" + ".join(teacher.name for teacher in ensemble.members),
+        )
+
+    def add_student(self, student: Student) -> None:
+        """A row for each finalist, for the control, and for the refitted model."""
+        is_refitted = self.plan.recipe.student.refit
+        firsts = [by_seed[0] for by_seed in student.finalists]
+        for by_seed in student.finalists:
+            first, name, notes = by_seed[0], "student", ["distilled"]
+            speed = first.plan.speed
+            if speed:
+                name = f"student {first.plan.title}"
+                notes += ["as ONNX", "on the frontier"] if _is_on_frontier(first, firsts) else ["as ONNX"]
+            if first.plan is student.model.plan and not (student.is_control or is_refitted):
+                notes.append("shipped")
+            self._add_trained("student", name, by_seed, notes, speed.images_per_second if speed else None)
+        if student.control:
+            notes = ["labels alone", "shipped"] if student.is_control and not is_refitted else ["labels alone"]
+            self._add_trained("control", "control", student.control, notes)
+        if is_refitted:
+            self._add_trained("refit", "refit", [student.model], ["with the validation images", "shipped"])
+
+    def lost_to_ensemble(self, predictions: Predictions) -> dict[str, Gap]:
+        """Per head, how much of the headline metric these predictions lose against the ensemble's."""
+        ensemble = Outcomes.by_head(self.predictions[ENSEMBLE], self.plan.data.reported)
+        gaps = {}
+        for name, outcomes in Outcomes.by_head(predictions, self.plan.data.reported).items():
+            drop = ensemble[name].drop_to(outcomes, self.plan.data.headline_metric(outcomes.head))
+            gaps[name] = Gap(value=drop.value, low=drop.low, high=drop.high)
+        return gaps
+
+    def lost_without_teacher(self, ensemble: Ensemble) -> dict[str, dict[str, Gap]]:
+        """By teacher and head, what the ensemble loses when it is chosen again without that teacher."""
+        data, losses = self.plan.data, {}
+        for teacher in ensemble.teachers:
+            others = [other for other in ensemble.teachers if other is not teacher]
+            smaller = choose_ensemble(others, data.train, data.val, self.plan.context)
+            if smaller.factors:
+                losses[teacher.name] = self.lost_to_ensemble(self._predict(smaller))
+        return losses
+
+    def _add(
+        self,
+        role: Role,
+        name: str,
+        by_seed: Sequence[Predictions],
+        *,
+        size: int,
+        speed: float | None,
+        note: str,
+        history: History | None = None,
+    ) -> None:
+        self.rows.append(
+            result_row(self.plan.data, role, name, by_seed, size=size, speed=speed, note=note, history=history)
+        )
+        self.predictions[name] = by_seed[0]
+
+    def _add_trained(
+        self, role: Role, name: str, by_seed: Sequence[TrainedModel], notes: list[str], speed: float | None = None
+    ) -> None:
+        first, context = by_seed[0], self.plan.context
+        if speed is None:
+            speed, notes = self._throughput(first.plan.embedder), [f"PyTorch on {context.device}", *notes]
+        # The refitted model keeps its first fit's thresholds.
+        models = by_seed if role == "refit" else [self._with_rules(model) for model in by_seed]
+        predictions = [model.predict(self.plan.data.reported.photos, context) for model in models]
+        size = first.plan.embedder.bytes
+        self._add(role, name, predictions, size=size, speed=speed, note=", ".join(notes), history=first.history)
+
+    def _with_rules(self, model: TrainedModel) -> TrainedModel:
+        """A precision that is out of reach stops the run only for the model that ships."""
+        with suppress(CannotMeasure):
+            return model.with_rules(self.plan.recipe.heads, self.plan.student_val, self.plan.context)
+        return model
+
+    def _predict(self, model: Teacher | Ensemble) -> Predictions:
+        """On the reported split, with temperatures and thresholds from validation data."""
+        val, photos, context = self.plan.data.val, self.plan.data.reported.photos, self.plan.context
+        val_logits = model.logits(val.photos, context)
+        heads = calibrate([head for head in val.heads if head.name in val_logits], val_logits, val.targets)
+        return predictions_from(photos.ids, heads, model.logits(photos, context))
+
+    def _throughput(self, embedder: Embedder) -> float:
+        if embedder.key not in self._throughputs:
+            self._throughputs[embedder.key] = forward_throughput(embedder, self.plan.data.val.photos, self.plan.context)
+        return self._throughputs[embedder.key]
+
+
+def _is_on_frontier(model: TrainedModel, finalists: Sequence[TrainedModel]) -> bool:
+    """Whether every faster finalist is worse on validation data."""
+
+    def throughput(finalist: TrainedModel) -> float:
+        return finalist.plan.speed.images_per_second if finalist.plan.speed else 0
+
+    return all(other.val_score < model.val_score for other in finalists if throughput(other) > throughput(model))

@@ -1,0 +1,79 @@
+"""`train_teachers`: the first stage."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pytorch_lightning import Callback
+
+from potstill.data.catalog import Catalog
+from potstill.models.devices import using_torch
+from potstill.models.text import ZeroShotHeads
+from potstill.progress import say
+from potstill.store import make_key
+from potstill.teachers.teacher import Teacher
+from potstill.teachers.tuning import Tuning
+from potstill.training.context import RunContext
+from potstill.training.customisation import Customisation, Loss, Transform
+from potstill.training.plan import Plan, TeacherPlan
+from potstill.training.probes import enough_rows, fit_probe
+
+
+@using_torch()
+def train_teachers(
+    plan: Plan, *, loss: Loss | None = None, transform: Transform | None = None, callbacks: Sequence[Callback] = ()
+) -> list[Teacher]:
+    """Fit each teacher's heads, and tune those whose `mode` is lora or full. Finished work is taken from the store.
+
+    `loss`, `transform` and `callbacks` are as for `distill`, and apply to each teacher that is tuned.
+    """
+    custom = Customisation(loss, transform, callbacks)
+    custom.check_teachers([teacher.settings for teacher in plan.teachers])
+    teachers = []
+    for planned in plan.teachers:
+        settings, by_seed = planned.settings, []
+        for seed in range(plan.recipe.seeds if settings.tuned else 1):
+            again = f", seed {seed}" if seed else ""
+            say(f"Teacher {settings.name}: {settings.backbone}, {settings.mode}, on {plan.context.device}{again}")
+            by_seed.append(train_teacher(planned, plan.data.train, plan.data.val, plan.context, seed, custom))
+        teachers.append(replace(by_seed[0], repeats=tuple(by_seed[1:])))
+    return teachers
+
+
+def train_teacher(
+    plan: TeacherPlan,
+    train: Catalog,
+    val: Catalog,
+    context: RunContext,
+    seed: int = 0,
+    custom: Customisation | None = None,
+) -> Teacher:
+    """One teacher, with one seed."""
+    if plan.ready_heads is not None:
+        key = make_key(plan.embedder.key, plan.heads)
+        return Teacher(key, plan.embedder, plan.ready_heads, out_of_fold={}, tuned=False)
+    settings, head_names = plan.settings, [head.name for head in plan.heads]
+    train, val = train.with_heads(head_names).labelled(), val.with_heads(head_names).labelled()
+    if plan.zero_shot is not None and settings.mode == "zero_shot":
+        return _zero_shot_teacher(plan, plan.zero_shot, train, context)
+
+    anchors = plan.zero_shot.weights() if plan.zero_shot else None
+    probe = fit_probe(plan.training_embedder, train, val, settings, context, out_of_fold=True, anchors=anchors)
+    frozen = Teacher(probe.key, plan.embedder, probe.heads, probe.out_of_fold, tuned=False)
+    if not settings.tuned:
+        return frozen
+
+    teacher = Tuning(plan, frozen, train, val, context, seed, custom or Customisation()).teacher()
+    if settings.refit_heads and teacher.tuned:
+        probe = fit_probe(teacher.embedder, train, val, settings, context)
+        return replace(teacher, key=probe.key, heads=probe.heads)
+    return teacher
+
+
+def _zero_shot_teacher(plan: TeacherPlan, heads: ZeroShotHeads, train: Catalog, context: RunContext) -> Teacher:
+    key = make_key(plan.embedder.key, [values.round(3).tolist() for values in heads.weights().values()])
+    # It has seen no label, so its answers for the training images are as good as out-of-fold ones.
+    out_of_fold = {
+        head.name: plan.embedder.logits(heads, train.photos.take(enough_rows(train, head)), context)[head.name]
+        for head in train.heads
+    }
+    return Teacher(key, plan.embedder, heads, out_of_fold, tuned=False)

@@ -1,0 +1,113 @@
+"""What a run will do, once its recipe, data and backbones have been checked. Each stage takes this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from potstill.config import Recipe, StudentSettings, TeacherSettings
+from potstill.config.models import AuxiliaryTask
+from potstill.data.catalog import Catalog
+from potstill.models.classifier import Heads
+from potstill.models.sources import Source
+from potstill.models.text import ZeroShotHeads
+from potstill.spec import Head
+from potstill.training.context import RunContext
+from potstill.training.features import Embedder
+from potstill.training.run_data import RunData
+
+
+@dataclass(frozen=True)
+class Tagger:
+    """A pretrained classifier whose top answers are the labels of an auxiliary task."""
+
+    task: AuxiliaryTask
+    source: Source
+    embedder: Embedder
+    """Its features are the numbers of the classes that it answers with."""
+
+
+@dataclass(frozen=True)
+class TeacherPlan:
+    """A teacher whose backbone has been fetched and tried, with its settings complete."""
+
+    settings: TeacherSettings
+    source: Source
+    embedder: Embedder
+    training_embedder: Embedder
+    """The same features, by way of stored activations if the teacher is tuned from those."""
+    heads: tuple[Head, ...]
+    ready_heads: Heads | None = None
+    """For a finished classifier: heads that pick the classes from its logits."""
+    zero_shot: ZeroShotHeads | None = None
+    taggers: Sequence[Tagger] = ()
+    stages: Sequence[Catalog] = ()
+
+    @property
+    def ready(self) -> bool:
+        """Whether it is a finished classifier, which may have learned the run's labels."""
+        return self.ready_heads is not None
+
+    @property
+    def tuned_blocks(self) -> int | None:
+        """How many of the last blocks learn. None stands for all."""
+        if self.settings.mode == "lora" and self.settings.lora_blocks:
+            return self.settings.lora_blocks
+        return self.settings.tuned_blocks
+
+
+@dataclass(frozen=True)
+class Speed:
+    """How fast a model alone is, as `predict` would run it here."""
+
+    images_per_second: float
+    latency_ms: float
+
+    def __str__(self) -> str:
+        return f"{self.images_per_second:,.0f} images/s, {self.latency_ms:.2f} ms"
+
+
+@dataclass(frozen=True)
+class StudentPlan:
+    """A student whose backbone has been fetched and tried, with its settings complete."""
+
+    settings: StudentSettings
+    source: Source
+    embedder: Embedder
+    speed: Speed | None = None
+    """Known if it was chosen among candidates."""
+
+    @property
+    def title(self) -> str:
+        """Its backbone and size, for people."""
+        title = f"{Path(self.settings.backbone).name} at {self.settings.size} px"
+        return f"{title}, {self.settings.blocks} blocks" if self.settings.blocks else title
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `prepare` returns, and what each stage takes."""
+
+    recipe: Recipe
+    """With every default that depends on a backbone or on the data filled in."""
+    data: RunData
+    """The images, by split."""
+    context: RunContext
+    """The store, the device and the loggers."""
+    teachers: list[TeacherPlan]
+    """One for each of the recipe's teachers."""
+    students: list[StudentPlan]
+    """The students to train. There are several only if the recipe has candidates or a speed budget."""
+
+    @property
+    def student_train(self) -> Catalog:
+        """The training images, with the heads that the student keeps."""
+        return self.data.train.with_heads(self.recipe.student.heads)
+
+    @property
+    def student_val(self) -> Catalog:
+        """The validation images that have a label for one of those heads."""
+        return self.data.val.with_heads(self.recipe.student.heads).labelled()
+
+    def recipe_with(self, student: StudentPlan) -> Recipe:
+        """The recipe that names this student alone, and so repeats its run on any machine."""
+        return self.recipe.model_copy(update={"student": student.settings})
