@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def mended(signature):
-    """A few C++ signatures have no Python form, such as those with a parameter named `in`."""
+    """The signature as it is, or a catch-all where it has no Python form, as with a parameter named `in`."""
     try:
         ast.parse(f"{signature[0].strip()} ...")
     except SyntaxError:

@@ -1,1 +1,1 @@
-"""Parity, timing, profiling and the gate."""
+"""Measuring a finished model: `evaluate`, `bench`, `profile`, `gate` and `doctor`."""

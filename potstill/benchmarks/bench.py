@@ -1,20 +1,31 @@
-"""One runner's latency, throughput, memory and cost."""
+"""`potstill.bench`: a model's latency, throughput, memory and cost."""
 
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import psutil
 
+from potstill import machine
+from potstill.benchmarks.memory import gpu_memory, watching_memory
+from potstill.benchmarks.results import (
+    BatchTiming,
+    BenchResult,
+    BenchRun,
+    FileTiming,
+    Measurement,
+    PeakMemory,
+    describe_setup,
+)
+from potstill.benchmarks.subject import Subject
 from potstill.errors import BadInput
+from potstill.outputs import PathLike
+from potstill.progress import progress
+from potstill.runtime.opening import RuntimeOptions
 from potstill.runtime.predictor import Predictor
-from potstill.runtime.runner import Runner
+from potstill.runtime.runner import Runner, RuntimeConfig
 from potstill.runtime.timing import TURN_SECONDS, call_times, filled, quantile_interval, throughput_trial
 
 _WARM_UP_SECONDS = 0.2
@@ -22,34 +33,62 @@ _LEAST_CALLS = 10
 # Six is the fewest values whose extremes are a 95% interval for the median.
 _LEAST_TRIALS = 6
 _MOST_FILES = 2048
-_MEMORY_POLL_SECONDS = 0.02
+_USUAL_BATCH_SIZES = (1, 8, 32)
 
 
-def estimate(values: Sequence[float] | np.ndarray, quantile: float = 0.5) -> dict[str, float]:
-    return dict(zip(("value", "low", "high"), quantile_interval(np.asarray(values), quantile), strict=True))
+def bench(
+    model: PathLike,
+    *,
+    images: PathLike | None = None,
+    batch_sizes: Sequence[int] | None = None,
+    price_per_hour: float | None = None,
+    seconds: float = 1.0,
+    backend: str | Sequence[str] | None = None,
+    precision: str | Sequence[str] | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+) -> BenchResult:
+    """Measure a model folder or ONNX file with each combination of the given backends and precisions.
+
+    By default it runs as `load` would run it. `images` is a folder of photos, to time the path from files as well.
+    `seconds` is how long each figure is measured.
+    """
+    if not 0 < seconds <= 3600 or not (price_per_hour or 0) >= 0:
+        raise BadInput("--seconds must be above 0 and at most 3600, and --price-per-hour not negative.")
+    subject = Subject.open(model)
+    paths = subject.files(images)
+    fixed_batch = subject.signature.fixed_batch
+    sizes = list(batch_sizes or ([fixed_batch] if fixed_batch else _USUAL_BATCH_SIZES))
+    choices = product(_listed(backend), _listed(precision))
+    setups = [subject.setup(RuntimeOptions(*choice, device, threads)) for choice in choices]
+    runs = [_bench_setup(subject, setup, sizes, paths, seconds) for setup in dict.fromkeys(setups)]
+    for run in runs:
+        for timing in run["model_alone"]:
+            timing["cost_per_million"] = _cost_per_million(timing["images_per_second"], price_per_hour)
+        if files := run["from_files"]:
+            files["cost_per_million"] = _cost_per_million(files["images_per_second"], price_per_hour)
+    return {"model": str(subject.path), "price_per_hour": price_per_hour, "runs": runs, "machine": machine.describe()}
 
 
-def cost_per_million(images_per_second: float, price_per_hour: float | None) -> float | None:
-    return None if price_per_hour is None else price_per_hour / 3600 / images_per_second * 1e6
-
-
-def model_alone(runner: Runner, pixels: np.ndarray, batch_size: int, seconds: float) -> dict[str, Any]:
-    """Copies to and from a GPU are included, and each call is finished before its time is taken."""
+def model_alone(runner: Runner, pixels: np.ndarray, batch_size: int, seconds: float) -> BatchTiming:
+    """Time the model at one batch size, without decoding but with the copies to and from a GPU."""
     batch = filled(pixels, batch_size)
-    call = partial(runner.run, batch, alone=True)
+    call = partial(runner.run, batch, exclusive=True)
     call_times(call, _WARM_UP_SECONDS, least=2)
     milliseconds = 1e3 * call_times(call, seconds, _LEAST_CALLS)
-    speeds = [throughput_trial(runner, batch) for _ in range(1 + max(_LEAST_TRIALS, round(seconds / TURN_SECONDS)))][1:]
-    latency = {f"p{percentile}": estimate(milliseconds, percentile / 100) for percentile in (50, 95, 99)}
+    throughput_trial(runner, batch)  # To warm up.
+    trials = max(_LEAST_TRIALS, round(seconds / TURN_SECONDS))
+    speeds = [throughput_trial(runner, batch) for _ in range(trials)]
     return {
         "batch_size": batch_size,
         "calls": len(milliseconds),
-        "latency_ms": latency,
-        "images_per_second": estimate(speeds),
+        "latency_ms": _percentiles(milliseconds),
+        "images_per_second": _quantile(speeds, 0.5),
     }
 
 
 def files_per_second(predictor: Predictor, paths: Sequence[Path], count: int) -> float:
+    """The throughput of labelling `count` files, going round `paths` as often as that takes."""
     started = time.perf_counter()
     for row in predictor.stream(islice(cycle(paths), count)):
         if row["error"]:
@@ -57,31 +96,58 @@ def files_per_second(predictor: Predictor, paths: Sequence[Path], count: int) ->
     return count / (time.perf_counter() - started)
 
 
-def from_files(predictor: Predictor, paths: Sequence[Path], seconds: float) -> dict[str, Any]:
-    """Every trial labels the same files, spread evenly over the folder and already in the system's cache."""
+def from_files(predictor: Predictor, paths: Sequence[Path], seconds: float) -> FileTiming:
+    """Time the path from files to labels.
+
+    Every trial labels the same files, spread evenly over the folder and already in the system's cache.
+    """
     least = 8 * predictor.runner.batch_size * predictor.runner.callers
     count = max(least, int(files_per_second(predictor, paths, least) * seconds / 2))
     chosen = [paths[at] for at in np.linspace(0, len(paths) - 1, min(len(paths), count, _MOST_FILES)).astype(int)]
-    speeds = [files_per_second(predictor, chosen, count) for _ in range(1 + _LEAST_TRIALS)][1:]
+    files_per_second(predictor, chosen, count)  # To warm up.
+    speeds = [files_per_second(predictor, chosen, count) for _ in range(_LEAST_TRIALS)]
+    # The first call for a single file is dropped, since it may open a session of its own.
     milliseconds = [1e3 / files_per_second(predictor, [path], 1) for path in islice(cycle(chosen), least + 1)][1:]
-    latency = {f"p{percentile}": estimate(milliseconds, percentile / 100) for percentile in (50, 95, 99)}
-    return {"files": len(chosen), "latency_ms": latency, "images_per_second": estimate(speeds)}
+    return {"files": len(chosen), "latency_ms": _percentiles(milliseconds), "images_per_second": _quantile(speeds, 0.5)}
 
 
-@contextmanager
-def watching_memory() -> Iterator[list[int]]:
-    """Yields a list that fills with the process's resident bytes."""
-    process, done = psutil.Process(), threading.Event()
-    seen = [process.memory_info().rss]
+def _bench_setup(
+    subject: Subject, setup: RuntimeConfig, sizes: list[int], paths: list[Path], seconds: float
+) -> BenchRun:
+    gpu_before = gpu_memory(setup.device)
+    timings = []
+    files = None
+    with watching_memory() as resident_bytes:
+        runner = subject.runner(setup, sizes)
+        pixels = subject.pixels()
+        with progress("Timing", len(sizes) + 1 if paths else len(sizes)) as advance:
+            for size in sizes:
+                timings.append(model_alone(runner, pixels, size, seconds))
+                advance(1)
+            if paths and subject.spec:
+                files = from_files(Predictor(subject.spec, runner), paths, seconds)
+    # The runtimes keep what they allocate, so what is in use at the end is their peak.
+    gpu_mb = (gpu_memory(setup.device) - gpu_before) / 1e6 if gpu_before else None
+    memory = PeakMemory(host_mb=max(resident_bytes) / 1e6, gpu_mb=gpu_mb)
+    return {"setup": describe_setup(setup), "model_alone": timings, "from_files": files, "peak_memory": memory}
 
-    def watch() -> None:
-        while not done.wait(_MEMORY_POLL_SECONDS):
-            seen.append(process.memory_info().rss)
 
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield seen
-    finally:
-        done.set()
-        watcher.join()
+def _listed(choice: str | Sequence[str] | None) -> Sequence[str | None]:
+    if isinstance(choice, str):
+        return [choice]
+    return choice or [None]
+
+
+def _quantile(values: Sequence[float] | np.ndarray, quantile: float) -> Measurement:
+    value, low, high = quantile_interval(np.asarray(values), quantile)
+    return {"value": value, "low": low, "high": high}
+
+
+def _percentiles(values: Sequence[float] | np.ndarray) -> dict[str, Measurement]:
+    return {f"p{percentile}": _quantile(values, percentile / 100) for percentile in (50, 95, 99)}
+
+
+def _cost_per_million(images_per_second: Measurement, price_per_hour: float | None) -> float | None:
+    if price_per_hour is None:
+        return None
+    return price_per_hour / 3600 / images_per_second["value"] * 1e6

@@ -1,31 +1,28 @@
 """Which backends work on this machine: each is asked to run a tiny model."""
 
-import tempfile
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-
 from potstill import machine
-from potstill.benchmarks.measuring import open_peak_model
-from potstill.runtime.opening import BACKENDS, RuntimeOptions
+from potstill.benchmarks.peak import peak_model
+from potstill.benchmarks.results import BackendStatus, DoctorResult
+from potstill.runtime.backends import table
+from potstill.runtime.opening import RuntimeOptions
 from potstill.store import Store
 
 _WIDTH = 32
 
 
-def examine() -> dict[str, Any]:
-    backends = [
-        {"backend": name, "device": device} | _attempt(name, device) for name in BACKENDS for device in BACKENDS[name]
-    ]
+def examine() -> DoctorResult:
+    """Try every backend on every kind of device that it has, and describe the machine."""
+    backends = [_attempt(backend) for backend in table.BACKENDS]
     return {"backends": backends, "store": str(Store().root), "machine": machine.describe()}
 
 
-def _attempt(backend: str, device: str) -> dict[str, Any]:
+def _attempt(backend: table.Backend) -> BackendStatus:
+    status = BackendStatus(backend=backend.name, device=backend.device, works=True, reason="")
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            setup = RuntimeOptions(backend, "fp32" if device == "cpu" else "fp16", device).resolve(None)
-            open_peak_model(setup, _WIDTH, Path(scratch)).run(np.zeros((1, 1, _WIDTH), np.float32))
+        setup = RuntimeOptions(backend.name, backend.usual_precision, backend.device).resolve(None)
+        with peak_model(setup, _WIDTH) as call:
+            call()
     except Exception as error:  # A broken install fails in any way it likes, and saying how is this command's job.
-        return {"works": False, "reason": str(error).replace(" Run `potstill doctor`, or add --device cpu.", "")}
-    return {"works": True, "reason": ""}
+        status["works"] = False
+        status["reason"] = str(error).replace(" Run `potstill doctor`, or add --device cpu.", "")
+    return status

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from potstill.artifact import Artifact
+from potstill.benchmarks.results import EvaluateResult, describe_setup
 from potstill.data.catalog import Catalog
 from potstill.data.holdout import Holdout, read_holdout
 from potstill.data.model_data import data_settings
@@ -31,7 +32,7 @@ def evaluate(
     device: str | None = None,
     threads: int | None = None,
     **options: Any,
-) -> dict[str, Any]:
+) -> EvaluateResult:
     """Score a model on labelled images that it has not seen. `options` are the data keys that `run` takes.
 
     `report` is an HTML file to write. With `rooms` or `pairs`, the result also has the tour error.
@@ -50,19 +51,22 @@ def evaluate(
     serving = {"setup": str(runner.setup), "files_per_second": len(catalog) / (time.perf_counter() - started)}
     outcomes = Outcomes.by_head(predictions, catalog)
     notes = [
-        f"The data has no labels for the head {h.name!r}."
-        for h in artifact.manifest.spec.heads
-        if h.name not in outcomes
+        f"The data has no labels for the head {head.name!r}."
+        for head in artifact.manifest.spec.heads
+        if head.name not in outcomes
     ]
     if artifact.manifest.spec.same_room is None and (catalog.rooms != NO_ROOM).any():
         notes.append("The model has no same-room embedding, so it makes no tours and has no tour error.")
     for note in notes:
         say(note)
-    result = {
+    counts = holdout.counts()
+    result: EvaluateResult = {
         "model": str(artifact.folder),
         "model_id": artifact.id,
-        "setup": vars(runner.setup),
-        **holdout.counts(),
+        "setup": describe_setup(runner.setup),
+        "images": counts["images"],
+        "left_out_as_seen": counts["left_out_as_seen"],
+        "unreadable": counts["unreadable"],
         "notes": catalog.notes + notes,
         "heads": {name: head.details() for name, head in outcomes.items()},
         "tour": tour_error(artifact.manifest.spec, predictions, catalog),
@@ -71,7 +75,7 @@ def evaluate(
         from potstill.report.findings import write_evaluation
 
         with page.replacing() as partial:
-            write_evaluation(partial, artifact.manifest, result | {"serving": serving}, catalog, predictions)
+            write_evaluation(partial, artifact.manifest, {**result, "serving": serving}, catalog, predictions)
     return result
 
 
@@ -83,7 +87,8 @@ def holdout_for(
     doubted_rules: Collection[str] = (),
 ) -> Holdout:
     """The images that neither model has seen, labelled for the heads of `model`."""
-    artifacts, heads = [model], model.manifest.spec.heads
+    artifacts = [model]
+    heads = model.manifest.spec.heads
     if baseline:
         artifacts.append(baseline)
         heads = _with_baseline(heads, spelled_like(baseline.manifest.spec.heads, heads))
@@ -101,9 +106,10 @@ def holdout_for(
 
 def _with_baseline(heads: Sequence[Head], baseline_heads: Sequence[Head]) -> tuple[Head, ...]:
     """The heads with both models' classes. The baseline's rules pick the rows, so that a lost answer is a loss."""
-    before, merged = {head.name: head for head in baseline_heads}, []
+    baseline_by_name = {head.name: head for head in baseline_heads}
+    merged = []
     for head in heads:
-        if earlier := before.get(head.name):
+        if earlier := baseline_by_name.get(head.name):
             known = head.positions()
             classes = (*head.classes, *(name for name in earlier.classes if name_key(name) not in known))
             head = head.model_copy(update={"classes": classes, "parent": earlier.parent, "when": earlier.when})

@@ -10,27 +10,42 @@ from typing import Annotated
 import typer
 
 from potstill import __version__
-from potstill.cli import judging, making, measuring, upkeep, using, working
+from potstill.cli import (
+    audit,
+    bench,
+    doctor,
+    evaluate,
+    export,
+    gate,
+    label,
+    predict,
+    profile,
+    run,
+    serve,
+    store,
+    sweep,
+    tour,
+)
 from potstill.errors import CannotMeasure, PotstillError
 from potstill.progress import say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
-    making.demo,
-    making.run,
-    using.predict,
-    using.evaluate,
-    making.export,
-    measuring.bench,
-    measuring.profile,
-    measuring.gate,
-    judging.audit,
-    judging.label,
-    working.serve,
-    working.tour,
-    making.sweep,
-    upkeep.store,
-    upkeep.doctor,
+    run.demo,
+    run.run,
+    predict.predict,
+    evaluate.evaluate,
+    export.export,
+    bench.bench,
+    profile.profile,
+    gate.gate,
+    audit.audit,
+    label.label,
+    serve.serve,
+    tour.tour,
+    sweep.sweep,
+    store.store,
+    doctor.doctor,
 ):
     app.command()(_command)
 
@@ -52,6 +67,7 @@ def _program(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the command line, by default on `sys.argv`, and exit with the code that fits the outcome."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     # The decoder refuses such an image with a message of its own.

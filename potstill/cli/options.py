@@ -1,15 +1,20 @@
 """Arguments and options that several commands share."""
 
-import json
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-_DATA, _RUNNING = "Reading the data", "Running the model"
+from potstill.runtime.backends.table import backend_names
+
+_DATA = "Reading the data"
+_RUNNING = "Running the model"
+
+BACKEND_CHOICES = f"{', '.join(backend_names()[:-1])} or {backend_names()[-1]}."
 
 Model = Annotated[Path, Argument(help="A run's model folder.", show_default=False)]
+ModelOrFile = Annotated[Path, Argument(help="A model folder, or any ONNX file.", show_default=False)]
+Baseline = Annotated[Path | None, Option(help="The model to compare with.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 Images = Annotated[Path | None, Option(help="A folder of photos, to time the path from files as well.")]
 
@@ -26,7 +31,7 @@ Empty = Annotated[str | None, Option(help="An empty multi-label cell means: none
 Rooms = Annotated[str | None, Option(help="A column of room ids, for tours.", rich_help_panel=_DATA)]
 SkipMissing = Annotated[bool, Option("--skip-missing", help="Leave out rows without a file.", rich_help_panel=_DATA)]
 
-Backend = Annotated[str | None, Option(help="onnxruntime, tensorrt, openvino or torch.", rich_help_panel=_RUNNING)]
+Backend = Annotated[str | None, Option(help=BACKEND_CHOICES, rich_help_panel=_RUNNING)]
 Precision = Annotated[str | None, Option(help="fp32, fp16 or int8.", rich_help_panel=_RUNNING)]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", rich_help_panel=_RUNNING)]
 Threads = Annotated[int | None, Option(help="CPU threads. By default one per core.", rich_help_panel=_RUNNING)]
@@ -35,16 +40,10 @@ Threads = Annotated[int | None, Option(help="CPU threads. By default one per cor
 def data_options(
     labels: list[str] | None, group: str | None, root: Path | None, empty: str | None, skip_missing: bool
 ) -> dict[str, Any]:
+    """The options for reading the data, as keyword arguments."""
     return {"labels": labels, "group": group, "root": root, "empty": empty, "skip_missing": skip_missing}
 
 
 def running_options(backend: Any, precision: Any, device: str | None, threads: int | None) -> dict[str, Any]:
+    """The options for running the model, as keyword arguments."""
     return {"backend": backend, "precision": precision, "device": device, "threads": threads}
-
-
-def show(result: dict[str, Any], as_json: bool, tables: Callable[[dict[str, Any]], Iterable[Any]]) -> None:
-    if as_json:
-        print(json.dumps(result, indent=1))
-    else:
-        for table in tables(result):
-            table.show()

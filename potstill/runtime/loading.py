@@ -6,6 +6,7 @@ from pathlib import Path
 from potstill.artifact import Artifact, short_id
 from potstill.errors import BadInput
 from potstill.outputs import PathLike
+from potstill.runtime.backends.table import DEFAULT_BACKEND
 from potstill.runtime.opening import RuntimeOptions, open_file, open_runner
 from potstill.runtime.predictor import Predictor
 from potstill.runtime.runner import RuntimeConfig
@@ -22,26 +23,29 @@ def load(
     threads: int | None = None,
 ) -> Predictor:
     """Open a model folder, or one of its ONNX files. By default it runs the fastest variant that passed parity."""
-    path, request = Path(model), RuntimeOptions(backend, precision, device, threads)
+    path = Path(model)
+    options = RuntimeOptions(backend, precision, device, threads)
     if not is_lone_file(path):
         artifact = Artifact.open(path)
-        return Predictor(artifact.manifest.spec, open_runner(artifact, request.resolve(artifact)), artifact.id)
-    signature, spec, own_precision = inspect_file(path)
+        return Predictor(artifact.manifest.spec, open_runner(artifact, options.resolve(artifact)), artifact.id)
+    signature, spec, file_precision = inspect_file(path)
     if spec is None:
         raise BadInput(
             f"{path} was not written by potstill, so its classes are unknown. Only `bench` takes such a file."
         )
-    setup = lone_file_setup(path, replace(request, backend=backend or "onnxruntime"), own_precision)
-    if setup.backend != "onnxruntime":
+    setup = lone_file_setup(path, replace(options, backend=backend or DEFAULT_BACKEND), file_precision)
+    if setup.backend != DEFAULT_BACKEND:
         raise BadInput(f"A lone file has no images to check {setup.backend} with. Give the model's folder.")
     return Predictor(spec, open_file(path, setup, signature), short_id(file_sha256(path)))
 
 
 def is_lone_file(path: Path) -> bool:
+    """Whether the path names an ONNX file, and not a model folder."""
     return path.suffix.lower() == ".onnx" and not path.is_dir()
 
 
-def lone_file_setup(path: Path, request: RuntimeOptions, own_precision: str) -> RuntimeConfig:
-    if request.precision and request.precision.lower() != own_precision:
-        raise BadInput(f"{path} is {own_precision}, not {request.precision}. Leave out --precision.")
-    return replace(request, precision=own_precision).resolve(None)
+def lone_file_setup(path: Path, options: RuntimeOptions, file_precision: str) -> RuntimeConfig:
+    """Resolve the options for an ONNX file, which runs only in the precision that it has."""
+    if options.precision and options.precision.lower() != file_precision:
+        raise BadInput(f"{path} is {file_precision}, not {options.precision}. Leave out --precision.")
+    return replace(options, precision=file_precision).resolve(None)

@@ -2,28 +2,19 @@
 
 import re
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from potstill.artifact import Artifact, onnx_file
-from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra, suggest
+from potstill.artifact import Artifact, EngineVerdict, onnx_file
+from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra
 from potstill.machine import cpu_name, library_versions, usable_cores
 from potstill.progress import say
-from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
+from potstill.runtime.backends.table import Backend, canonical_name, default_backend, default_device, find_backend
 from potstill.runtime.runner import Runner, RuntimeConfig
 from potstill.runtime.signature import Signature
 from potstill.spec import PRECISIONS
-from potstill.store import Store
 
-if TYPE_CHECKING:
-    from torch import nn
-
-BACKENDS = {"onnxruntime": ("cpu", "cuda"), "tensorrt": ("cuda",), "openvino": ("cpu",), "torch": ("cpu", "cuda")}
 MAX_BATCH = 64
 MAX_THREADS = 1024
-
-_ALIASES = {"onnx": "onnxruntime", "ort": "onnxruntime", "trt": "tensorrt", "pytorch": "torch"}
 
 
 @dataclass(frozen=True)
@@ -36,74 +27,39 @@ class RuntimeOptions:
     threads: int | None = None
 
     def resolve(self, artifact: Artifact | None) -> RuntimeConfig:
-        backend = _ALIASES.get((self.backend or "").lower(), (self.backend or "").lower())
-        device = "" if self.device in (None, "auto") else str(self.device).lower()
-        self._validate(backend, device)
-        if not backend:
-            backend = "tensorrt" if device != "cpu" and find_spec("tensorrt") else "onnxruntime"
-        device = device or ("cuda" if _installed_for_gpu(backend) else "cpu")
-        if device[:4] not in BACKENDS[backend]:
-            raise BadInput(f"The {backend} backend does not run on {device}. Leave out --device or --backend.")
+        """Check these options, and fill in the rest. The precision is chosen only if there is an `artifact`."""
+        device = None if self.device in (None, "", "auto") else str(self.device).lower()
+        name = canonical_name(self.backend) if self.backend else default_backend(device)
+        self._validate(device)
+        device = device or default_device(name)
+        backend = find_backend(name, device)
         require_backend(backend, device)
-        setup = RuntimeConfig(backend, (self.precision or "").lower(), device, self.threads or usable_cores())
+        setup = RuntimeConfig(name, (self.precision or "").lower(), device, self.threads or usable_cores())
         if setup.precision or artifact is None:
             return setup
-        return replace(
-            setup, precision=artifact.fastest(backend, processor(setup), "fp32" if device == "cpu" else "fp16")
-        )
+        return replace(setup, precision=artifact.fastest(name, processor(setup), backend.usual_precision))
 
-    def _validate(self, backend: str, device: str) -> None:
-        if backend and backend not in BACKENDS:
-            raise BadInput(f"There is no backend {self.backend!r}. {suggest(backend, BACKENDS)}")
+    def _validate(self, device: str | None) -> None:
         if self.precision and self.precision.lower() not in PRECISIONS:
             raise BadInput(f"There is no precision {self.precision!r}. Choose from: fp32, fp16, int8.")
-        if not re.fullmatch(r"|cpu|cuda(:\d+)?", device):
+        if device and not re.fullmatch(r"cpu|cuda(:\d+)?", device):
             raise BadInput(f"There is no device {self.device!r}. Give cpu, cuda or cuda:N.")
         if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
             raise BadInput(f"--threads is {self.threads}. Give a number from 1 to {MAX_THREADS}.")
 
 
-def _installed_for_gpu(backend: str) -> bool:
-    if backend == "onnxruntime":
-        require_extra("cpu", "onnxruntime")
-        import onnxruntime
-
-        return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-    if backend == "torch":
-        require_extra("train", "torch")
-        from potstill.models.devices import choose_device
-
-        return choose_device("auto").type == "cuda"
-    return "cpu" not in BACKENDS[backend]
-
-
-def require_backend(backend: str, device: str) -> None:
-    """Raises with the cause and the cure if this backend is not installed for this device, or the device is absent."""
-    if backend == "tensorrt":
-        require_extra("tensorrt", "tensorrt", "cuda")
-    elif backend == "openvino":
-        require_extra("openvino", "openvino")
-    elif backend == "torch":
-        require_extra("train", "torch", "timm")
-    elif device == "cpu":
-        require_extra("cpu", "onnxruntime")
-    elif not (find_spec("onnxruntime") and _installed_for_gpu(backend)):
-        raise CannotMeasure(
-            "ONNX Runtime is not installed for a GPU. In the potstill checkout, run: "
-            'pip uninstall -y onnxruntime && pip install ".[gpu]"'
-        )
+def require_backend(backend: Backend, device: str) -> None:
+    """Raise, with the cause and the cure, if the backend is not installed or the device is absent."""
+    backend.require_installed()
     if device != "cpu":
         require_extra("gpu", "cuda")
         from potstill.runtime.backends.cuda import select_device
 
         select_device(device)
-    if backend == "torch":
-        from potstill.models.devices import choose_device
-
-        choose_device(device)
 
 
 def processor(setup: RuntimeConfig) -> str:
+    """The name of the CPU or GPU that this setup computes on."""
     if setup.device == "cpu":
         return cpu_name()
     from potstill.runtime.backends.cuda import gpu_name
@@ -113,8 +69,7 @@ def processor(setup: RuntimeConfig) -> str:
 
 def model_file(artifact: Artifact, setup: RuntimeConfig) -> Path:
     """The ONNX file for this setup, if it passed parity."""
-    if setup.precision == "int8" and setup.device != "cpu" and setup.backend != "tensorrt":
-        raise BadInput("On a GPU, INT8 runs with TensorRT only. Add --backend tensorrt, or use --precision fp16.")
+    setup.row.require_precision(setup.precision)
     name = setup.variant
     variant = artifact.manifest.variants.get(name)
     if variant is None:
@@ -134,55 +89,28 @@ def model_file(artifact: Artifact, setup: RuntimeConfig) -> Path:
 
 
 def open_file(path: Path, setup: RuntimeConfig, signature: Signature, max_batch: int = MAX_BATCH) -> Runner:
-    max_batch = signature.fixed_batch or max_batch
-    if setup.backend == "torch":
-        raise BadInput(f"PyTorch cannot run {path}. Give the model's folder, or another --backend.")
-    if setup.backend == "tensorrt":
-        from potstill.runtime.backends.tensorrt_build import cached_engine
-        from potstill.runtime.backends.tensorrt_cuda import TensorRtRunner
-
-        engine = cached_engine(path, signature, max_batch, processor(setup), Store.shared_or_temporary())
-        return TensorRtRunner(engine, setup, signature, max_batch)
-    if setup.backend == "openvino":
-        from potstill.runtime.backends.openvino_cpu import OpenVinoRunner
-
-        return OpenVinoRunner(path, setup, signature)
-    if setup.device != "cpu":
-        from potstill.runtime.backends.onnxruntime_cuda import OnnxCudaRunner
-
-        return OnnxCudaRunner(path, setup, signature, max_batch)
-    return OnnxCpuRunner(path, setup.precision, setup.threads)
-
-
-def open_module(module: "nn.Module", setup: RuntimeConfig, signature: Signature, max_batch: int = MAX_BATCH) -> Runner:
-    if setup.precision not in (("fp32",) if setup.device == "cpu" else ("fp32", "fp16")):
-        raise BadInput(f"PyTorch does not run {setup.precision} on {setup.device} here. Use --backend onnxruntime.")
-    if setup.device == "cpu":
-        from potstill.runtime.backends.torch_cpu import TorchCpuRunner
-
-        return TorchCpuRunner(module, setup, signature)
-    from potstill.runtime.backends.torch_cuda import TorchCudaRunner
-
-    return TorchCudaRunner(module, setup, signature, max_batch)
+    """Open a runner for an ONNX file, without checking its answers."""
+    if not setup.row.runs_onnx:
+        raise BadInput(f"The {setup.backend} backend cannot run {path}. Give the model's folder, or another --backend.")
+    return setup.row.onnx_module().open_file(path, setup, signature, signature.fixed_batch or max_batch)
 
 
 def open_unchecked(artifact: Artifact, setup: RuntimeConfig, max_batch: int = MAX_BATCH) -> Runner:
+    """Open a runner for a model folder, without checking its answers on this machine."""
     signature = Signature.of(artifact.manifest.spec)
-    if setup.backend != "torch":
+    if setup.row.runs_onnx:
         return open_file(model_file(artifact, setup), setup, signature, max_batch)
-    from potstill.models.classifier import load_inference_model
-
-    return open_module(load_inference_model(artifact), setup, signature, max_batch)
+    setup.row.require_precision(setup.precision)
+    return setup.row.weights_module().open_weights(artifact, setup, signature, max_batch)
 
 
 def open_runner(artifact: Artifact, setup: RuntimeConfig, max_batch: int = MAX_BATCH) -> Runner:
-    """ONNX Runtime on a CPU was checked at export. Anything else is checked now, on the model's own images."""
-    if (setup.backend, setup.device) == ("onnxruntime", "cpu"):
+    """Open a runner that may serve. Unless the export checked this backend, the model's own images check it now."""
+    if setup.row.checked_at_export:
         return open_unchecked(artifact, setup, max_batch)
     from potstill.runtime.self_check import self_check
 
-    variant = artifact.manifest.variants.get(setup.variant)
-    engine = variant.engines.get(processor(setup)) if variant and setup.backend == "tensorrt" else None
+    engine = _engine_verdict(artifact, setup)
     if engine and engine.failures:
         raise CheckFailed(
             f"The {setup.precision} engine failed parity at export: {'; '.join(engine.failures)}. Use another "
@@ -195,7 +123,7 @@ def open_runner(artifact: Artifact, setup: RuntimeConfig, max_batch: int = MAX_B
             f"With {setup}, the model fails parity on the {parity.images} images that it carries: "
             f"{'; '.join(parity.failures)}. It is not served this way. Use another --backend or --precision."
         )
-    if parity is None and setup.backend != "tensorrt":
+    if parity is None and not setup.row.builds_engine:
         say(
             f"The model carries no images to check {setup.backend} with. `potstill export {artifact.folder}` adds some."
         )
@@ -205,3 +133,11 @@ def open_runner(artifact: Artifact, setup: RuntimeConfig, max_batch: int = MAX_B
             f"Run: potstill export {artifact.folder} --tensorrt --data DATA"
         )
     return runner
+
+
+def _engine_verdict(artifact: Artifact, setup: RuntimeConfig) -> EngineVerdict | None:
+    """What an export found for this setup's engine on this kind of GPU, if it checked one."""
+    variant = artifact.manifest.variants.get(setup.variant)
+    if variant is None or not setup.row.builds_engine:
+        return None
+    return variant.engines.get(processor(setup))

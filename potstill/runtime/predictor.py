@@ -1,6 +1,7 @@
 """From image files to labels: each thread decodes a few images and runs the model on them."""
 
 import io
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -42,12 +43,18 @@ class Predictor:
     """A loaded model. It may be shared between threads."""
 
     def __init__(self, spec: ModelSpec, runner: Runner, model_id: str | None = None) -> None:
-        self.spec, self.runner, self.model_id = spec, runner, model_id
+        self.spec = spec
+        self.runner = runner
+        self.model_id = model_id
         self._score_columns = {head.name: [f"{head.name}.{name}" for name in head.classes] for head in spec.heads}
 
     def columns(self, scores: bool = True) -> list[str]:
+        """The keys of a row, in order. `scores` includes a key for each class's score."""
         answers = [f"{head.name}{suffix}" for head in self.spec.heads for suffix in ("", "_confidence")]
-        return ["path", *answers, "error", *(chain(*self._score_columns.values()) if scores else ())]
+        columns = ["path", *answers, "error"]
+        if scores:
+            columns += chain.from_iterable(self._score_columns.values())
+        return columns
 
     def pixels(self, source: ImageSource) -> np.ndarray:
         """One image as this model takes it: (size, size, 3) uint8. Raises `UnreadableImage`."""
@@ -64,14 +71,15 @@ class Predictor:
     def label_all(
         self, sources: Iterator[ImageSource], embeddings: bool = False, by_class: bool = True
     ) -> Iterator[Row]:
-        """`sources` hold no folders. The options are those of `label_batch`."""
-        runner, label = self.runner, partial(self.label_batch, embeddings=embeddings, by_class=by_class)
+        """Yield a row per image, using all threads. `sources` hold no folders; the rest is as for `label_batch`."""
+        runner = self.runner
+        label = partial(self.label_batch, embeddings=embeddings, by_class=by_class)
         first = list(islice(sources, runner.batch_size * runner.callers))
         if len(first) <= 1:
-            yield from label(first, alone=True)
+            yield from label(first, exclusive=True)
             return
         # Even a handful of images is spread over all threads.
-        size = -(-len(first) // runner.callers)
+        size = math.ceil(len(first) / runner.callers)
         for rows in parallel_map(label, chunks(chain(first, sources), size), runner.callers):
             yield from rows
 
@@ -95,14 +103,16 @@ class Predictor:
         return Predictions(photos.ids, self.spec.heads, scores)
 
     def label_batch(
-        self, sources: Sequence[ImageSource], alone: bool = False, embeddings: bool = False, by_class: bool = True
+        self, sources: Sequence[ImageSource], exclusive: bool = False, embeddings: bool = False, by_class: bool = True
     ) -> list[Row]:
-        """Decode these images and run the model once, on the calling thread. `alone` is as for `Runner.run`.
+        """Decode these images and run the model once, on the calling thread. `exclusive` is as for `Runner.run`.
 
-        Without `by_class` the rows lack each class's score, which with many classes costs more than a small model.
+        `embeddings` adds `same_room` to the rows. Without `by_class` they lack each class's score, since with many
+        classes it costs more to write those than to run a small model.
         """
-        size, empty = self.spec.input.size, dict.fromkeys(self.columns(by_class))
-        rows = [empty | {"path": os.fspath(s) if isinstance(s, str | os.PathLike) else None} for s in sources]
+        size = self.spec.input.size
+        empty = dict.fromkeys(self.columns(by_class))
+        rows = [empty | {"path": _path_of(source)} for source in sources]
         pixels = np.empty((len(sources), size, size, 3), np.uint8)
         readable: list[Row] = []
         with marked("decode"):
@@ -114,25 +124,34 @@ class Predictor:
                     row["error"] = str(error)
         if readable:
             with marked("model"):
-                scores = self.runner.run(pixels[: len(readable)], alone)
-            finite = np.all([np.isfinite(values).all(axis=1) for values in scores.values()], axis=0)
-            answers = {head.name: decide(head, scores[head.name]) for head in self.spec.heads}
-            for head in self.spec.heads:
-                for at in np.flatnonzero(finite & applies(head, self.spec.heads, answers)):
-                    readable[at] |= _answer(head, scores[head.name][at], answers[head.name][at])
-                    if by_class:
-                        readable[at] |= zip(self._score_columns[head.name], scores[head.name][at].tolist(), strict=True)
-            if embeddings and EMBEDDING_NAME in scores:
-                for row, embedding in zip(readable, scores[EMBEDDING_NAME], strict=True):
-                    row[EMBEDDING_NAME] = embedding
-            for at in np.flatnonzero(~finite):
-                readable[at]["error"] = f"the model gave NaN in {self.runner.setup.precision}; use --precision fp32"
+                scores = self.runner.run(pixels[: len(readable)], exclusive)
+            self._fill_rows(readable, scores, embeddings, by_class)
         return rows
+
+    def _fill_rows(self, rows: list[Row], scores: Scores, embeddings: bool, by_class: bool) -> None:
+        """Write a batch's answers into its rows. An image with a NaN in any output gets an error instead."""
+        finite = np.all([np.isfinite(values).all(axis=1) for values in scores.values()], axis=0)
+        decisions = {head.name: decide(head, scores[head.name]) for head in self.spec.heads}
+        for head in self.spec.heads:
+            for image in np.flatnonzero(finite & applies(head, self.spec.heads, decisions)):
+                class_scores = scores[head.name][image]
+                rows[image] |= _answer(head, class_scores, decisions[head.name][image])
+                if by_class:
+                    rows[image] |= zip(self._score_columns[head.name], class_scores.tolist(), strict=True)
+        if embeddings and EMBEDDING_NAME in scores:
+            for row, embedding in zip(rows, scores[EMBEDDING_NAME], strict=True):
+                row[EMBEDDING_NAME] = embedding
+        for image in np.flatnonzero(~finite):
+            rows[image]["error"] = f"the model gave NaN in {self.runner.setup.precision}; use --precision fp32"
+
+
+def _path_of(source: ImageSource) -> str | None:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
 
 def _answer(head: Head, scores: np.ndarray, chosen: np.ndarray) -> Row:
-    picks = sorted(np.flatnonzero(chosen).tolist(), key=lambda at: -scores[at])
-    labels = [head.classes[at] for at in picks]
+    picks = sorted(np.flatnonzero(chosen).tolist(), key=lambda column: -scores[column])
+    labels = [head.classes[column] for column in picks]
     if head.multi:
         return {head.name: labels, f"{head.name}_confidence": scores[picks].tolist()}
     return {head.name: next(iter(labels), None), f"{head.name}_confidence": float(scores.max())}

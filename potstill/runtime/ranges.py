@@ -9,4 +9,5 @@ except ImportError:
 
 
 def marked(step: str) -> AbstractContextManager[object]:
+    """A context that shows in Nsight as a range with this name."""
     return nvtx.annotate(step, domain="potstill") if nvtx else nullcontext()

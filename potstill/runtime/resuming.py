@@ -33,7 +33,8 @@ def skip_written(
     output: Output, predictor: Predictor, sources: Iterator[ImageSource], columns: Sequence[str], as_lines: bool
 ) -> Kept:
     """Advance `sources` past the images that the file holds. Raises `BadInput` if this model did not write them."""
-    out, writer_id = output.path, output.record.model_id if output.record else None
+    out = output.path
+    writer_id = output.record.model_id if output.record else None
     advice = "Give --out another file, or delete this one."
     if writer_id not in (None, predictor.model_id):
         raise BadInput(
@@ -42,7 +43,7 @@ def skip_written(
     refusal = BadInput(
         f"{out} was not written by model {predictor.model_id}, with these options, for these images. {advice}"
     )
-    last: deque[tuple[ImageSource, dict[str, Any]]] = deque(maxlen=_ROWS_REPEATED)
+    last_rows: deque[tuple[ImageSource, dict[str, Any]]] = deque(maxlen=_ROWS_REPEATED)
     count = 0
     try:
         for row in _written_rows(out, columns, as_lines):
@@ -51,18 +52,18 @@ def skip_written(
                 raise refusal
             count += 1
             if not row["error"]:
-                last.append((source, row))
+                last_rows.append((source, row))
         # A file that was copied here has no record of its model, but its rows can be made again.
-        if writer_id is None and not all(_gives(predictor, source, row) for source, row in last):
+        if writer_id is None and not all(_gives(predictor, source, row) for source, row in last_rows):
             raise refusal
     except (ValueError, LookupError, TypeError, csv.Error) as error:
         raise refusal from error
     with out.open("rb") as file:
         start = file.seek(max(0, out.stat().st_size - _LONGEST_ROW))
-        whole_lines = start + file.read().rfind(b"\n") + 1
-    if not whole_lines and writer_id:
+        whole_bytes = start + file.read().rfind(b"\n") + 1
+    if not whole_bytes and writer_id:
         output.path.write_bytes(b"")  # Not even its header is whole.
-    return Kept(count, whole_lines)
+    return Kept(count, whole_bytes)
 
 
 def _written_rows(out: Path, columns: Sequence[str], as_lines: bool) -> Iterator[dict[str, Any]]:
@@ -75,7 +76,8 @@ def _written_rows(out: Path, columns: Sequence[str], as_lines: bool) -> Iterator
                     raise ValueError("other keys")
                 yield row
             return
-        reader, header = csv.reader(lines), list(map(csv_cell, columns))
+        reader = csv.reader(lines)
+        header = list(map(csv_cell, columns))
         if next(reader, header) != header:
             raise ValueError("another header")
         yield from (dict(zip(columns, cells, strict=True)) for cells in reader)
@@ -89,7 +91,8 @@ def _gives(predictor: Predictor, source: ImageSource, written: dict[str, Any]) -
         return np.array([float(part) for part in str(cell or "").split("|") if part])
 
     for head in predictor.spec.heads:
-        label, column = flat_value(fresh[head.name]) or "", f"{head.name}_confidence"
+        label = flat_value(fresh[head.name]) or ""
+        column = f"{head.name}_confidence"
         if (written[head.name] or "") not in (label, csv_cell(label)):
             return False
         if not np.allclose(numbers(written[column]), numbers(flat_value(fresh[column])), rtol=0, atol=_SAME_CONFIDENCE):

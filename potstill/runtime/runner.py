@@ -6,26 +6,34 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from potstill.artifact import TENSORRT_INT8
 from potstill.data.parallel import parallel_map
 from potstill.predictions import Scores, join_scores
+from potstill.runtime.backends.table import Backend, find_backend
 from potstill.store import Rows
 
 
 @dataclass(frozen=True)
 class RuntimeConfig:
+    """How a model runs, with nothing left to choose."""
+
     backend: str
     precision: str
     device: str
     threads: int
 
     @property
+    def row(self) -> Backend:
+        """This setup's row in the table of backends."""
+        return find_backend(self.backend, self.device)
+
+    @property
     def variant(self) -> str:
         """The name of the exported file that this setup runs."""
-        return TENSORRT_INT8 if (self.backend, self.precision) == ("tensorrt", "int8") else self.precision
+        return self.row.int8_variant if self.precision == "int8" else self.precision
 
     def __str__(self) -> str:
-        return f"{self.backend}, {self.precision}, {self.device}, {self.threads} thread{'s' * (self.threads != 1)}"
+        unit = "thread" if self.threads == 1 else "threads"
+        return f"{self.backend}, {self.precision}, {self.device}, {self.threads} {unit}"
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,8 @@ class Kernel:
 
 def end_to_end(durations: Iterable[tuple[str, str, float]]) -> list[Kernel]:
     """Kernels from names, operators and seconds, for runtimes that do not say when each started."""
-    kernels, start = [], 0.0
+    kernels = []
+    start = 0.0
     for name, operator, seconds in durations:
         kernels.append(Kernel(name, operator, start, seconds))
         start += seconds
@@ -48,6 +57,8 @@ def end_to_end(durations: Iterable[tuple[str, str, float]]) -> list[Kernel]:
 
 
 class Runner(ABC):
+    """One model, opened with one backend on one device."""
+
     setup: RuntimeConfig
     batch_size = 4
     """What a pipeline should hand over at once. On a CPU, small batches keep activations in the cache."""
@@ -58,19 +69,24 @@ class Runner(ABC):
         return self.setup.threads
 
     @abstractmethod
-    def run(self, pixels: np.ndarray, alone: bool = False) -> Scores:
-        """uint8 (batch, size, size, 3) in, probabilities by head out, finished when it returns.
+    def run(self, pixels: np.ndarray, exclusive: bool = False) -> Scores:
+        """Score a uint8 batch of (batch, size, size, 3), and return the probabilities by head once they are ready.
 
-        Any number of threads may call this. `alone` says that no other does, so the call may take every core.
+        Any number of threads may call this. `exclusive` says that no other does, so the call may take every core.
         """
 
     @abstractmethod
     def trace(self, pixels: np.ndarray, calls: int) -> tuple[list[Kernel], float]:
-        """The kernels of `calls` calls by the runtime's own profiler, and the seconds that all took under it."""
+        """Run a batch `calls` times under the runtime's profiler. Returns its kernels, and the seconds in all."""
 
     def transfer(self, pixels: np.ndarray) -> None:  # noqa: B027
-        """Only the copies of `run`, to and from the device. On a CPU there are none."""
+        """Make only the copies of `run`, to and from the device. On a CPU there are none."""
 
     def run_all(self, pixels: Rows | np.ndarray) -> Scores:
+        """Score any number of images, in batches that are spread over the threads."""
         starts = range(0, len(pixels), self.batch_size)
-        return join_scores(parallel_map(lambda at: self.run(pixels[at : at + self.batch_size]), starts, self.callers))
+
+        def run_batch(start: int) -> Scores:
+            return self.run(pixels[start : start + self.batch_size])
+
+        return join_scores(parallel_map(run_batch, starts, self.callers))

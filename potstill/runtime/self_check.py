@@ -10,7 +10,10 @@ from potstill.runtime.runner import Runner
 
 
 def carried_images(artifact: Artifact, variant: str = "fp32") -> tuple[np.ndarray, Predictions] | None:
-    """The images in the model's folder, and the scores that this variant should give them. Photos come first."""
+    """The images in the model's folder, and the scores that this variant should give them; None if it has none.
+
+    Sample photos are used if the folder has them, and otherwise the drawn images.
+    """
     if artifact.has(SAMPLE_FILE):
         pixels, scores = artifact.arrays(SAMPLE_FILE, "pixels")
     elif artifact.has(SELF_CHECK_FILE):

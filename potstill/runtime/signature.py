@@ -14,6 +14,8 @@ _USUAL_SIZE = 224
 
 @dataclass(frozen=True)
 class Port:
+    """One input or output of a model."""
+
     name: str
     shape: tuple[int, ...]
     """Without the batch dimension. In an output, 0 stands for a length that the file leaves open."""
@@ -22,12 +24,15 @@ class Port:
 
 @dataclass(frozen=True)
 class Signature:
+    """A model's input and outputs, and its batch size if the file fixes one."""
+
     input: Port
     outputs: tuple[Port, ...]
     fixed_batch: int | None = None
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "Signature":
+        """The signature of a model that potstill exported."""
         pixels = Port(INPUT_NAME, (spec.input.size, spec.input.size, 3), np.dtype(np.uint8))
         return cls(pixels, tuple(Port(name, (width,), np.dtype(np.float32)) for name, width in spec.outputs.items()))
 

@@ -18,6 +18,7 @@ TURN_SECONDS = 0.05
 
 
 def call_times(call: Callable[[], object], seconds: float, least: int = 1) -> np.ndarray:
+    """Repeat a call for this many seconds, and at least `least` times. Returns the seconds that each took."""
     times = [time.perf_counter()]
     while times[-1] - times[0] < seconds or len(times) <= least:
         call()
@@ -27,7 +28,9 @@ def call_times(call: Callable[[], object], seconds: float, least: int = 1) -> np
 
 def latency_trial(runner: Runner, pixels: np.ndarray, percentile: float = 50) -> float:
     """The seconds for one call with the machine to itself."""
-    times = call_times(partial(runner.run, pixels, alone=True), TURN_SECONDS, math.ceil(150 / (100 - percentile)))
+    # Enough calls that at least one lies beyond the percentile.
+    least_calls = math.ceil(150 / (100 - percentile))
+    times = call_times(partial(runner.run, pixels, exclusive=True), TURN_SECONDS, least_calls)
     return float(np.percentile(times, percentile))
 
 
@@ -56,7 +59,8 @@ def quantile_interval(values: np.ndarray, quantile: float, confidence: float = 0
 
     With too few values for the confidence, a bound is the most extreme one seen.
     """
-    ordered, tail = np.sort(values), (1 - confidence) / 2
+    ordered = np.sort(values)
+    tail = (1 - confidence) / 2
     at_most = bdtr(np.arange(len(values)), len(values), quantile)
     ranks = np.array([np.searchsorted(at_most, tail, side="right") - 1, np.searchsorted(at_most, 1 - tail)])
     low, high = ordered[ranks.clip(0, len(values) - 1)]
@@ -66,6 +70,7 @@ def quantile_interval(values: np.ndarray, quantile: float, confidence: float = 0
 def median_throughputs(
     runners: Mapping[str, Runner], pixels: np.ndarray, rounds: int = 5, batch_size: int | None = None
 ) -> dict[str, float]:
+    """Each runner's median images per second over rounds of taking turns, by default at its own batch size."""
     batches = {name: filled(pixels, batch_size or runner.batch_size) for name, runner in runners.items()}
     turns = take_turns({name: partial(throughput_trial, runner, batches[name]) for name, runner in runners.items()})
     measured = [next(turns) for _ in range(rounds)]

@@ -42,5 +42,5 @@ def flat_value(value: Any) -> Any:
 
 
 def csv_cell(value: Any) -> Any:
-    """A spreadsheet would run a name such as `=A1` as a formula."""
+    """Put an apostrophe before a text such as `=A1`, which a spreadsheet would run as a formula."""
     return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value

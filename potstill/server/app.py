@@ -41,7 +41,9 @@ _UPLOAD: dict[str, Any] = {
 
 
 def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
-    metrics, intake = Metrics(), Intake()
+    """Build the web application for a loaded model. `token` and `queue` are as for `serve`."""
+    metrics = Metrics()
+    intake = Intake()
     batcher = Batcher(predictor, queue, metrics.batches.observe)
     metrics.queued.set_function(lambda: batcher.pending)
     page = render("drop.html.jinja", tours=predictor.spec.same_room is not None, needs_token=bool(token))
@@ -68,7 +70,8 @@ def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
             raise HTTPException(401, "Send the header `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"})
 
     async def label(request: Request, endpoint: str) -> list[Row]:
-        started, status = time.perf_counter(), 500
+        started = time.perf_counter()
+        status = 500
         try:
             authorise(request)
             if not batcher.has_room(1):
@@ -109,10 +112,10 @@ def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
         """One listing's photos, grouped into `rooms`. `photos` has a row for each, in order."""
         authorise(request)
         try:
-            guide = RoomGrouper.of(predictor.spec, head, other or (), parse_counts(count or ()), min_confidence)
+            grouper = RoomGrouper.of(predictor.spec, head, other or (), parse_counts(count or ()), min_confidence)
         except BadInput as error:
             raise HTTPException(400, str(error)) from None
-        return JSONResponse(guide.tour(await label(request, "tour")))
+        return JSONResponse(grouper.tour(await label(request, "tour")))
 
     @app.get("/model")
     async def model(request: Request) -> dict[str, Any]:

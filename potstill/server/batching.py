@@ -12,28 +12,33 @@ Job = tuple[bytes, "asyncio.Future[Row]"]
 
 
 class Batcher:
-    """No image ever waits for a batch to fill. Only the event loop's thread may call this."""
+    """Labels images on worker threads, in batches that never wait to fill. Call it only from the event loop."""
 
     def __init__(self, predictor: Predictor, capacity: int, on_batch: Callable[[int], None]) -> None:
-        self.predictor, self.capacity, self.on_batch = predictor, capacity, on_batch
+        self.predictor = predictor
+        self.capacity = capacity
+        self.on_batch = on_batch
         self.pending = 0
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(predictor.runner.callers)]
 
     def start(self) -> None:
+        """Start the worker threads."""
         for thread in self._threads:
             thread.start()
 
     def stop(self) -> None:
-        """After all that was accepted."""
+        """Finish all images that were accepted, and end the threads."""
         self._jobs.put(None)
         for thread in self._threads:
             thread.join()
 
     def has_room(self, images: int) -> bool:
+        """Whether this many more images may be queued. An empty queue takes any number."""
         return not self.pending or self.pending + images <= self.capacity
 
     async def label(self, images: Sequence[bytes]) -> list[Row]:
+        """Queue the images, and return their rows in order."""
         jobs = [(image, asyncio.get_running_loop().create_future()) for image in images]
         self.pending += len(jobs)
         for job in jobs:
@@ -47,7 +52,8 @@ class Batcher:
                 rows = self.predictor.label_batch([image for image, _ in jobs], embeddings=True)
             except Exception as error:  # Whatever goes wrong, the requests must get an answer and the thread go on.
                 rows = [error] * len(jobs)
-            jobs[0][1].get_loop().call_soon_threadsafe(self._finish, [future for _, future in jobs], rows)
+            futures = [future for _, future in jobs]
+            futures[0].get_loop().call_soon_threadsafe(self._finish, futures, rows)
             del jobs  # Or an idle thread would hold on to its last uploads.
 
     def _take(self) -> list[Job]:

@@ -17,7 +17,8 @@ class WatchedConnection(HttpToolsProtocol):
         """Start to watch the client."""
         super().connection_made(transport)
         self._active_at = self._answered_at = self.loop.time()
-        self._shutdown_at, self._unsent_bytes = math.inf, 0
+        self._shutdown_at = math.inf
+        self._unsent_bytes = 0
         self._next_check = self.loop.call_later(_CHECK_SECONDS, self._check)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -42,7 +43,8 @@ class WatchedConnection(HttpToolsProtocol):
 
     def _check(self) -> None:
         if (unsent_bytes := self.transport.get_write_buffer_size()) != self._unsent_bytes:
-            self._unsent_bytes, self._active_at = unsent_bytes, self.loop.time()
+            self._unsent_bytes = unsent_bytes
+            self._active_at = self.loop.time()
         if self.loop.time() >= self._deadline():
             self.transport.abort()
         else:

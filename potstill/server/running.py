@@ -2,7 +2,6 @@
 
 import ipaddress
 import socket
-from typing import Any
 
 from potstill.errors import BadInput, CannotMeasure, require_extra
 from potstill.outputs import PathLike
@@ -19,9 +18,16 @@ def serve(
     port: int = 8000,
     token: str | None = None,
     queue: int = 256,
-    **running: Any,
+    backend: str | None = None,
+    precision: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
 ) -> None:
-    """Serve a model over HTTP until SIGINT or SIGTERM, and finish what was accepted. `running` is as for `load`."""
+    """Serve a model over HTTP until SIGINT or SIGTERM, and finish the requests that were accepted.
+
+    With a `token`, clients must send it as a bearer token. `queue` is how many images may wait. The last four
+    options are those of `load`.
+    """
     require_extra("serve", "fastapi", "uvicorn", "httptools", "python_multipart", "prometheus_client")
     import uvicorn
 
@@ -34,7 +40,7 @@ def serve(
         )
     if token is not None and not token.strip():
         raise BadInput("The token is empty, which would let everyone in. Give one, or leave it out.")
-    predictor = load(model, **running)
+    predictor = load(model, backend=backend, precision=precision, device=device, threads=threads)
     app = make_app(predictor, token and token.strip(), queue)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -46,7 +52,8 @@ def serve(
         # Without it, asyncio lets each answer's body wait 40 ms for the client to acknowledge its header.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address, port = listener.getsockname()[:2]
-        say(f"Serving with {predictor.runner.setup} at http://{f'[{address}]' if ':' in address else address}:{port}")
+        url_host = f"[{address}]" if ":" in address else address
+        say(f"Serving with {predictor.runner.setup} at http://{url_host}:{port}")
         if not token and not ipaddress.ip_address(address).is_loopback:
             say("  Anyone who reaches this address can use it. Set POTSTILL_TOKEN to require a token.")
         config = uvicorn.Config(app, http=WatchedConnection, log_level="warning", access_log=False, ws="none")

@@ -31,16 +31,21 @@ _HOW = "Send one image as the body, or several as the files of a multipart form.
 
 
 def busy() -> HTTPException:
+    """The answer for a request that the server has no room for."""
     return HTTPException(503, "The queue is full. Try again shortly.", {"Retry-After": "1"})
 
 
 @dataclass
 class Upload:
+    """One image's file name and bytes, as they arrived."""
+
     name: str | None = None
     chunks: list[bytes] = field(default_factory=list)
 
     def take(self) -> bytes:
-        content, self.chunks = b"".join(self.chunks), []
+        """Return the bytes, and let go of them."""
+        content = b"".join(self.chunks)
+        self.chunks = []
         return content
 
 
@@ -48,10 +53,12 @@ class _Transfer:
     """The bytes that one request holds, and the pace at which they come."""
 
     def __init__(self) -> None:
-        self.size, self.is_evicted = 0, False
+        self.size = 0
+        self.is_evicted = False
         self.timeout: asyncio.Timeout | None = None
         """Set while the body is being read."""
-        self._brisk_until, self._allowed_until = time.monotonic() + 1, time.monotonic() + SLOW_UPLOAD_SECONDS
+        self._brisk_until = time.monotonic() + 1
+        self._allowed_until = time.monotonic() + SLOW_UPLOAD_SECONDS
 
     def add(self, size: int) -> None:
         # Bytes earn time, but only so much, or a fast start would pay for a long trickle.
@@ -65,7 +72,8 @@ class _Transfer:
         return self.timeout is not None and self._brisk_until < time.monotonic()
 
     def evict(self) -> None:
-        self.size, self.is_evicted = 0, True
+        self.size = 0
+        self.is_evicted = True
         self._end_in(0)
 
     def _end_in(self, seconds: float) -> None:
@@ -77,7 +85,7 @@ class Intake:
     """Counts the bytes that requests hold, from their first chunk until they are answered."""
 
     def __init__(self) -> None:
-        self.held = 0
+        self.held_bytes = 0
         self._transfers: dict[int, _Transfer] = {}
 
     @contextmanager
@@ -87,7 +95,7 @@ class Intake:
         try:
             yield
         finally:
-            self.held -= self._transfers.pop(id(request)).size
+            self.held_bytes -= self._transfers.pop(id(request)).size
 
     async def read(self, request: Request) -> list[Upload]:
         """The request's images. Call it only inside `holding`."""
@@ -113,10 +121,10 @@ class Intake:
                 async for chunk in request.stream():
                     if transfer.is_evicted:
                         break
-                    self.held += len(chunk)
+                    self.held_bytes += len(chunk)
                     transfer.add(len(chunk))
                     _check_size(transfer.size)
-                    if self.held > MAX_HELD_BYTES:
+                    if self.held_bytes > MAX_HELD_BYTES:
                         self._make_room()
                     write(chunk)
         except TimeoutError:
@@ -131,10 +139,10 @@ class Intake:
     def _make_room(self) -> None:
         """Evict the largest of the slow uploads, or refuse the request that asks if they are not the cause."""
         slow = sorted(filter(_Transfer.is_slow, self._transfers.values()), key=lambda transfer: transfer.size)
-        while self.held > MAX_HELD_BYTES:
+        while self.held_bytes > MAX_HELD_BYTES:
             if sum(transfer.size for transfer in slow) <= _SLOW_SHARE * MAX_HELD_BYTES:
                 raise busy()
-            self.held -= slow[-1].size
+            self.held_bytes -= slow[-1].size
             slow.pop().evict()
 
 
@@ -160,6 +168,8 @@ def _file_name(disposition: bytes) -> str:
 
 
 class _Body:
+    """Reads a request whose whole body is one image."""
+
     def __init__(self) -> None:
         self.upload = Upload()
 
@@ -174,11 +184,12 @@ class _Body:
 
 
 class _Form:
-    """Every part is taken for an image, whatever its field is called."""
+    """Reads a multipart form. Every part is taken for an image, whatever its field is called."""
 
     def __init__(self, boundary: bytes) -> None:
         self.uploads: list[Upload] = []
-        self._header, self._ended = b"", False
+        self._header = b""
+        self._ended = False
         self._parser: MultipartParser | None = MultipartParser(
             boundary,
             {
@@ -201,7 +212,8 @@ class _Form:
 
     def close(self) -> None:
         # The parser's callbacks form a cycle, which would keep the uploads until the next collection.
-        self._parser, self.uploads = None, []
+        self._parser = None
+        self.uploads = []
 
     def _begin(self) -> None:
         if len(self.uploads) == MAX_IMAGES:

@@ -92,13 +92,13 @@ class SimulatedRunner(CudaRunner):
         super().__init__(setup, signature, max_batch)
         self.cuda, self.model = cuda, OnnxCpuRunner(model, setup.precision, 1)
 
-    def launch(self, lane, count):
+    def launch(self, slot, count):
         def on_device(buffer):
             return self.cuda.memory[buffer.address].view(buffer.host.dtype).reshape(buffer.host.shape)[:count]
 
         def compute():
-            scores = self.model.run(on_device(lane.input))
-            for output in lane.outputs:
+            scores = self.model.run(on_device(slot.input))
+            for output in slot.outputs:
                 on_device(output)[:] = scores[output.port.name]
 
         self.cuda.queue(self.stream, compute)

@@ -4,21 +4,23 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 
 import potstill
 from potstill.artifact import SELF_CHECK_FILE, Artifact, speed_key
 from potstill.errors import CannotMeasure, CheckFailed
-from potstill.machine import cpu_name, gpus
-from potstill.runtime import opening as backends
-from potstill.runtime.opening import BACKENDS, RuntimeOptions, open_runner
+from potstill.machine import cpu_name, gpus, usable_cores
+from potstill.runtime import opening
+from potstill.runtime.backends.table import BACKENDS
+from potstill.runtime.opening import RuntimeOptions, open_runner
 from potstill.runtime.runner import RuntimeConfig
 from potstill.runtime.signature import Signature
 from potstill.runtime.timing import filled
 from tests.runtime.simulated_cuda import SimulatedRunner
 from tests.support import rewrite_onnx, scramble_heads
 
-SETUPS = [(backend, device, "fp32") for backend, devices in BACKENDS.items() for device in devices]
-SETUPS += [(backend, "cuda", "fp16") for backend, devices in BACKENDS.items() if "cuda" in devices]
+SETUPS = [(row.name, row.device, "fp32") for row in BACKENDS]
+SETUPS += [(row.name, "cuda", "fp16") for row in BACKENDS if row.device == "cuda"]
 SETUPS += [("onnxruntime", "cpu", "fp16"), ("simulated", "cuda", "fp32")]
 
 without_gpu = pytest.mark.skipif(bool(gpus()), reason="needs a machine without a GPU")
@@ -32,6 +34,8 @@ def runner(request, trained):
         return SimulatedRunner(
             cuda, trained.model / "model.fp32.onnx", RuntimeConfig(backend, precision, device, 2), signature, 64
         )
+    if (backend, device) == ("torch", "cuda") and not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
     try:
         setup = RuntimeOptions(backend, precision, device).resolve(artifact)
     except CannotMeasure as error:
@@ -43,9 +47,9 @@ def test_the_contract_of_every_runner(runner, trained):
     pixels, expected = Artifact.open(trained.model).arrays(SELF_CHECK_FILE, "pixels")
     tolerance = 1e-4 if runner.setup.precision == "fp32" else 0.03
 
-    def check(size, alone=False):
+    def check(size, exclusive=False):
         shift = size % len(pixels)
-        scores = runner.run(filled(np.roll(pixels, shift, 0), size), alone)
+        scores = runner.run(filled(np.roll(pixels, shift, 0), size), exclusive)
         runner.run(pixels[::-1])  # What was returned must not change with later calls.
         assert list(scores) == ["colour", "tags", "same_room"]
         for head, values in scores.items():
@@ -53,12 +57,31 @@ def test_the_contract_of_every_runner(runner, trained):
             assert values == pytest.approx(filled(np.roll(expected[head], shift, 0), size), abs=tolerance)
 
     for size in (1, 2, 7, 64, 150):
-        check(size, alone=True)
+        check(size, exclusive=True)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(check, range(1, 25)))
     if (runner.setup.backend, runner.setup.device) != ("onnxruntime", "cuda"):
         kernels, seconds = runner.trace(pixels[:2], 3)
         assert 0 < sum(kernel.seconds for kernel in kernels) <= seconds
+
+
+@pytest.mark.parametrize("device", ["cpu", None])
+def test_pytorch_leaves_the_thread_count_as_it_found_it(trained, table, device):
+    before, host_threads, during = torch.get_num_threads(), usable_cores() + 1, set()
+    torch.set_num_threads(host_threads)
+    try:
+        predictor = potstill.load(trained.model, backend="torch", device=device, threads=1)
+        predictor.runner.model.register_forward_pre_hook(lambda *_: during.add(torch.get_num_threads()))
+        paths = [table.parent / f"images/{number:04}.jpg" for number in range(8)]
+        predictor.predict(paths[0])
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(predictor.predict, paths))
+        assert torch.get_num_threads() == host_threads
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(torch.get_num_threads).result() == host_threads
+        assert during == {1} or predictor.runner.setup.device != "cpu"
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_gpu_buffers_are_freed_with_their_runner(trained, simulated_cuda):
@@ -99,8 +122,8 @@ def engines(simulated_cuda, monkeypatch, tmp_path):
     def open_file(path, setup, signature, max_batch):
         return SimulatedRunner(simulated_cuda, path, setup, signature, max_batch)
 
-    monkeypatch.setattr(backends, "require_backend", lambda *_: None)
-    monkeypatch.setattr(backends, "open_file", open_file)
+    monkeypatch.setattr(opening, "require_backend", lambda *_: None)
+    monkeypatch.setattr(opening, "open_file", open_file)
 
 
 def test_no_engine_serves_before_it_has_passed_parity(model_copy, engines):
@@ -125,8 +148,8 @@ def test_without_sample_images_an_engine_is_checked_on_the_users_data(model_copy
 def test_an_engines_failed_parity_outlives_the_store(model_copy, table, engines, tmp_path, monkeypatch):
     run = SimulatedRunner.run
 
-    def faulty(self, pixels, alone=False):
-        return {name: np.roll(scores, 1, axis=1) for name, scores in run(self, pixels, alone).items()}
+    def faulty(self, pixels, exclusive=False):
+        return {name: np.roll(scores, 1, axis=1) for name, scores in run(self, pixels, exclusive).items()}
 
     with monkeypatch.context() as patch, pytest.raises(CheckFailed, match="the fp16 engine"):
         patch.setattr(SimulatedRunner, "run", faulty)

@@ -47,7 +47,7 @@ def serving(model, token=None, queue=256):
     """With a gate before the model, which a test can close to let requests pile up."""
     predictor, gate, batches = potstill.load(model, device="cpu", threads=1), threading.Event(), []
     run = predictor.runner.run
-    predictor.runner.run = lambda pixels, alone: (batches.append(len(pixels)), gate.wait(), run(pixels))[-1]
+    predictor.runner.run = lambda pixels, exclusive: (batches.append(len(pixels)), gate.wait(), run(pixels))[-1]
     gate.set()
     server = uvicorn.Server(uvicorn.Config(make_app(predictor, token, queue), log_level="critical"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -64,8 +64,8 @@ def serving(model, token=None, queue=256):
 
 @pytest.fixture(scope="module")
 def url(trained):
-    with serving(trained.model) as own:
-        yield own.url
+    with serving(trained.model) as server:
+        yield server.url
 
 
 def test_answers_equal_those_of_predict_and_a_bad_image_fails_alone(url, trained):
@@ -91,6 +91,10 @@ def test_it_describes_itself(url):
     before = metric(url, 'images_total{outcome="labelled"}')
     post(f"{url}/predict", jpeg(), jpeg())
     assert metric(url, 'images_total{outcome="labelled"}') == before + 2
+
+
+def test_it_names_the_model_that_it_serves(url, trained):
+    assert urllib3.request("GET", f"{url}/model").json()["id"] == trained.summary["model_id"]
 
 
 def test_bad_requests_get_a_status_and_a_reason(url, table, monkeypatch):

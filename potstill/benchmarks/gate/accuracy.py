@@ -30,7 +30,10 @@ class Answers:
 def accuracy_checks(
     policy: Policy, holdout: Holdout, candidate: Answers, baseline: Answers | None, exact: bool = False
 ) -> list[Check]:
-    """In `holdout`, the candidate is the first model and the baseline the second. `exact` is as for `Comparison`."""
+    """Run every check that needs labels, for each of the candidate's heads.
+
+    In `holdout`, the candidate is the first model and the baseline the second. `exact` is as for `Comparison`.
+    """
     limits = limits_by_head(policy, candidate.judged.heads, baseline is not None)
     checks = list(removal_checks(candidate.judged, baseline.judged)) if baseline else []
     for head in candidate.judged.heads:

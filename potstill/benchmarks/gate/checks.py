@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
 
-Status = Literal["pass", "fail", "undecided"]
+from potstill.benchmarks.results import Status
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def no_images(name: str) -> Check:
 
 
 def verdict(checks: Iterable[Check]) -> Status:
-    """One failure fails the gate, and only passes alone pass it."""
+    """Fail if any check failed, pass if there are checks and all passed, and otherwise leave it undecided."""
     statuses = {check.status for check in checks}
     if "fail" in statuses:
         return "fail"

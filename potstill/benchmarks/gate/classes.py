@@ -35,7 +35,8 @@ def removal_checks(candidate: Predictions, baseline: Predictions) -> Iterator[Ch
 
 def collapse_check(head: Head, comparison: Comparison) -> Check:
     """Whether a class that the baseline finds has all but vanished from the candidate's answers."""
-    name, baseline, candidate = f"{head.name}: no class collapsed", comparison.baseline, comparison.candidate
+    name = f"{head.name}: no class collapsed"
+    baseline, candidate = comparison.baseline, comparison.candidate
     present = candidate.targets == 1
     found_before, found_now = ((side.decisions & present).sum(axis=0) for side in (baseline, candidate))
     scores_before, scores_now = np.nan_to_num(baseline.scores), np.nan_to_num(candidate.scores)
@@ -53,7 +54,8 @@ def collapse_check(head: Head, comparison: Comparison) -> Check:
 
     classes, support = candidate.head.classes, candidate.support
     lines = [f"{classes[at]} ({found_before[at]} to {found_now[at]} of {support[at]} found)" for at in collapsed]
-    check, images_lost = Check(name, "fail", some(lines)), int((found_before - found_now)[collapsed].max())
+    check = Check(name, "fail", some(lines))
+    images_lost = int((found_before - found_now)[collapsed].max())
     if images_lost >= _IMAGES_BEYOND_CHANCE:
         return check
     return check.needing(math.ceil(len(candidate) * _IMAGES_BEYOND_CHANCE / max(1, images_lost)), len(candidate))
@@ -69,10 +71,12 @@ def added_class_checks(head: Head, baseline_head: Head, limits: HeadLimits, outc
 
 def _added_class(name: str, outcomes: Outcomes) -> Check:
     true_positives, false_positives, false_negatives = (int(cells.sum()) for cells in outcomes.cells())
-    positives, negatives = true_positives + false_negatives, int((outcomes.targets == 0).sum())
+    positives = true_positives + false_negatives
+    negatives = int((outcomes.targets == 0).sum())
     if not positives and false_positives < _IMAGES_BEYOND_CHANCE:
         return no_images(name)
-    recall, false_alarm_rate = true_positives / max(1, positives), false_positives / max(1, negatives)
+    recall = true_positives / max(1, positives)
+    false_alarm_rate = false_positives / max(1, negatives)
     precision = true_positives / max(1, true_positives + false_positives)
     # Recall and precision alone would pass a common tag that fires on every photo.
     score = min(recall - false_alarm_rate, precision)

@@ -11,23 +11,21 @@ from potstill.benchmarks.gate.speed import TimedModel, recorded_speed_check
 from potstill.config import ParityLimits
 from potstill.evaluation.parity import compare
 from potstill.predictions import Predictions
+from potstill.runtime.backends import table
 from potstill.runtime.self_check import self_check
-
-# What can change a model's speed. A new Pillow, say, cannot: the model is timed without decoding.
-_RUNTIMES = ("onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt", "nvidia-driver")
 
 
 def drift_checks(
     role: str,
     artifact: Artifact,
     fresh: Predictions,
-    contender: TimedModel,
+    timed: TimedModel,
     processor: str,
     limits: ParityLimits,
     max_slowdown: float | None,
 ) -> Iterator[Check]:
     """Hold a model to the scores recorded at its export, and with `max_slowdown` to the recorded speed."""
-    setup = contender.runner.setup
+    setup = timed.runner.setup
     name = setup.variant
     if name not in artifact.manifest.variants:
         return
@@ -42,14 +40,16 @@ def drift_checks(
         recorded = Predictions(ids.tolist(), fresh.heads, scores).take(recorded_rows)
         parity: Parity | None = compare(recorded, fresh.take(fresh_rows), None, limits, setup.precision)
     else:
-        parity = self_check(artifact, contender.runner, limits)
+        parity = self_check(artifact, timed.runner, limits)
     if parity:
-        found = "; ".join(parity.failures) or f"scores within {parity.max_score_difference:.1g}"
+        finding = "; ".join(parity.failures) or f"scores within {parity.max_score_difference:.1g}"
         yield Check(
-            f"{role}: recorded scores", pass_if(not parity.failures), f"{found} on {parity.images} images; {changes}"
+            f"{role}: recorded scores", pass_if(not parity.failures), f"{finding} on {parity.images} images; {changes}"
         )
 
     speed = variant.images_per_second.get(speed_key(setup.backend, processor))
     same_hardware = variant.machine["hardware"] == machine.hardware() and setup.threads == machine.usable_cores()
-    if speed and max_slowdown is not None and same_hardware and changed.keys() & _RUNTIMES:
-        yield recorded_speed_check(f"{role}: recorded speed", contender, speed, max_slowdown, changes)
+    # Only a runtime can change the speed. A new Pillow, say, cannot: the model is timed without decoding.
+    runtime_changed = any(package in changed for backend in table.BACKENDS for package in backend.timed_packages)
+    if speed and max_slowdown is not None and same_hardware and runtime_changed:
+        yield recorded_speed_check(f"{role}: recorded speed", timed, speed, max_slowdown, changes)

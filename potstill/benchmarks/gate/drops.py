@@ -11,7 +11,8 @@ from potstill.evaluation.balance import is_uneven
 from potstill.evaluation.metrics import PER_CLASS, Estimate, Outcomes
 from potstill.spec import Head, name_key
 
-_LEAST_GROWTH, _MOST_GROWTH = 1.1, 100
+_LEAST_GROWTH = 1.1
+_MOST_GROWTH = 100
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,12 @@ def drop_checks(head: Head, limits: HeadLimits, comparison: Comparison) -> Itera
     """The drops of the head's metrics, and of each class's."""
     for metric, most in allowed_drops(head, limits).items():
         yield comparison.drop_check(f"{head.name}: {metric} drop", metric, most)
-    of_accuracy, uneven = allowed_drops(head, limits).get("accuracy"), is_uneven(head, comparison.candidate.targets)
-    if uneven and of_accuracy is not None and "balanced_accuracy" not in limits.max_drop:
+    accuracy_drop = allowed_drops(head, limits).get("accuracy")
+    uneven = is_uneven(head, comparison.candidate.targets)
+    if uneven and accuracy_drop is not None and "balanced_accuracy" not in limits.max_drop:
         # Accuracy hardly moves with a rare class. Its few images seldom rule out a drop, but they can show one.
         name = f"{head.name}: no clear drop in balanced accuracy"
-        yield comparison.drop_check(name, "balanced_accuracy", of_accuracy, doubt_passes=True)
+        yield comparison.drop_check(name, "balanced_accuracy", accuracy_drop, doubt_passes=True)
     shared = comparison.candidate.head.positions()
     for class_name in head.classes:
         for metric, most in class_limits(limits, class_name).max_drop.items():

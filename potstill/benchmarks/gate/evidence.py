@@ -21,7 +21,8 @@ _THINNING_BY_CHANCE = 0.001
 
 def image_count_check(holdout: Holdout, max_unreadable: float) -> Check:
     """Whether few enough files are unreadable, and the rest come from more than a handful of groups."""
-    name, images = "enough images", len(holdout.judged)
+    name = "enough images"
+    images = len(holdout.judged)
     unreadable = holdout.unreadable_count / (images + holdout.seen_count + holdout.unreadable_count)
     if unreadable > max_unreadable:
         advice = f"Over {max_unreadable:.0%} of the files cannot be read, and they could hide anything. Restore them"
@@ -35,7 +36,8 @@ def image_count_check(holdout: Holdout, max_unreadable: float) -> Check:
 
 def class_coverage_check(head: Head, outcomes: Outcomes, whole_counts: np.ndarray, most_unjudged: float) -> Check:
     """Whether the judged images cover the model's classes. `whole_counts` are those before any image was left out."""
-    name, columns = f"{head.name}: classes covered", outcomes.head.columns(head.classes)
+    name = f"{head.name}: classes covered"
+    columns = outcomes.head.columns(head.classes)
     judged, whole = outcomes.support[columns], whole_counts[columns]
     # Where there are few images to a class all round, one has to do.
     least = np.clip(judged.mean() // 4, 1, _LEAST_IMAGES_OF_A_CLASS)
@@ -59,7 +61,8 @@ def seen_images_check(head: Head, judged: Outcomes, seen: Outcomes, unseen_by_ba
     Having seen an image can only help a model. So if the candidate is worse on the left-out images than on the judged
     ones, or worse than a baseline that has not seen them, the judged images flatter it.
     """
-    name, metric = f"{head.name}: seen images", head.main_metric
+    name = f"{head.name}: seen images"
+    metric = head.main_metric
     on_judged, on_seen = judged.estimate(metric), seen.estimate(metric)
     detail = (
         f"the model scores {on_seen.value:.1%} on the left-out images, and {on_judged.value:.1%} on the judged ones"

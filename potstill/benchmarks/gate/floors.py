@@ -28,7 +28,8 @@ def floor_checks(head: Head, limits: HeadLimits, outcomes: Outcomes) -> Iterator
         yield _calibration(f"{head.name}: calibration error", outcomes, limits.max_calibration_error)
     for class_name, column in zip(head.classes, outcomes.head.columns(head.classes), strict=True):
         for class_metric, floor in class_limits(limits, class_name).min.items():
-            name, of_class = f"{head.name}: {class_metric} of {class_name}", outcomes.of_classes([column])
+            name = f"{head.name}: {class_metric} of {class_name}"
+            of_class = outcomes.of_classes([column])
             if images := int(of_class.support.sum()):
                 yield at_least(name, of_class.estimate(PER_CLASS[class_metric]), floor, images)
             else:
@@ -50,7 +51,8 @@ def at_least(name: str, share: Estimate, floor: float, images: int) -> Check:
 
 
 def _calibration(name: str, outcomes: Outcomes, most: float) -> Check:
-    answered, needed = int(outcomes.decisions.any(axis=1).sum()), images_to_rule_out(most)
+    answered = int(outcomes.decisions.any(axis=1).sum())
+    needed = images_to_rule_out(most)
     if not answered:
         return Check(name, "undecided", "the model gives no answer, so there is no confidence to judge", limit=most)
     error = outcomes.calibration_error()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from potstill.benchmarks.gate.checks import Check, pass_if, verdict
 from potstill.benchmarks.gate.drift import drift_checks
 from potstill.benchmarks.gate.limits import has_floors, limits_by_head
 from potstill.benchmarks.gate.speed import TimedModel, speed_checks
+from potstill.benchmarks.results import ChangedImage, CheckResult, GateResult, describe_setup
 from potstill.config.files import read_yaml, validate
 from potstill.config.policy import DEFAULT_MAX_DROP, Policy, TourLimits
 from potstill.data.catalog import Catalog
@@ -47,7 +48,9 @@ class _Side:
 
     @classmethod
     def score(cls, artifact: Artifact, runner: Runner, holdout: Holdout) -> "_Side":
-        predictor, heads = Predictor(artifact.manifest.spec, runner), holdout.judged.heads
+        """Run a model on the holdout's judged images, and on its sample of seen ones."""
+        predictor = Predictor(artifact.manifest.spec, runner)
+        heads = holdout.judged.heads
         pixels = np.stack([predictor.pixels(path) for path in holdout.judged.photos.paths[:_IMAGES_TIMED]])
         judged = predictor.score(holdout.judged.photos)
         seen = predictor.score(holdout.seen.photos).spelled_like(heads) if len(holdout.seen) else None
@@ -59,11 +62,12 @@ class _Side:
 
     @property
     def weights(self) -> object:
-        """Equal for all exports of one model."""
+        """A value that is equal for all exports of one model."""
         return self.artifact.manifest.files[WEIGHTS_FILE], self.artifact.manifest.spec
 
     @property
     def served_file(self) -> object:
+        """A value that is equal for two sides that run the same file in the same way."""
         return self.setup, self.artifact.manifest.files.get(onnx_file(self.setup.variant))
 
 
@@ -79,23 +83,25 @@ def gate(
     device: str | None = None,
     threads: int | None = None,
     **options: Any,
-) -> dict[str, Any]:
+) -> GateResult:
     """Judge a model against a policy, a baseline, or both. The result's `verdict` is pass, fail or undecided.
 
     Each model runs as it would serve, unless a precision is given. `options` are the data keys that `run` takes.
     """
     rules = _read_policy(policy)
-    artifact, baseline_artifact = Artifact.open(Path(model)), Artifact.open(Path(baseline)) if baseline else None
+    artifact = Artifact.open(Path(model))
+    baseline_artifact = Artifact.open(Path(baseline)) if baseline else None
     limits = limits_by_head(rules, artifact.manifest.spec.heads, baseline is not None)
     if baseline_artifact is None:
         _require_absolute_limits(rules, any(map(has_floors, limits.values())), baseline_precision)
-    request = RuntimeOptions(backend, precision, device, threads)
-    runner, baseline_runner = _open("model", artifact, request), None
+    runtime = RuntimeOptions(backend, precision, device, threads)
+    runner = _open("model", artifact, runtime)
+    baseline_runner = None
     if baseline_artifact:
         baseline_precision = baseline_precision or _baseline_precision(
-            artifact, baseline_artifact, runner.setup, request
+            artifact, baseline_artifact, runner.setup, runtime
         )
-        baseline_runner = _open("baseline", baseline_artifact, replace(request, precision=baseline_precision))
+        baseline_runner = _open("baseline", baseline_artifact, replace(runtime, precision=baseline_precision))
 
     baseline_heads = (
         {name_key(head.name) for head in baseline_artifact.manifest.spec.heads} if baseline_artifact else ()
@@ -115,17 +121,20 @@ def gate(
         *_drift_checks(rules, new, old),
         *speed_checks(rules.speed, new.timed, old.timed if old else None),
     ]
+    counts = holdout.counts()
     return {
         "verdict": verdict(checks),
         "model": str(artifact.folder),
         "model_id": artifact.id,
-        "setup": vars(new.setup),
-        "baseline": old and str(old.artifact.folder),
-        "baseline_id": old and old.artifact.id,
-        "baseline_setup": old and vars(old.setup),
-        **holdout.counts(),
+        "setup": describe_setup(new.setup),
+        "baseline": str(old.artifact.folder) if old else None,
+        "baseline_id": old.artifact.id if old else None,
+        "baseline_setup": describe_setup(old.setup) if old else None,
+        "images": counts["images"],
+        "left_out_as_seen": counts["left_out_as_seen"],
+        "unreadable": counts["unreadable"],
         "notes": holdout.judged.notes,
-        "checks": [vars(check) for check in checks],
+        "checks": [cast(CheckResult, vars(check)) for check in checks],
         "changed_images": changed,
         "machine": machine.describe(),
     }
@@ -151,30 +160,34 @@ def _require_absolute_limits(rules: Policy, has_accuracy_floors: bool, baseline_
         raise BadInput("There is nothing to hold the model to. Add --baseline MODEL, or --policy FILE with limits.")
 
 
-def _open(role: str, artifact: Artifact, request: RuntimeOptions) -> Runner:
-    setup = request.resolve(artifact)
+def _open(role: str, artifact: Artifact, runtime: RuntimeOptions) -> Runner:
+    setup = runtime.resolve(artifact)
     say(f"The {role} {artifact.id} runs with {setup}")
     return open_runner(artifact, setup)
 
 
 def _baseline_precision(
-    model: Artifact, baseline: Artifact, setup: RuntimeConfig, request: RuntimeOptions
+    model: Artifact, baseline: Artifact, setup: RuntimeConfig, runtime: RuntimeOptions
 ) -> str | None:
     """The precision that was asked for if the baseline has it, or None for the one that it serves with."""
     if model.folder.samefile(baseline.folder):
         return "fp32"  # A file that is compared with itself could not fail.
     variant = baseline.manifest.variants.get(setup.variant)
-    return request.precision if setup.backend == "torch" or (variant and variant.passed) else None
+    has_precision = not setup.row.runs_onnx or (variant and variant.passed)
+    return runtime.precision if has_precision else None
 
 
 def _drop_is_exact(new: _Side, old: _Side | None, holdout: Holdout) -> bool:
-    """Two files of the same weights can still differ, and a few images without a difference would not show it."""
+    """Whether the measured drop needs no interval, because both sides have the same weights.
+
+    Two files of the same weights can still differ, and a few images without a difference would not show it.
+    """
     if old is None or new.weights != old.weights:
         return False
     return new.served_file == old.served_file or len(holdout.judged) >= images_to_rule_out(DEFAULT_MAX_DROP)
 
 
-def _change_checks(rules: Policy, new: _Side, old: _Side | None, changed: list[dict[str, Any]]) -> Iterator[Check]:
+def _change_checks(rules: Policy, new: _Side, old: _Side | None, changed: list[ChangedImage]) -> Iterator[Check]:
     if old and new.weights == old.weights:
         coarser = max(new.setup.precision, old.setup.precision, key=PRECISIONS.index)
         parity = old.artifact.parity_limits(coarser)
@@ -189,9 +202,8 @@ def _tour_checks(limits: TourLimits, new: _Side, old: _Side | None, catalog: Cat
         """On the first side's error, less the second's if there is one."""
         if any(side.artifact.manifest.spec.same_room is None for side in sides):
             return Check(name, "undecided", "a model without a same-room embedding makes no tours")
-        errors = [
-            found["value"] for s in sides if (found := tour_error(s.artifact.manifest.spec, s.predictions, catalog))
-        ]
+        measured = [tour_error(side.artifact.manifest.spec, side.predictions, catalog) for side in sides]
+        errors = [error["value"] for error in measured if error]
         if not errors:
             return Check(name, "undecided", "the data says of no photo which room it shows; add --rooms COLUMN")
         value = errors[0] - sum(errors[1:])
@@ -207,5 +219,6 @@ def _drift_checks(rules: Policy, new: _Side, old: _Side | None) -> Iterator[Chec
     for role, side, max_slowdown in (("model", new, None), ("baseline", old, rules.speed.max_slowdown)):
         if side:
             # The baseline's limits hold for both, so that a candidate cannot bring looser ones.
-            limits, chip = (old or new).artifact.parity_limits(side.setup.precision), processor(side.setup)
+            limits = (old or new).artifact.parity_limits(side.setup.precision)
+            chip = processor(side.setup)
             yield from drift_checks(role, side.artifact, side.predictions, side.timed, chip, limits, max_slowdown)

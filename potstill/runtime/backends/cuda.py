@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import runtime as cudart
+from typing_extensions import override
 
 from potstill.errors import CannotMeasure
 from potstill.predictions import Scores, join_scores
@@ -19,10 +20,11 @@ from potstill.runtime.runner import Runner, RuntimeConfig
 from potstill.runtime.signature import Port, Signature
 
 # One batch uploading, one computing and one downloading.
-_LANES = 3
+_SLOTS = 3
 
 
 def check(result: tuple[Any, ...]) -> Any:
+    """The first value that a CUDA call returned, if any. Raises `CannotMeasure` if the call failed."""
     status, *values = result
     if status != cudart.cudaError_t.cudaSuccess:
         raise CannotMeasure(f"CUDA failed with {status.name}. Run `potstill doctor`, or add --device cpu.")
@@ -30,21 +32,24 @@ def check(result: tuple[Any, ...]) -> Any:
 
 
 def select_device(device: str) -> int:
-    """The choice holds for the calling thread only."""
+    """Make a device such as `cuda:1` the current one for the calling thread, and return its index."""
     index = int(device.partition(":")[2] or 0)
     check(cudart.cudaSetDevice(index))
     return index
 
 
 def gpu_name(device: str) -> str:
+    """The card's product name."""
     return str(check(cudart.cudaGetDeviceProperties(select_device(device))).name.decode().rstrip("\0"))
 
 
 def memory_in_use(device: str) -> int:
-    """In bytes, by all processes on the card."""
+    """The bytes that all processes together use on the card."""
     select_device(device)
-    free = check(answer := cudart.cudaMemGetInfo())
-    return int(answer[2] - free)
+    answer = cudart.cudaMemGetInfo()
+    check(answer)
+    _, free, total = answer
+    return int(total - free)
 
 
 @dataclass(frozen=True)
@@ -56,10 +61,12 @@ class Buffer:
     address: int
 
     def upload(self, count: int, stream: Any) -> None:
+        """Queue the copy of the first `count` rows to the device."""
         kind = cudart.cudaMemcpyKind.cudaMemcpyHostToDevice
         check(cudart.cudaMemcpyAsync(self.address, self.host.ctypes.data, self.host[:count].nbytes, kind, stream))
 
     def download(self, count: int, stream: Any) -> None:
+        """Queue the copy of the first `count` rows to the host."""
         kind = cudart.cudaMemcpyKind.cudaMemcpyDeviceToHost
         check(cudart.cudaMemcpyAsync(self.host.ctypes.data, self.address, self.host[:count].nbytes, kind, stream))
 
@@ -76,14 +83,16 @@ class InFlightSlot:
 
 
 class CudaRunner(Runner):
-    """Batches compute one after another on one stream, while each lane's own stream does its copies."""
+    """The base of all GPU runners. Batches compute in turn on one stream, while each slot's stream does its copies."""
 
     batch_size = 32
 
     def __init__(self, setup: RuntimeConfig, signature: Signature, max_batch: int) -> None:
         if not all(all(port.shape) for port in signature.outputs):
             raise CannotMeasure("On a GPU, only the batch dimension of a model's outputs may vary. Add --device cpu.")
-        self.setup, self.signature, self.max_batch = setup, signature, max_batch
+        self.setup = setup
+        self.signature = signature
+        self.max_batch = max_batch
         self.device_index = select_device(setup.device)
         self._releases: list[tuple[Callable[[Any], Any], Any]] = []
         weakref.finalize(self, _release, self._releases).atexit = False
@@ -91,49 +100,55 @@ class CudaRunner(Runner):
         self.stream = check(cudart.cudaStreamCreateWithFlags(cudart.cudaStreamNonBlocking))
         self._launching = threading.Lock()
         self._free: queue.SimpleQueue[InFlightSlot] = queue.SimpleQueue()
-        for _ in range(_LANES):
-            self._free.put(self._new_lane())
+        for _ in range(_SLOTS):
+            self._free.put(self._new_slot())
 
     @property
     def callers(self) -> int:
-        """More than there are cores, so that decoding goes on while some threads wait for the GPU."""
-        return self.setup.threads + _LANES - 1
+        """More threads than cores, so that decoding goes on while some wait for the GPU."""
+        return self.setup.threads + _SLOTS - 1
 
     @abstractmethod
-    def launch(self, lane: InFlightSlot, count: int) -> None:
-        """Queue the model on `self.stream`, for the first `count` rows of the lane's device buffers."""
+    def launch(self, slot: InFlightSlot, count: int) -> None:
+        """Queue the model on `self.stream`, for the first `count` rows of the slot's device buffers."""
 
-    def run(self, pixels: np.ndarray, alone: bool = False) -> Scores:
+    @override
+    def run(self, pixels: np.ndarray, exclusive: bool = False) -> Scores:
         starts = range(0, len(pixels), self.max_batch)
-        return join_scores(self._send(pixels[at : at + self.max_batch], self.launch, alone) for at in starts)
+        batches = (pixels[start : start + self.max_batch] for start in starts)
+        return join_scores(self._send(batch, self.launch, exclusive) for batch in batches)
 
+    @override
     def transfer(self, pixels: np.ndarray) -> None:
-        self._send(pixels, lambda *_: None, alone=True)
+        self._send(pixels, lambda *_: None, exclusive=True)
 
-    def _send(self, pixels: np.ndarray, launch: Callable[[InFlightSlot, int], None], alone: bool) -> Scores:
+    def _send(self, pixels: np.ndarray, launch: Callable[[InFlightSlot, int], None], exclusive: bool) -> Scores:
         select_device(self.setup.device)
-        lane, count = self._free.get(), len(pixels)
+        slot = self._free.get()
+        count = len(pixels)
         try:
-            lane.input.host[:count] = pixels
-            lane.input.upload(count, lane.stream)
+            slot.input.host[:count] = pixels
+            slot.input.upload(count, slot.stream)
             with self._launching:
-                _hand_over(lane.stream, self.stream, lane.handed_over)
-                launch(lane, count)
-                _hand_over(self.stream, lane.stream, lane.handed_over)
-            for output in lane.outputs:
-                output.download(count, lane.stream)
-            if alone:
-                check(cudart.cudaStreamSynchronize(lane.stream))
+                _hand_over(slot.stream, self.stream, slot.handed_over)
+                launch(slot, count)
+                _hand_over(self.stream, slot.stream, slot.handed_over)
+            for output in slot.outputs:
+                output.download(count, slot.stream)
+            if exclusive:
+                check(cudart.cudaStreamSynchronize(slot.stream))
             else:
                 # This event puts the thread to sleep. A spinning wait would take a core from decoding.
-                check(cudart.cudaEventRecord(lane.finished, lane.stream))
-                check(cudart.cudaEventSynchronize(lane.finished))
-            return {output.port.name: output.host[:count].copy() for output in lane.outputs}
+                check(cudart.cudaEventRecord(slot.finished, slot.stream))
+                check(cudart.cudaEventSynchronize(slot.finished))
+            return {output.port.name: output.host[:count].copy() for output in slot.outputs}
         finally:
-            self._free.put(lane)
+            self._free.put(slot)
 
     def _owned(self, result: tuple[Any, ...], release: Callable[[Any], Any]) -> Any:
-        self._releases.append((release, handle := check(result)))
+        """The handle that a CUDA call made, which is released with this runner."""
+        handle = check(result)
+        self._releases.append((release, handle))
         return handle
 
     def _new_buffer(self, port: Port) -> Buffer:
@@ -143,7 +158,7 @@ class CudaRunner(Runner):
         host = np.ctypeslib.as_array((ctypes.c_byte * size).from_address(int(pinned))).view(port.dtype).reshape(shape)
         return Buffer(port, host, int(self._owned(cudart.cudaMalloc(size), cudart.cudaFree)))
 
-    def _new_lane(self) -> InFlightSlot:
+    def _new_slot(self) -> InFlightSlot:
         def event(flags: int) -> Any:
             return self._owned(
                 cudart.cudaEventCreateWithFlags(cudart.cudaEventDisableTiming | flags), cudart.cudaEventDestroy

@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from potstill.errors import BadInput, require_extra
 from potstill.machine import usable_cores
 from potstill.predictions import Scores
 from potstill.runtime.runner import Kernel, Runner, RuntimeConfig
+from potstill.runtime.signature import Signature
 
 
 def open_session(model: Path | bytes, provider: Any, threads: int, trace: Path | None = None) -> Any:
+    """Open a session on exactly this execution provider. `trace` is the prefix of a profile to write."""
     require_extra("cpu", "onnxruntime")
     import onnxruntime
 
@@ -26,7 +29,8 @@ def open_session(model: Path | bytes, provider: Any, threads: int, trace: Path |
     # Idle workers would otherwise spin on after a call, and take their cores from decoding or from another model.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if trace:
-        options.enable_profiling, options.profile_file_prefix = True, str(trace)
+        options.enable_profiling = True
+        options.profile_file_prefix = str(trace)
     try:
         return onnxruntime.InferenceSession(model, options, providers=[provider], enable_fallback=False)
     except Exception as error:  # Its errors share no base class.
@@ -36,13 +40,17 @@ def open_session(model: Path | bytes, provider: Any, threads: int, trace: Path |
 
 
 def cpu_session(model: Path | bytes, threads: int | None = None, trace: Path | None = None) -> Any:
+    """Open a session on the CPU, by default with a thread for each core."""
     return open_session(model, "CPUExecutionProvider", threads or usable_cores(), trace)
 
 
 def trace_session(
     open_traced: Callable[[Path], Any], pixels: np.ndarray, calls: int, category: str
 ) -> tuple[list[Kernel], float]:
-    """`category` is `Node` for operators on a CPU, and `Kernel` for a GPU's kernels."""
+    """Do `Runner.trace` with a session that `open_traced` opens for a profile prefix.
+
+    `category` is `Node` for operators on a CPU, and `Kernel` for a GPU's kernels.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         session = open_traced(Path(scratch) / "trace")
         feed = {session.get_inputs()[0].name: pixels}
@@ -67,7 +75,7 @@ def trace_session(
 
 
 class OnnxCpuRunner(Runner):
-    """Each caller computes on its own core. For small models that beats splitting every operator across cores."""
+    """Runs each call on one core. For small models that beats splitting every operator across cores."""
 
     def __init__(self, model: Path | bytes, precision: str, threads: int | None = None) -> None:
         self.setup = RuntimeConfig("onnxruntime", precision, "cpu", threads or usable_cores())
@@ -80,9 +88,23 @@ class OnnxCpuRunner(Runner):
     def _wide_session(self) -> Any:
         return cpu_session(self.model, self.setup.threads) if self.setup.threads > 1 else self.session
 
-    def run(self, pixels: np.ndarray, alone: bool = False) -> Scores:
-        session = self._wide_session if alone else self.session
+    @override
+    def run(self, pixels: np.ndarray, exclusive: bool = False) -> Scores:
+        session = self._wide_session if exclusive else self.session
         return dict(zip(self._outputs, session.run(self._outputs, {self._input: pixels}), strict=True))
 
+    @override
     def trace(self, pixels: np.ndarray, calls: int) -> tuple[list[Kernel], float]:
         return trace_session(lambda prefix: cpu_session(self.model, self.setup.threads, prefix), pixels, calls, "Node")
+
+
+def open_file(path: Path, setup: RuntimeConfig, signature: Signature, max_batch: int) -> Runner:
+    """Open an ONNX file with ONNX Runtime on the CPU."""
+    return OnnxCpuRunner(path, setup.precision, setup.threads)
+
+
+def sees_gpu() -> bool:
+    """Whether the installed ONNX Runtime is the build for GPUs."""
+    import onnxruntime
+
+    return "CUDAExecutionProvider" in onnxruntime.get_available_providers()

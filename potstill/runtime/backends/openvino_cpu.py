@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import openvino
+from typing_extensions import override
 
 from potstill.errors import CannotMeasure
 from potstill.predictions import Scores
@@ -16,16 +17,21 @@ from potstill.runtime.signature import Signature
 
 
 class OpenVinoRunner(Runner):
+    """Runs each call on an OpenVINO stream of its own, and an exclusive call on all cores."""
+
     def __init__(self, model: Path, setup: RuntimeConfig, signature: Signature) -> None:
-        self.model, self.setup, self.signature = model, setup, signature
+        self.model = model
+        self.setup = setup
+        self.signature = signature
         self._shared = self._requests(setup.threads)
 
     @cached_property
     def _wide(self) -> "queue.SimpleQueue[Any]":
         return self._requests(1)
 
-    def run(self, pixels: np.ndarray, alone: bool = False) -> Scores:
-        requests = self._wide if alone else self._shared
+    @override
+    def run(self, pixels: np.ndarray, exclusive: bool = False) -> Scores:
+        requests = self._wide if exclusive else self._shared
         request = requests.get()
         try:
             outputs = request.infer([np.ascontiguousarray(pixels)])
@@ -33,6 +39,7 @@ class OpenVinoRunner(Runner):
         finally:
             requests.put(request)
 
+    @override
     def trace(self, pixels: np.ndarray, calls: int) -> tuple[list[Kernel], float]:
         request = self._requests(1, PERF_COUNT=True).get()
         started = time.perf_counter()
@@ -40,7 +47,11 @@ class OpenVinoRunner(Runner):
             request.infer([pixels])
         seconds = time.perf_counter() - started
         # OpenVINO reports each node's mean over all calls.
-        nodes = [(n.node_name, n.node_type, n.real_time.total_seconds()) for n in request.profiling_info if n.real_time]
+        nodes = [
+            (node.node_name, node.node_type, node.real_time.total_seconds())
+            for node in request.profiling_info
+            if node.real_time
+        ]
         return end_to_end(nodes * calls), seconds
 
     def _requests(self, streams: int, **more: Any) -> "queue.SimpleQueue[Any]":
@@ -55,3 +66,8 @@ class OpenVinoRunner(Runner):
         for _ in range(streams):
             requests.put(compiled.create_infer_request())
         return requests
+
+
+def open_file(path: Path, setup: RuntimeConfig, signature: Signature, max_batch: int) -> Runner:
+    """Open an ONNX file with OpenVINO."""
+    return OpenVinoRunner(path, setup, signature)

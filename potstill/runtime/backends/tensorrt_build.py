@@ -1,13 +1,14 @@
 """Building TensorRT engines. An engine fits one GPU model and TensorRT version, so it is built where it will run."""
 
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import tensorrt as trt
 
+from potstill.errors import CannotMeasure
 from potstill.progress import say
-from potstill.runtime.backends.tensorrt_cuda import LOG
 from potstill.runtime.signature import Signature
 from potstill.store import Store, file_sha256, make_key, replacing
 
@@ -15,6 +16,28 @@ ENGINE_FILE = "model.plan"
 
 _BUILD_VERSION = 1
 _TYPICAL_BATCH = 32
+
+
+class _Log(trt.ILogger):
+    """Keeps recent messages for the errors that need them."""
+
+    def __init__(self) -> None:
+        trt.ILogger.__init__(self)
+        self.messages: deque[tuple[trt.ILogger.Severity, str]] = deque(maxlen=50_000)
+
+    def log(self, severity: trt.ILogger.Severity, msg: str) -> None:
+        self.messages.append((severity, msg))
+
+    def problems(self) -> list[str]:
+        return [text for severity, text in self.messages if int(severity) <= int(trt.ILogger.Severity.WARNING)]
+
+    def failure(self, what: str) -> CannotMeasure:
+        causes = "; ".join(self.problems()[-3:]) or "it gave no cause"
+        return CannotMeasure(f"TensorRT {what}: {causes}. Run `potstill doctor`, or add --backend onnxruntime.")
+
+
+LOG = _Log()
+"""TensorRT keeps the first logger that it is given for the whole process."""
 
 
 def cached_engine(model: Path, signature: Signature, max_batch: int, gpu: str, store: Store) -> Path:
@@ -36,7 +59,10 @@ def build_engine(
     timing_cache: Path,
     adjust: Callable[[trt.IBuilderConfig], None] = lambda _: None,
 ) -> bytes:
-    """Strongly typed, so each layer has the precision that the ONNX file gives it. TensorRT 11 has no other mode."""
+    """Build an engine from an ONNX file, and return its bytes. `adjust` may change the builder's settings.
+
+    It is strongly typed, so each layer has the precision that the file gives it. TensorRT 11 has no other mode.
+    """
     builder = trt.Builder(LOG)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, LOG)
@@ -48,7 +74,8 @@ def build_engine(
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.clear_flag(trt.BuilderFlag.TF32)
     if signature.fixed_batch is None:
-        profile, port = builder.create_optimization_profile(), signature.input
+        profile = builder.create_optimization_profile()
+        port = signature.input
         least, typical, most = (trt.Dims([n, *port.shape]) for n in (1, min(_TYPICAL_BATCH, max_batch), max_batch))
         profile.set_shape(port.name, least, typical, most)
         config.add_optimization_profile(profile)

@@ -1,9 +1,6 @@
-"""Commands that put a model to work: serve and tour."""
+"""`potstill tour`."""
 
 import json
-import os
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -12,25 +9,6 @@ from typer import Argument, Option
 import potstill
 from potstill.cli import options as shared
 from potstill.progress import say
-
-
-def serve(
-    model: shared.Model,
-    port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
-    host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    token: Annotated[str | None, Option(help="Require this bearer token. By default POTSTILL_TOKEN.")] = None,
-    queue: Annotated[int, Option(help="Images that may wait. Beyond that the answer is 503.")] = 256,
-    backend: shared.Backend = None,
-    precision: shared.Precision = None,
-    device: shared.Device = None,
-    threads: shared.Threads = None,
-) -> None:
-    """Label uploaded images over HTTP."""
-    # After its orderly shutdown, uvicorn raises the signal again.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    running = shared.running_options(backend, precision, device, threads)
-    token = os.environ.get("POTSTILL_TOKEN") if token is None else token
-    potstill.serve(model, host=host, port=port, token=token, queue=queue, **running)
 
 
 def tour(
@@ -57,8 +35,10 @@ def tour(
     options |= {"counts": parse_counts(count or ()), "other": other or (), "min_confidence": min_confidence}
     options |= {"head": head, "group": group, "root": root}
     result = potstill.tour(model, photos, out or (), **options)
-    for photo in (photo for listing in result["listings"] for photo in listing["photos"] if photo["error"]):
-        say(f"  {photo['path']}: {photo['error']}")
+    for listing in result["listings"]:
+        for photo in listing["photos"]:
+            if photo["error"]:
+                say(f"  {photo['path']}: {photo['error']}")
     if out:
         say(f"Wrote {', '.join(map(str, out))}.")
     else:

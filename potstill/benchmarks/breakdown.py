@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from potstill.benchmarks.flops import Node
+from potstill.benchmarks.results import LayerTime, ModelBreakdown, StepTime, TimeShare
 from potstill.data import images
 from potstill.errors import BadInput, UnreadableImage
 from potstill.runtime.ranges import marked
@@ -31,8 +32,8 @@ Event = dict[str, Any]
 
 def profile_steps(
     runner: Runner, batch: np.ndarray, paths: Sequence[Path], pad: bool, white: float | None = None
-) -> tuple[list[dict[str, Any]], list[Event]]:
-    """Each step's time for one image on one thread, and the rate that it would reach with the machine to itself."""
+) -> tuple[list[StepTime], list[Event]]:
+    """Time each step for one image on one thread, and give its throughput if it had the machine to itself."""
     spans: list[Kernel] = []
 
     def timed(step: str, work: Callable[..., Any], *arguments: Any) -> Any:
@@ -42,7 +43,8 @@ def profile_steps(
             spans.append(Kernel(step, step, started, time.perf_counter() - started))
         return result
 
-    size, staged = batch.shape[1], batch.copy()
+    size = batch.shape[1]
+    staged = batch.copy()
     for at, path in enumerate(paths):
         try:
             images.decode(path, size)  # Once untimed, so that the file is in the system's cache.
@@ -53,21 +55,26 @@ def profile_steps(
         timed("copy", staged.__setitem__, at % len(staged), pixels)
     seconds = {step: total / len(paths) for step, total in _totals(spans, lambda span: span.name).items()}
     if runner.setup.device != "cpu":
-        seconds["copy"] = seconds.get("copy", 0) + float(
-            np.median(call_times(partial(runner.transfer, batch), 0.1))
-        ) / len(batch)
-    rates = {step: runner.setup.threads / each for step, each in seconds.items()}
-    rates["model"] = median_throughputs({"model": runner}, batch, batch_size=len(batch))["model"]
-    seconds["model"] = (runner.callers if runner.setup.device == "cpu" else 1) / rates["model"]
-    steps = [{"step": step, "ms_per_image": 1e3 * seconds[step], "images_per_second": rates[step]} for step in rates]
-    return steps, _events(spans, "pipeline steps", str)
+        transfer_seconds = float(np.median(call_times(partial(runner.transfer, batch), 0.1)))
+        seconds["copy"] = seconds.get("copy", 0) + transfer_seconds / len(batch)
+    throughputs = {step: runner.setup.threads / each for step, each in seconds.items()}
+    throughputs["model"] = median_throughputs({"model": runner}, batch, batch_size=len(batch))["model"]
+    seconds["model"] = (runner.callers if runner.setup.device == "cpu" else 1) / throughputs["model"]
+    steps = [
+        StepTime(step=step, ms_per_image=1e3 * seconds[step], images_per_second=throughputs[step])
+        for step in throughputs
+    ]
+    return steps, _events(spans, "pipeline steps", 1, str)
 
 
 def profile_model(
     runner: Runner, batch: np.ndarray, nodes: Mapping[str, Node], peak: float
-) -> tuple[dict[str, Any], list[Event]]:
-    """Kernel times are as the profiler reports them. Its overhead is stated beside them, never subtracted."""
-    call = partial(runner.run, batch, alone=True)
+) -> tuple[ModelBreakdown, list[Event]]:
+    """Split a call's time by layer, operator and kernel. `peak` is the machine's operations per second.
+
+    Kernel times are as the profiler reports them. Its overhead is stated beside them, never subtracted.
+    """
+    call = partial(runner.run, batch, exclusive=True)
     call()
     plain = call_times(call, _SECONDS, least=5)
     calls = min(len(plain), _MOST_CALLS)
@@ -80,25 +87,33 @@ def profile_model(
         layer_flops[layer_of(node.name)] += node.flops
     total = sum(kernel.seconds for kernel in kernels)
 
-    def ranked(key: Callable[[Kernel], str]) -> list[dict[str, Any]]:
+    def ranked(key: Callable[[Kernel], str]) -> list[TimeShare]:
         totals = sorted(_totals(kernels, key).items(), key=lambda item: -item[1])
         return [{"name": name, "ms": 1e3 * seconds / calls, "share": seconds / total} for name, seconds in totals]
 
-    def arithmetic(count: float, milliseconds: float) -> dict[str, float]:
-        return {"flops_per_image": count, "share_of_peak": count * len(batch) / max(milliseconds / 1e3, 1e-9) / peak}
+    def share_of_peak(flops: float, milliseconds: float) -> float:
+        return flops * len(batch) / max(milliseconds / 1e3, 1e-9) / peak
 
-    plain_ms, traced_ms = 1e3 * float(plain.mean()), 1e3 * traced_seconds / calls
-    return {
+    layers: list[LayerTime] = []
+    for row in ranked(lambda kernel: layer(kernel.name)):
+        flops = layer_flops[row["name"]]
+        layers.append({**row, "flops_per_image": flops, "share_of_peak": share_of_peak(flops, row["ms"])})
+    model_flops = sum(layer_flops.values())
+    plain_ms = 1e3 * float(plain.mean())
+    traced_ms = 1e3 * traced_seconds / calls
+    breakdown: ModelBreakdown = {
         "batch_size": len(batch),
         "ms": plain_ms,
         "ms_under_profiler": traced_ms,
         "profiler_overhead": traced_ms / plain_ms - 1,
         "peak_flops_per_second": peak,
-        **arithmetic(sum(layer_flops.values()), plain_ms),
-        "layers": [row | arithmetic(layer_flops[row["name"]], row["ms"]) for row in ranked(lambda k: layer(k.name))],
+        "flops_per_image": model_flops,
+        "share_of_peak": share_of_peak(model_flops, plain_ms),
+        "layers": layers,
         "operators": ranked(lambda kernel: kernel.operator),
-        "kernels": [row | {"layer": layer(row["name"])} for row in ranked(lambda kernel: kernel.name)],
-    }, _events(kernels, "kernels", layer)
+        "kernels": [{**row, "layer": layer(row["name"])} for row in ranked(lambda kernel: kernel.name)],
+    }
+    return breakdown, _events(kernels, "kernels", 2, layer)
 
 
 def _layers_of(kernels: Sequence[Kernel], nodes: Mapping[str, Node]) -> dict[str, str]:
@@ -129,8 +144,9 @@ def _totals(kernels: Sequence[Kernel], key: Callable[[Kernel], str]) -> dict[str
     return totals
 
 
-def _events(spans: Sequence[Kernel], track: str, title: Callable[[str], str]) -> list[Event]:
-    first, thread = min((span.start for span in spans), default=0), 1 + (track == "kernels")
+def _events(spans: Sequence[Kernel], track: str, thread: int, title: Callable[[str], str]) -> list[Event]:
+    """The spans as one named track of a trace. `title` gives the label for a span's name."""
+    first = min((span.start for span in spans), default=0)
     events: list[Event] = [{"ph": "M", "name": "thread_name", "tid": thread, "args": {"name": track}}]
     for span in spans:
         times = {"ts": round(1e6 * (span.start - first), 3), "dur": round(1e6 * span.seconds, 3)}

@@ -1,4 +1,4 @@
-"""Commands about labels: audit and label."""
+"""`potstill label`."""
 
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -11,30 +11,7 @@ from potstill.cli import options as shared
 from potstill.errors import BadInput
 from potstill.progress import say
 
-_SHOWN = 10
-
-
-def audit(
-    data: Annotated[Path, Argument(help="Class folders, a label table, or a recipe (YAML).", show_default=False)],
-    out: Annotated[Path | None, Option(help="For suspects.csv and audit.html. By default runs/NAME-audit.")] = None,
-    preset: shared.Preset = None,
-    overrides: shared.Overrides = None,
-    device: shared.Device = None,
-    labels: shared.Labels = None,
-    group: shared.Group = None,
-    root: shared.Root = None,
-    empty: shared.Empty = None,
-    skip_missing: shared.SkipMissing = False,
-) -> None:
-    """Find wrong labels, copies, leaks and unreadable files."""
-    from potstill.report.galleries import KINDS
-    from potstill.report.tables import Table
-
-    options = shared.data_options(labels, group, root, empty, skip_missing)
-    result = potstill.audit(data, out, preset=preset, overrides=overrides or (), device=device, **options)
-    rows = [[kind, f"{count:,}", KINDS[kind]] for kind, count in result["counts"].items()]
-    Table(f"{len(result['suspects']):,} findings among {result['images']:,} images.", ["kind", "rows", ""], rows).show()
-    say(f"Wrote suspects.csv and audit.html to {result['out']}.")
+_ROWS_SHOWN = 10
 
 
 def label(
@@ -68,5 +45,5 @@ def label(
     Table("Model-made labels.", ["class", "images"], [[name, f"{count:,}"] for name, count in counts]).show()
     if rows := [[row["path"], row[column], percent(row[f"{column}_confidence"])] for row in result["review"]]:
         title = f"Most worth a look. The table's `review` column ranks {len(rows):,}."
-        Table(title, ["path", column, "confidence %"], rows[:_SHOWN]).show()
+        Table(title, ["path", column, "confidence %"], rows[:_ROWS_SHOWN]).show()
     say(f"Wrote {result['out']}. Next: potstill run {result['out']}")

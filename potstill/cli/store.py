@@ -1,19 +1,12 @@
-"""Commands about this machine: doctor and store."""
+"""`potstill store`."""
 
 from typing import Annotated
 
 from typer import Option
 
 from potstill.cli import options as shared
+from potstill.cli.printing import show_result
 from potstill.progress import say
-
-
-def doctor(as_json: shared.AsJson = False) -> None:
-    """List the backends that work here, and why the others do not."""
-    from potstill.benchmarks.doctor import examine
-    from potstill.report.measurements import doctor_tables
-
-    shared.show(examine(), as_json, doctor_tables)
 
 
 def store(
@@ -28,4 +21,4 @@ def store(
 
     if prune:
         say(f"Freed {store_usage.prune(Store(), keep_days) / 1e6:,.1f} MB.")
-    shared.show(store_usage.usage(Store()), as_json, store_tables)
+    show_result(store_usage.usage(Store()), as_json, store_tables)

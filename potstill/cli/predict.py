@@ -1,4 +1,4 @@
-"""Commands that use a model: predict and evaluate."""
+"""`potstill predict`."""
 
 import sys
 import time
@@ -43,16 +43,21 @@ def predict(
         raise BadInput(f"{paths[0]} {'holds no images' if paths[0].exists() else 'does not exist'}. Check the path.")
     predictor = potstill.load(model, **shared.running_options(backend, precision, device, threads))
     say(f"Using model {predictor.model_id} with {predictor.runner.setup}")
-    sources, as_lines, kept = expand(paths), out is not None and out.suffix.lower() == ".jsonl", Kept()
-    columns = predictor.columns(scores or as_lines)
+    sources = expand(paths)
+    as_lines = out is not None and out.suffix.lower() == ".jsonl"
+    by_class = scores or as_lines
+    columns = predictor.columns(by_class)
+    kept = Kept()
     if output and resume and output.path.is_file():
         kept = skip_written(output, predictor, sources, columns, as_lines)
         say(f"Keeping {kept.rows:,} rows of model {predictor.model_id}")
-    started, failed, total = time.perf_counter(), 0, total - kept.rows
+    total -= kept.rows
+    failed = 0
+    started = time.perf_counter()
     target = output.appending(predictor.model_id, kept.bytes) if output else nullcontext(sys.stdout.write)
     with target as append, progress("Labelling", total) as advance:
         write = json_lines_writer(append) if as_lines else csv_writer(append, columns, header=not kept.bytes)
-        for row in predictor.label_all(sources, by_class=scores or as_lines):
+        for row in predictor.label_all(sources, by_class=by_class):
             write(row)
             if row["error"]:
                 failed += 1
@@ -60,34 +65,7 @@ def predict(
             if out or not sys.stdout.isatty():
                 advance(1)
     seconds = time.perf_counter() - started
-    say(
-        f"Labelled {total - failed:,} of {total:,} images in {seconds:.1f} s"
-        + (f"; {failed:,} failed." if failed else ".")
-    )
-
-
-def evaluate(
-    model: shared.Model,
-    data: Annotated[Path, Argument(help="Class folders or a label table.", show_default=False)],
-    as_json: shared.AsJson = False,
-    report: Annotated[
-        Path | None, Option("--report", "--out", help="Also write FILE.html, with plots and thumbnails.")
-    ] = None,
-    labels: shared.Labels = None,
-    group: shared.Group = None,
-    root: shared.Root = None,
-    empty: shared.Empty = None,
-    skip_missing: shared.SkipMissing = False,
-    rooms: shared.Rooms = None,
-    backend: shared.Backend = None,
-    precision: shared.Precision = None,
-    device: shared.Device = None,
-    threads: shared.Threads = None,
-) -> None:
-    """Score a model on labelled images that it has not seen."""
-    from potstill.report.measurements import evaluation_tables
-
-    options = shared.data_options(labels, group, root, empty, skip_missing)
-    options |= {"rooms": rooms, "report": report}
-    result = potstill.evaluate(model, data, **options, **shared.running_options(backend, precision, device, threads))
-    shared.show(result, as_json, evaluation_tables)
+    summary = f"Labelled {total - failed:,} of {total:,} images in {seconds:.1f} s"
+    if failed:
+        summary += f"; {failed:,} failed"
+    say(f"{summary}.")

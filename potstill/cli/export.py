@@ -1,0 +1,55 @@
+"""`potstill export`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import potstill
+from potstill.cli import options as shared
+from potstill.cli.printing import show_even_if_failed
+
+
+def export(
+    model: shared.Model,
+    precision: Annotated[list[str] | None, Option(help="fp32, fp16 (the default) or int8. Repeatable.")] = None,
+    tensorrt: Annotated[bool, Option("--tensorrt", help="Also build and check engines for this GPU.")] = False,
+    strip: Annotated[bool, Option("--strip", help="Remove the photos and paths that the model holds.")] = False,
+    data: Annotated[
+        Path | None, Option(help="Labelled images to calibrate and check with. By default the run's.")
+    ] = None,
+    device: shared.Device = None,
+    labels: shared.Labels = None,
+    group: shared.Group = None,
+    root: shared.Root = None,
+    empty: shared.Empty = None,
+    skip_missing: shared.SkipMissing = False,
+) -> None:
+    """Add ONNX files to a model, build TensorRT engines, or strip it of photos and paths."""
+    options = shared.data_options(labels, group, root, empty, skip_missing)
+    show_even_if_failed(
+        lambda: potstill.export_model(
+            model, precision or (), tensorrt=tensorrt, strip=strip, data=data, device=device, **options
+        ),
+        _show_export,
+    )
+
+
+def _show_export(result: Mapping[str, Any]) -> None:
+    from potstill.artifact import Variant
+    from potstill.report.tables import Table, parity_table, rate
+
+    variants = {name: Variant.model_validate(values) for name, values in result["variants"].items()}
+    parity_table(variants).show()
+    rows = [
+        [name, where, rate(speed), ""]
+        for name, variant in variants.items()
+        for where, speed in variant.images_per_second.items()
+    ]
+    rows += [
+        [name, f"tensorrt on {engine['gpu']}", "", f"REJECTED: {'; '.join(engine['parity']['failures'])}"]
+        for name, engine in result["engines"].items()
+        if engine["parity"]["failures"]
+    ]
+    Table("Speed of the model alone.", ["file", "measured with", "images/s", ""], rows).show()

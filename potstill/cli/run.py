@@ -1,0 +1,67 @@
+"""`potstill run`, and `potstill demo`, which is a run on built-in data."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import potstill
+from potstill.cli import options as shared
+from potstill.cli.printing import show_even_if_failed
+from potstill.progress import duration, say
+
+
+def demo(out: Annotated[Path, Option(help="The run's folder.")] = Path("runs/demo")) -> None:
+    """Run the whole job on built-in handwritten digits."""
+    show_even_if_failed(lambda: potstill.demo(out), _show_summary)
+
+
+def run(
+    source: Annotated[Path, Argument(help="Class folders, a label table, or a recipe (YAML).", show_default=False)],
+    out: Annotated[Path | None, Option(help="The run's folder. By default runs/NAME.")] = None,
+    unlabelled: Annotated[
+        list[Path] | None, Option(help="A folder of more photos for the student. Repeatable.")
+    ] = None,
+    preset: shared.Preset = None,
+    overrides: shared.Overrides = None,
+    until: Annotated[str | None, Option(help="Stop after: data, teachers, ensemble, student or export.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check recipe and data, and print the plan.")] = False,
+    device: shared.Device = None,
+    labels: shared.Labels = None,
+    group: shared.Group = None,
+    root: shared.Root = None,
+    empty: shared.Empty = None,
+    skip_missing: shared.SkipMissing = False,
+    rooms: shared.Rooms = None,
+    pairs: Annotated[Path | None, Option(help="A table of pairs of photos that show one room, or do not.")] = None,
+) -> None:
+    """Train teachers and a student, export it, and check the files."""
+    options = shared.data_options(labels, group, root, empty, skip_missing)
+    options |= {"rooms": rooms, "pairs": pairs}
+    options |= {"unlabelled": unlabelled, "preset": preset, "device": device, "until": until, "dry_run": dry_run}
+    show_even_if_failed(
+        lambda: potstill.run(source, out, overrides=overrides or (), **options),
+        _show_plan if dry_run else _show_summary,
+    )
+
+
+def _show_summary(summary: Mapping[str, Any]) -> None:
+    from potstill.report.tables import rate, results_table
+
+    if summary["model"]:
+        serving = summary["serving"]
+        speed = f"{rate(serving['files_per_second'])} files a second ({serving['setup']})"
+        say(f"The model is {summary['model']}, with the id {summary['model_id']}. It labels {speed}.")
+    if summary["results"]:
+        results_table(summary["results"]).show()
+
+
+def _show_plan(plan: Mapping[str, Any]) -> None:
+    from potstill.report.tables import Table
+
+    total = {key: sum(step[key] for step in plan["steps"]) for key in ("seconds", "bytes")}
+    steps: list[Mapping[str, Any]] = [*plan["steps"], {"step": "total", "what": "", **total}]
+    rows = [[step["step"], step["what"], duration(step["seconds"]), f"{step['bytes'] / 1e6:,.0f}"] for step in steps]
+    title = f"Plan: preset {plan['recipe']['preset']} on {plan['device']}. Work already in {plan['store']} is skipped."
+    Table(title, ["step", "", "estimated time", "estimated disk, MB"], rows).show()
