@@ -36,9 +36,9 @@ RARE_SHARE = 0.01
 class Slowed(OnnxCpuRunner):
     """Keeps its core busy for a further 20% of each call. Hashing frees the interpreter, as the model does."""
 
-    def run(self, pixels, alone=False):
+    def run(self, pixels, exclusive=False):
         started = time.perf_counter()
-        scores = super().run(pixels, alone)
+        scores = super().run(pixels, exclusive)
         until = started + 1.2 * (time.perf_counter() - started)
         while time.perf_counter() < until:
             hashlib.sha256(bytes(4096))

@@ -25,7 +25,8 @@ from potstill.benchmarks.bench import from_files, model_alone
 from potstill.data.tables import read_table
 from potstill.errors import CheckFailed, PotstillError
 from potstill.models.classifier import load_inference_model
-from potstill.runtime.opening import BACKENDS, RuntimeOptions, open_runner
+from potstill.runtime.backends.table import BACKENDS
+from potstill.runtime.opening import RuntimeOptions, open_runner
 from potstill.runtime.predictor import Predictor
 from potstill.runtime.self_check import carried_images, compare_on_sample
 from potstill.runtime.timing import call_times
@@ -46,7 +47,7 @@ def train(arguments):
 
 def measure_backends(artifact, paths, device):
     pixels, rows, measured = carried_images(artifact)[0], [], {}
-    for backend in (name for name, devices in BACKENDS.items() if device in devices):
+    for backend in (row.name for row in BACKENDS if row.device == device):
         for precision in ("fp32", "fp16", *["int8"] * (backend == "tensorrt")):
             try:
                 runner = open_runner(artifact, RuntimeOptions(backend, precision, device).resolve(artifact))
