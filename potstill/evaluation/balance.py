@@ -21,6 +21,6 @@ def headline_metric(head: Head, uneven: bool) -> str:
 
 
 def class_weights(targets: np.ndarray) -> np.ndarray:
-    """Inverse frequencies, scaled so that the mean label weighs 1."""
+    """A weight for each class: its inverse frequency, scaled so that the mean label weighs 1."""
     counts = (targets == 1).sum(axis=0)
     return (counts.sum() / max(1, np.count_nonzero(counts)) / np.maximum(counts, 1)).astype(np.float32)

@@ -18,11 +18,13 @@ _LOG_TEMPERATURES = (np.log(1 / 20), np.log(20))
 
 
 def probabilities(head: Head, logits: np.ndarray) -> np.ndarray:
+    """A head's logits as probabilities, at its temperature."""
     scaled = logits.astype(np.float32) / np.float32(head.temperature)
     return expit(scaled) if head.multi else softmax(scaled, axis=1)
 
 
 def predictions_from(ids: Sequence[str], heads: Sequence[Head], logits: Mapping[str, np.ndarray]) -> Predictions:
+    """The predictions for these images, from each head's logits."""
     return Predictions(ids, tuple(heads), {head.name: probabilities(head, logits[head.name]) for head in heads})
 
 
@@ -35,31 +37,37 @@ class LogLoss:
     """
 
     def __init__(self, head: Head, targets: np.ndarray, balanced: bool = False) -> None:
-        self.multi, self.known = head.multi, targets >= 0
-        images = max(1, int(self.known.any(axis=1).sum()))
-        doubt = 1 / (1 + (int(self.known.sum()) if head.multi else images))
-        self.soft = targets * np.float32(1 - doubt) + np.float32(doubt / (2 if head.multi else targets.shape[1]))
-        self.soft *= self.known
+        self._multi = head.multi
+        self._known = targets >= 0
+        images = max(1, int(self._known.any(axis=1).sum()))
+        labels = int(self._known.sum()) if head.multi else images
+        choices = 2 if head.multi else targets.shape[1]
+        smoothing = 1 / (1 + labels)
+        self._soft_targets = targets * np.float32(1 - smoothing) + np.float32(smoothing / choices)
+        self._soft_targets *= self._known
         if balanced:
-            self.soft *= ((targets == 1) @ class_weights(targets))[:, None]
-        self.shares, self.scale = self.soft.sum(axis=1), head.loss_scale / images
+            self._soft_targets *= ((targets == 1) @ class_weights(targets))[:, None]
+        self._image_weights = self._soft_targets.sum(axis=1)
+        self._scale = head.loss_scale / images
 
     def __call__(self, logits: np.ndarray) -> float:
-        if self.multi:
-            losses = np.logaddexp(0, logits) * self.known - self.soft * logits
+        """The loss of these logits, which have a row per image."""
+        if self._multi:
+            losses = np.logaddexp(0, logits) * self._known - self._soft_targets * logits
         else:
             below_top = logits - logits.max(axis=1, keepdims=True)
-            losses = -np.vecdot(self.soft, below_top)
-            losses += self.shares * np.log(np.exp(below_top, out=below_top).sum(axis=1))
-        return float(losses.sum(dtype=np.float64) * self.scale)
+            losses = -np.vecdot(self._soft_targets, below_top)
+            losses += self._image_weights * np.log(np.exp(below_top, out=below_top).sum(axis=1))
+        return float(losses.sum(dtype=np.float64) * self._scale)
 
     def gradient(self, logits: np.ndarray) -> np.ndarray:
-        answers = expit(logits) * self.known if self.multi else softmax(logits, axis=1) * self.shares[:, None]
-        return (answers - self.soft) * self.scale
+        """The derivative of the loss with respect to each logit."""
+        scores = expit(logits) * self._known if self._multi else softmax(logits, axis=1) * self._image_weights[:, None]
+        return (scores - self._soft_targets) * self._scale
 
 
 def fit_temperature(head: Head, logits: np.ndarray, targets: np.ndarray, balanced: bool = False) -> tuple[float, float]:
-    """The best temperature, and the loss with it."""
+    """The temperature that gives these logits the lowest log loss, and that loss."""
     loss = LogLoss(head, targets, balanced)
     best = minimize_scalar(lambda log: loss(logits / math.exp(log)), bounds=_LOG_TEMPERATURES, options={"xatol": 1e-3})
     return math.exp(best.x), float(best.fun)
@@ -71,9 +79,10 @@ def calibrated_loss(
     targets: Mapping[str, np.ndarray],
     uneven: Collection[str] = (),
 ) -> float:
-    """What epochs are chosen by: steadier than accuracy on few images, and blind to curable overconfidence.
+    """The sum of the heads' log losses, each at its best temperature, or NaN if a logit is not finite.
 
-    In the heads that `uneven` names, each class counts equally.
+    Epochs are chosen by it: it is steadier than accuracy on few images, and ignores overconfidence that calibration
+    removes. In the heads that `uneven` names, each class counts equally.
     """
     if not all(np.isfinite(logits[head.name]).all() for head in heads):
         return float("nan")
@@ -98,22 +107,33 @@ def with_rule(head: Head, rule: HeadSettings | None, scores: np.ndarray, targets
     """The head with a pinned threshold, or with the lowest that reaches a precision on these validation scores."""
     if rule is None or (rule.threshold is None and rule.precision is None):
         return head
-    cut = rule.threshold
+    threshold = rule.threshold
     if rule.precision is not None:
-        candidates = (targets >= 0) & (head.multi or decide(head, scores))
-        order = np.argsort(-scores[candidates], kind="stable")
-        ranked, right = scores[candidates][order], targets[candidates][order]
-        precisions = right.cumsum() / np.arange(1, len(right) + 1)
-        # Equal scores pass a threshold together.
-        ends = np.flatnonzero(np.append(ranked[1:] < ranked[:-1], True))
-        if not (precisions[ends] >= rule.precision).any():
-            raise CannotMeasure(
-                f"No threshold gives {head.name!r} a precision of {rule.precision:g} on validation data; the best is "
-                f"{precisions[ends].max():.3f}. Lower heads.{head.name}.precision and run again: the training is kept."
-            )
-        last = ends[precisions[ends] >= rule.precision][-1]
-        cut = float(ranked[last : last + 2].sum() / 2) if last + 1 < len(ranked) or head.multi else 0.0
-    return head.model_copy(update={"threshold" if head.multi else "abstain_below": cut})
+        threshold = _threshold_for_precision(head, rule.precision, scores, targets)
+    return head.model_copy(update={"threshold" if head.multi else "abstain_below": threshold})
+
+
+def _threshold_for_precision(head: Head, precision: float, scores: np.ndarray, targets: np.ndarray) -> float:
+    """The lowest threshold at which the head's answers reach this precision."""
+    candidates = targets >= 0
+    if not head.multi:
+        candidates &= decide(head, scores)
+    order = np.argsort(-scores[candidates], kind="stable")
+    ranked = scores[candidates][order]
+    precisions = targets[candidates][order].cumsum() / np.arange(1, len(ranked) + 1)
+    # Equal scores pass a threshold together.
+    ends = np.flatnonzero(np.append(ranked[1:] < ranked[:-1], True))
+    precise_enough = ends[precisions[ends] >= precision]
+    if not len(precise_enough):
+        raise CannotMeasure(
+            f"No threshold gives {head.name!r} a precision of {precision:g} on validation data; the best is "
+            f"{precisions[ends].max():.3f}. Lower heads.{head.name}.precision and run again: the training is kept."
+        )
+    last = precise_enough[-1]
+    if last + 1 == len(ranked) and not head.multi:
+        return 0.0  # It is precise enough without ever abstaining.
+    # Halfway to the next lower score, or to 0 if there is none.
+    return float(ranked[last : last + 2].sum() / 2)
 
 
 def uncalibrated(head: Head, scores: np.ndarray) -> np.ndarray:
@@ -130,10 +150,8 @@ def count_from(values: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
 def _best_threshold(scores: np.ndarray, targets: np.ndarray) -> float:
     """The threshold of highest micro-F1; of several that tie, the middle one."""
     positives = scores[targets == 1]
-    f1 = (
-        2
-        * count_from(positives, _THRESHOLDS)
-        / np.maximum(1, count_from(scores[targets >= 0], _THRESHOLDS) + len(positives))
-    )
+    true_positives = count_from(positives, _THRESHOLDS)
+    predicted = count_from(scores[targets >= 0], _THRESHOLDS)
+    f1 = 2 * true_positives / np.maximum(1, predicted + len(positives))
     best = _THRESHOLDS[f1 == f1.max()]
     return float(best[len(best) // 2])

@@ -18,14 +18,13 @@ RISK = 0.05
 def compare(
     reference: Predictions, candidate: Predictions, catalog: Catalog | None, limits: ParityLimits, precision: str
 ) -> Parity:
-    """Without a catalog there are no labels, so scores and decisions alone are compared.
+    """How far a candidate's predictions are from the reference's, and which of the limits that breaks.
 
-    A catalog may cover only the first images.
+    Without a catalog there are no labels, so scores and decisions alone are compared. A catalog may cover only the
+    first images.
     """
     changed, beyond_ties = changed_decisions(reference, candidate, limits.tie_margin)
-    gaps = {name: candidate.scores[name] - scores for name, scores in reference.scores.items()}
-    # An embedding's distance from the reference is the most that its similarity to any other can change.
-    differences = [np.abs(np.linalg.norm(g, axis=1) if n == EMBEDDING_NAME else g).max() for n, g in gaps.items()]
+    differences = [_largest_change(name, candidate.scores[name] - scores) for name, scores in reference.scores.items()]
     difference = float(np.nan_to_num(np.max(differences), nan=1, posinf=1))
     failures = []
     if not np.isfinite(differences).all():
@@ -39,14 +38,17 @@ def compare(
         # Imported here because loading a model checks a sample without labels, and must start quickly.
         from potstill.evaluation.metrics import Outcomes
 
-        ties = (changed & ~beyond_ties)[:, None] & (precision != "int8")
-        scores = {name: np.where(ties, values, candidate.scores[name]) for name, values in reference.scores.items()}
+        # Rounding may tip a near-tie either way, so those keep the reference's answer. INT8 is charged for them all.
+        forgiven = (changed & ~beyond_ties)[:, None] & (precision != "int8")
+        scores = {name: np.where(forgiven, values, candidate.scores[name]) for name, values in reference.scores.items()}
         sides = (reference, candidate, Predictions(candidate.ids, candidate.heads, scores))
-        expected, after, charged = (Outcomes.by_head(side.take(np.arange(len(catalog))), catalog) for side in sides)
-        for name, before in expected.items():
-            metric = before.head.main_metric
-            heads[name] = HeadParity(metric=metric, metric_change=after[name].counted(metric) - before.counted(metric))
-            if (drop := before.counted(metric) - charged[name].counted(metric)) > limits.max_metric_drop + _ROUNDING:
+        before, after, charged = (Outcomes.by_head(side.take(np.arange(len(catalog))), catalog) for side in sides)
+        for name, outcomes in before.items():
+            metric = outcomes.head.main_metric
+            reference_score = outcomes.counted(metric)
+            heads[name] = HeadParity(metric=metric, metric_change=after[name].counted(metric) - reference_score)
+            drop = reference_score - charged[name].counted(metric)
+            if drop > limits.max_metric_drop + _ROUNDING:
                 failures.append(
                     f"{name} lost {100 * drop:.1f} points of {metric} (limit {100 * limits.max_metric_drop:g})"
                 )
@@ -58,6 +60,13 @@ def compare(
         heads=heads,
         failures=failures,
     )
+
+
+def _largest_change(output: str, changes: np.ndarray) -> np.floating:
+    if output == EMBEDDING_NAME:
+        # An embedding's distance from the reference is the most that its similarity to any other can change.
+        return np.linalg.norm(changes, axis=1).max()
+    return np.abs(changes).max()
 
 
 def images_to_rule_out(share: float) -> int:
@@ -74,7 +83,8 @@ def changed_decisions(
     """Per image: whether any head's decision changed, and whether one did that was no near-tie in the reference."""
     changed, beyond_ties = np.zeros((2, len(reference.ids)), bool)
     for head in reference.heads:
-        scores, before = reference.scores[head.name], reference.decisions(head.name)
+        scores = reference.scores[head.name]
+        before = reference.decisions(head.name)
         after = candidate.matched(head)[1]
         distance = (np.abs(scores - head.cut) * (before != after)).max(axis=1)
         if not head.multi:

@@ -7,25 +7,40 @@ from scipy.sparse import csr_array
 def ranking_metrics(
     scores: np.ndarray, targets: np.ndarray, groups: np.ndarray, weights: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """One value per column of `weights`, which has a row per group.
+    """mAP and AUROC, each with one value per column of `weights`, which has a row per group.
 
-    Both are means over the classes that have positive and negative images. Without such a class, there are none.
+    Both are means over the classes that have positive and negative images. Without such a class, the result is empty.
     """
     precisions, areas = [], []
-    for own, wanted in zip(np.nan_to_num(scores.T), np.ascontiguousarray(targets.T), strict=True):
-        positive, negative = wanted == 1, wanted == 0
-        if not (positive.any() and negative.any()):
-            continue
-        # Only the positives' scores matter as thresholds: odd bins hold ties with one, and even bins what lies between.
-        steps = np.unique(-own[positive])
-        bins = np.searchsorted(steps, -own) + np.searchsorted(steps, -own, side="right")
-        shape = (2 * len(steps) + 1, len(weights))
-        hits, misses = (
-            csr_array((np.ones(rows.sum(), np.float32), (bins[rows], groups[rows])), shape) @ weights
-            for rows in (positive, negative)
-        )
-        hits, tied, above, negatives = hits[1::2], misses[1::2], misses.cumsum(axis=0)[1::2], misses.sum(axis=0)
-        found = hits.cumsum(axis=0)
-        precisions.append((hits * found / (found + above)).sum(axis=0) / found[-1])
-        areas.append((hits * (negatives - above + tied / 2)).sum(axis=0) / (found[-1] * negatives))
+    for class_scores, class_targets in zip(np.nan_to_num(scores.T), np.ascontiguousarray(targets.T), strict=True):
+        if (class_targets == 1).any() and (class_targets == 0).any():
+            precision, area = _of_one_class(class_scores, class_targets, groups, weights)
+            precisions.append(precision)
+            areas.append(area)
     return {"map": np.mean(precisions, axis=0), "auroc": np.mean(areas, axis=0)} if areas else {}
+
+
+def _of_one_class(
+    scores: np.ndarray, targets: np.ndarray, groups: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The average precision and the area under the ROC curve, per column of `weights`."""
+    # Only the positives' scores matter as thresholds: odd bins hold ties with one, and even bins what lies between.
+    thresholds = np.unique(-scores[targets == 1])
+    bins = np.searchsorted(thresholds, -scores) + np.searchsorted(thresholds, -scores, side="right")
+    shape = (2 * len(thresholds) + 1, len(weights))
+
+    def weight_by_bin(rows: np.ndarray) -> np.ndarray:
+        return csr_array((np.ones(rows.sum(), np.float32), (bins[rows], groups[rows])), shape) @ weights
+
+    tied_positives = weight_by_bin(targets == 1)[1::2]
+    true_positives = tied_positives.cumsum(axis=0)
+    all_positives = true_positives[-1]
+
+    negatives_by_bin = weight_by_bin(targets == 0)
+    tied_negatives = negatives_by_bin[1::2]
+    false_positives = negatives_by_bin.cumsum(axis=0)[1::2]
+    all_negatives = negatives_by_bin.sum(axis=0)
+
+    precision = (tied_positives * true_positives / (true_positives + false_positives)).sum(axis=0) / all_positives
+    outranked = all_negatives - false_positives + tied_negatives / 2
+    return precision, (tied_positives * outranked).sum(axis=0) / (all_positives * all_negatives)

@@ -70,3 +70,27 @@ class Score(TypedDict):
     """The classes that none of the images have. Single-label heads only."""
     seeds: NotRequired[SeedScores]
     """The spread over seeds, where a run trained the model more than once."""
+
+
+class ClassScores(TypedDict):
+    """How well a model finds one class. The scores are None for a class without images."""
+
+    support: int
+    """How many images have the class."""
+    precision: float | None
+    """The share of the model's answers with this class that are right."""
+    recall: float | None
+    """The share of the class's images that the model finds."""
+    f1: float | None
+    """The harmonic mean of precision and recall."""
+
+
+class DetailedScore(Score):
+    """A headline score, with every other metric and the scores of each class."""
+
+    metrics: dict[str, float | None]
+    """Each metric's value by name. It is None where these images cannot measure it."""
+    intervals: dict[str, list[float]]
+    """The two ends of the 95% interval, for each metric that has one."""
+    classes: dict[str, ClassScores]
+    """The scores of each class, by name."""

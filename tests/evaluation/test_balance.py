@@ -20,11 +20,11 @@ def test_balanced_accuracy_and_loss_agree_with_scikit_learn(seed):
     random = np.random.default_rng(seed)
     truth = np.array([*"abc", *random.choice(list("abc"), 30, p=[0.8, 0.15, 0.05])])
     answers, logits = random.choice(list("abc"), 33), random.normal(size=(33, 3))
-    found = outcomes("abc", truth, answers)
-    assert found.estimate("balanced_accuracy").value == pytest.approx(metrics.balanced_accuracy_score(truth, answers))
+    judged = outcomes("abc", truth, answers)
+    assert judged.estimate("balanced_accuracy").value == pytest.approx(metrics.balanced_accuracy_score(truth, answers))
     weights = [1 / (truth == label).sum() for label in truth]
     expected = metrics.log_loss(truth, softmax(logits, axis=1), sample_weight=weights)
-    loss = LogLoss(Head(name="room", kind="single", classes=tuple("abc")), found.targets, balanced=True)
+    loss = LogLoss(Head(name="room", kind="single", classes=tuple("abc")), judged.targets, balanced=True)
     assert loss(logits) == pytest.approx(expected, abs=0.04)
 
 
@@ -47,8 +47,8 @@ def test_the_interval_covers_the_true_balanced_accuracy(counts):
     for _ in range(30):
         recalls = random.uniform(0.5, 1, len(counts))
         answers = (truth + (random.random(len(truth)) > recalls[truth])) % len(counts)
-        found = outcomes(classes, np.take(classes, truth), np.take(classes, answers)).estimate("balanced_accuracy")
-        covered += found.low <= recalls.mean() <= found.high
+        estimate = outcomes(classes, np.take(classes, truth), np.take(classes, answers)).estimate("balanced_accuracy")
+        covered += estimate.low <= recalls.mean() <= estimate.high
     assert covered >= 26
 
 

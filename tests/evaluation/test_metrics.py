@@ -28,10 +28,10 @@ def test_single_label_metrics_agree_with_scikit_learn(seed):
     truth, answers = np.random.default_rng(seed).choice(list("abcd"), (2, 12))
     catalog = labelled("abcd", truth)
     catalog.targets["room"][:2] = -1
-    found = outcomes(answering("dcba", answers), catalog)
+    judged = outcomes(answering("dcba", answers), catalog)
     truth, answers = truth[2:], answers[2:]
-    assert found.counted("accuracy") == pytest.approx(metrics.accuracy_score(truth, answers))
-    assert found.counted("macro_f1") == pytest.approx(
+    assert judged.counted("accuracy") == pytest.approx(metrics.accuracy_score(truth, answers))
+    assert judged.counted("macro_f1") == pytest.approx(
         metrics.f1_score(truth, answers, labels=np.unique(truth), average="macro")
     )
 
@@ -40,33 +40,33 @@ def test_single_label_metrics_agree_with_scikit_learn(seed):
 def test_multi_label_metrics_leave_out_unknown_cells(seed):
     random, head = np.random.default_rng(seed), Head(name="tags", kind="multi", classes=tuple("abc"), threshold=0.4)
     targets, scores = random.integers(-1, 2, (20, 3)), random.random((20, 3))
-    found = outcomes(Predictions([""] * 20, (head,), {"tags": scores}), made_up_catalog(head, targets))
+    judged = outcomes(Predictions([""] * 20, (head,), {"tags": scores}), made_up_catalog(head, targets))
     known = targets >= 0
     for name, score in (
         ("micro_f1", metrics.f1_score),
         ("precision", metrics.precision_score),
         ("recall", metrics.recall_score),
     ):
-        assert found.counted(name) == pytest.approx(score(targets[known], scores[known] >= 0.4))
+        assert judged.counted(name) == pytest.approx(score(targets[known], scores[known] >= 0.4))
 
 
 @pytest.mark.parametrize("wrong", [0, 10, 50])
 def test_the_interval_of_independent_images_is_jeffreys(wrong):
-    found = outcomes(answering("ab", ["b"] * wrong + ["a"] * (100 - wrong)), labelled("ab", ["a"] * 100)).estimate(
+    estimate = outcomes(answering("ab", ["b"] * wrong + ["a"] * (100 - wrong)), labelled("ab", ["a"] * 100)).estimate(
         "accuracy"
     )
-    assert [found.low, found.high] == pytest.approx(
+    assert [estimate.low, estimate.high] == pytest.approx(
         stats.beta(100.5 - wrong, wrong + 0.5).ppf([0.025, 0.975]), abs=0.006
     )
 
 
 def test_images_of_one_group_count_as_one_draw():
     model = answering("ab", ["b"] * 80 + ["a"] * 320)
-    alone, grouped = (
+    independent, grouped = (
         outcomes(model, labelled("ab", ["a"] * 400, groups)).estimate("accuracy")
         for groups in (None, np.arange(400) // 4)
     )
-    assert (grouped.high - grouped.low) / (alone.high - alone.low) == pytest.approx(2, rel=0.1)
+    assert (grouped.high - grouped.low) / (independent.high - independent.low) == pytest.approx(2, rel=0.1)
 
 
 @pytest.mark.parametrize("kind", ["single", "multi"])
@@ -100,7 +100,7 @@ def test_every_reported_metric_agrees_with_scikit_learn(seed, kind):
     )
     targets[:3] = -1
     predictions = Predictions([""] * 30, (head,), {"h": scores})
-    found = outcomes(predictions, made_up_catalog(head, targets, random.integers(10, size=30))).details()
+    details = outcomes(predictions, made_up_catalog(head, targets, random.integers(10, size=30))).details()
     columns = [
         (t[t >= 0], s[t >= 0], d[t >= 0])
         for t, s, d in zip(targets.T, scores.T, predictions.decisions("h").T, strict=True)
@@ -117,15 +117,17 @@ def test_every_reported_metric_agrees_with_scikit_learn(seed, kind):
         ("precision", metrics.precision_score),
         ("recall", metrics.recall_score),
     ):
-        by_class = [score(own, chosen, zero_division=0) for own, _, chosen in present]
+        by_class = [score(wanted, chosen, zero_division=0) for wanted, _, chosen in present]
         expected |= {
             f"macro_{name}": np.mean(by_class),
             name.replace("f1", "micro_f1"): score(truth, answers, zero_division=0),
         }
-        assert [own[name] for own in found["classes"].values() if own["support"]] == pytest.approx(by_class)
-    assert {name: found["metrics"][name] for name in expected} == pytest.approx(expected, abs=1e-5)
-    assert found["classes"]["d"] == {"support": 0, "precision": None, "recall": None, "f1": None}
-    assert all(low <= found["metrics"][name] <= high for name, (low, high) in found["intervals"].items())
+        assert [of_class[name] for of_class in details["classes"].values() if of_class["support"]] == pytest.approx(
+            by_class
+        )
+    assert {name: details["metrics"][name] for name in expected} == pytest.approx(expected, abs=1e-5)
+    assert details["classes"]["d"] == {"support": 0, "precision": None, "recall": None, "f1": None}
+    assert all(low <= details["metrics"][name] <= high for name, (low, high) in details["intervals"].items())
 
 
 @given(SEEDS)
@@ -133,9 +135,9 @@ def test_weighted_ranking_agrees_with_scikit_learn(seed):
     random = np.random.default_rng(seed)
     scores, targets = random.integers(5, size=(20, 1)) / 5, np.array([0, 1, *random.integers(2, size=18)])[:, None]
     groups, weights = random.integers(6, size=20), random.random((6, 1)) + 0.1
-    found = ranking_metrics(scores, targets, groups, weights)
+    ranking = ranking_metrics(scores, targets, groups, weights)
     for name, score in (("map", metrics.average_precision_score), ("auroc", metrics.roc_auc_score)):
-        assert found[name][0] == pytest.approx(score(targets, scores, sample_weight=weights[groups, 0]))
+        assert ranking[name][0] == pytest.approx(score(targets, scores, sample_weight=weights[groups, 0]))
 
 
 @given(SEEDS, strategies.sampled_from(["single", "multi"]))
@@ -144,8 +146,8 @@ def test_a_target_precision_gets_the_lowest_threshold_that_reaches_it(seed, kind
     scores = np.vstack([[1, 0, 0], random.dirichlet([1] * 3, 60).round(2).clip(max=0.99)])
     targets = random.multinomial(1, scores / scores.sum(axis=1, keepdims=True))
 
-    def precision(own):
-        return outcomes(Predictions([""] * 61, (own,), {"h": scores}), made_up_catalog(own, targets)).counted(
+    def precision(variant):
+        return outcomes(Predictions([""] * 61, (variant,), {"h": scores}), made_up_catalog(variant, targets)).counted(
             "precision"
         )
 
@@ -158,7 +160,7 @@ def test_a_target_precision_gets_the_lowest_threshold_that_reaches_it(seed, kind
 @given(strategies.lists(strategies.tuples(strategies.integers(-1, 3), strategies.integers(-1, 3)), max_size=9))
 def test_tour_corrections_agree_with_brute_force(photos):
     def moved(names):
-        return sum(true != -1 and (own == -1 or names[own] != true) for own, true in photos)
+        return sum(true != -1 and (predicted == -1 or names[predicted] != true) for predicted, true in photos)
 
     predicted, true = np.array(photos, int).reshape(-1, 2).T
     assert corrections(predicted, true) == min(map(moved, permutations(range(4))))
