@@ -22,6 +22,8 @@ Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(read_per_cent)]
 
 
 class Settings(BaseModel):
+    """A section of a recipe or a policy. It is frozen, and refuses unknown keys."""
+
     # Defaults are validated so that 0 and 0.0 give one store key.
     model_config = ConfigDict(
         extra="forbid", frozen=True, validate_default=True, allow_inf_nan=False, use_attribute_docstrings=True

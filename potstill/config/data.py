@@ -9,6 +9,8 @@ from potstill.config.base import AnyCase, OneOrMany, Settings, Share
 
 
 class TableSettings(Settings):
+    """Where one labelled data set lies, and how its columns are read."""
+
     source: Path
     """A folder of class folders, or a label table."""
     root: Path | None = None
@@ -28,6 +30,8 @@ class TableSettings(Settings):
 
 
 class DataSettings(TableSettings):
+    """The main data set, any further photos, and how all of them are split and decoded."""
+
     others: Annotated[list[TableSettings], OneOrMany] = []
     """More labelled data sets, with other images. Heads of one name are joined, and each set is split on its own."""
     unlabelled: Annotated[list[Path], OneOrMany] = []
@@ -45,6 +49,8 @@ class DataSettings(TableSettings):
 
 
 class HeadSettings(Settings):
+    """What one head's classes mean, when it applies, and how sure it must be to answer."""
+
     parent: str | None = None
     """Another head. This one applies only to images for which that one has a class in `when`."""
     when: Annotated[list[str], OneOrMany] = []

@@ -19,7 +19,9 @@ _HEAD_KEYS = tuple(HeadFitting.model_fields)
 _LORA_KEYS = ("lora_rank", "lora_blocks")
 _TUNING_KEYS = (
     *(key for key in TrainingSettings.model_fields if key not in _HEAD_KEYS),
-    *("auxiliary", "stages", "refit_heads"),
+    "auxiliary",
+    "stages",
+    "refit_heads",
 )
 _CHOOSING_KEYS = ("candidates", "min_images_per_second", "max_latency_ms")
 
@@ -61,7 +63,7 @@ class _Idle:
     keys: Collection[str]
     context: Sequence[Location]
     reason: str
-    cure: str
+    advice: str
 
 
 def without_idle_settings(recipe: Recipe, provenance: Provenance, origin: str) -> Recipe:
@@ -77,7 +79,7 @@ def without_idle_settings(recipe: Recipe, provenance: Provenance, origin: str) -
                 if layer == Layer.PRESET or layer < provenance.of_context(idle.context):
                     section = section.model_copy(update={key: _reset(section, key)})
                 elif layer > Layer.FILE or not provenance.file_is_resolved:
-                    problems.setdefault(f"{title}.{key}", f"{idle.reason}. {idle.cure}, or leave out `{key}`.")
+                    problems.setdefault(f"{title}.{key}", f"{idle.reason}. {idle.advice}, or leave out `{key}`.")
         return section
 
     teachers = [
@@ -96,7 +98,8 @@ def without_idle_settings(recipe: Recipe, provenance: Provenance, origin: str) -
 
 
 def _idle_in_teacher(teacher: TeacherSettings, location: Location) -> Iterator[_Idle]:
-    mode, in_this_mode = [(*location, "mode")], f"on a {teacher.mode} teacher"
+    mode = [(*location, "mode")]
+    in_this_mode = f"on a {teacher.mode} teacher"
     if "mode" not in teacher.model_fields_set:
         in_this_mode = "on a teacher without `mode`, which is frozen"
     if teacher.mode != "lora":
@@ -125,8 +128,8 @@ def _idle_in_student(student: StudentSettings) -> Iterator[_Idle]:
         yield _Idle(["views"], [("student", "view_minutes")], reason, "Leave out `view_minutes`")
     if not any(getattr(student, key) for key in _CHOOSING_KEYS):
         context = [("student", key) for key in _CHOOSING_KEYS]
-        cure = "Set `candidates`, `min_images_per_second` or `max_latency_ms`"
-        yield _Idle(["finalists"], context, "without students to choose from", cure)
+        advice = "Set `candidates`, `min_images_per_second` or `max_latency_ms`"
+        yield _Idle(["finalists"], context, "without students to choose from", advice)
     if not student.alpha:
         yield _Idle(["temperature"], [("student", "alpha")], "with `alpha: 0`", "Raise `alpha`")
     yield from _idle_in_loss(student, ("student",))
@@ -142,8 +145,8 @@ def _idle_in_head(rule: HeadSettings, name: str, recipe: Recipe) -> Iterator[_Id
     if not any(settings.transport_weight for settings in (*recipe.teachers, recipe.student)):
         context: list[Location] = [("student", "transport_weight")]
         context += [("teachers", at, key) for at in range(len(recipe.teachers)) for key in ("mode", "transport_weight")]
-        cure = "Set `transport_weight` on a teacher or the student"
-        yield _Idle(("costs", "cost_file"), context, "without the transport loss", cure)
+        advice = "Set `transport_weight` on a teacher or the student"
+        yield _Idle(("costs", "cost_file"), context, "without the transport loss", advice)
     elif rule.cost_file:
         yield _Idle(["costs"], [("heads", name, "cost_file")], "beside `cost_file`", "Leave out `cost_file`")
 

@@ -1,5 +1,6 @@
 """Reading settings from YAML, with errors that name the key."""
 
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -14,21 +15,26 @@ Model = TypeVar("Model", bound=BaseModel)
 MAX_YAML_BYTES = 2**20
 _MAX_VALUES = 2**19
 """Counting what aliases stand for. No file within the size limit has more without them."""
+_PROBLEMS_SHOWN = 10
 
 
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars as text for the schema to convert, since YAML reads a class `no` as false and `010` as 8."""
 
     def construct_document(self, node: yaml.Node) -> Any:
+        """Refuse a document whose aliases would expand beyond any sensible size."""
         nodes = [node]
-        for own in nodes:
-            if isinstance(own, yaml.CollectionNode):
-                nodes += chain.from_iterable(own.value) if isinstance(own, yaml.MappingNode) else own.value
+        for visited in nodes:
+            if isinstance(visited, yaml.MappingNode):
+                nodes += chain.from_iterable(visited.value)
+            elif isinstance(visited, yaml.SequenceNode):
+                nodes += visited.value
             if len(nodes) > _MAX_VALUES:
                 raise yaml.YAMLError(f"its aliases stand for more than {_MAX_VALUES:,} values")
         return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Refuse a repeated key, of which YAML would keep only the last value."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key.value, str) and key.value in seen:
@@ -45,6 +51,7 @@ _TextLoader.yaml_implicit_resolvers = {
 
 
 def parse_yaml(text: str, origin: str) -> Any:
+    """The values in a YAML text, with scalars left as text. `origin` names the text in errors."""
     try:
         return yaml.load(text, _TextLoader)
     except (yaml.YAMLError, RecursionError) as error:
@@ -54,6 +61,7 @@ def parse_yaml(text: str, origin: str) -> Any:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """The settings in a YAML file. Raises `BadInput` unless it is a small UTF-8 file that holds a mapping."""
     if not path.is_file():
         raise BadInput(f"{path} does not exist. Check the path.")
     if path.stat().st_size > MAX_YAML_BYTES:
@@ -68,21 +76,23 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def validate(schema: type[Model], values: Any, origin: str) -> Model:
+    """The values as an instance of `schema`. Raises `BadInput` with a line per problem, each naming `origin`."""
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        lines = []
-        for problem in error.errors()[:10]:
-            key = ".".join(map(str, problem["loc"]))
-            if problem["type"] == "extra_forbidden":
-                choices = _keys_at(schema, problem["loc"][:-1])
-                lines.append(f"unknown key {key!r}. {suggest(str(problem['loc'][-1]), choices)}")
-            elif problem["type"] == "missing":
-                lines.append(f"{key} is missing. Add it.")
-            else:
-                value = "" if isinstance(problem["input"], dict | list) else f" (got {problem['input']!r})"
-                lines.append(f"{key or 'invalid'}: {problem['msg'].removeprefix('Value error, ')}{value}")
-        raise BadInput("\n".join(f"{origin}: {line}" for line in lines)) from error
+        lines = [f"{origin}: {_describe(problem, schema)}" for problem in error.errors()[:_PROBLEMS_SHOWN]]
+        raise BadInput("\n".join(lines)) from error
+
+
+def _describe(problem: Mapping[str, Any], schema: type[BaseModel]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        choices = _keys_at(schema, problem["loc"][:-1])
+        return f"unknown key {key!r}. {suggest(str(problem['loc'][-1]), choices)}"
+    if problem["type"] == "missing":
+        return f"{key} is missing. Add it."
+    value = "" if isinstance(problem["input"], dict | list) else f" (got {problem['input']!r})"
+    return f"{key or 'invalid'}: {problem['msg'].removeprefix('Value error, ')}{value}"
 
 
 def section_schema(annotation: Any) -> type[BaseModel] | None:

@@ -33,12 +33,14 @@ Share = Annotated[float, Field(ge=0, le=1), _unmistakable(one_allowed=True)]
 Loss = Annotated[float, Field(ge=0, le=1), _unmistakable(one_allowed=False)]
 """A share that may be lost or wrong. Nobody means to allow all of it."""
 Slowdown = Annotated[float, Field(ge=0), _unmistakable(one_allowed=True)]
-_MainIfAlone = BeforeValidator(
+_BareNumberMeansMain = BeforeValidator(
     lambda value: {"main": value} if isinstance(value, str | int | float) and value != "" else value
 )
 
 
 class ClassLimits(Settings):
+    """Limits on the precision, recall and F1 of one class."""
+
     min: dict[ClassMetric, Share] = {}
     """Floors for the class's `precision`, `recall` or `f1`."""
     max_drop: dict[ClassMetric, Loss] = {}
@@ -46,11 +48,13 @@ class ClassLimits(Settings):
 
 
 class HeadLimits(Settings):
-    min: Annotated[dict[HeadMetric, Share], _MainIfAlone] = {}
+    """Limits on the scores of one head and of its classes."""
+
+    min: Annotated[dict[HeadMetric, Share], _BareNumberMeansMain] = {}
     """Floors. `main` is `accuracy` for a single-label head and `micro_f1` for a multi-label one. Both kinds have
-    `macro_f1`. A single-label head also has `balanced_accuracy`, and a
-    multi-label head `precision` and `recall`. A number alone is the floor of `main`."""
-    max_drop: Annotated[dict[HeadMetric, Loss | None], _MainIfAlone] = {}
+    `macro_f1`. A single-label head also has `balanced_accuracy`, and a multi-label head `precision` and `recall`.
+    A number alone is the floor of `main`."""
+    max_drop: Annotated[dict[HeadMetric, Loss | None], _BareNumberMeansMain] = {}
     """The most that each may fall below the baseline's. `main` is 0.02 unless given; `null` lifts it."""
     max_calibration_error: Loss | None = None
     """The largest expected calibration error, over 15 bins."""
@@ -70,6 +74,8 @@ class HeadLimits(Settings):
 
 
 class SpeedLimits(Settings):
+    """Limits on latency and throughput, and how both are measured."""
+
     max_slowdown: Slowdown | None = 0.1
     """How much longer than the baseline the model may take, in latency and in throughput. `null` lifts it. Write more
     than twice the time in per cent, as in `200%`."""
@@ -86,6 +92,8 @@ class SpeedLimits(Settings):
 
 
 class TourLimits(Settings):
+    """Limits on the error of the model's photo tours."""
+
     max_error: Loss | None = None
     """The largest share of photos that must be moved to correct the tours. The data needs `--rooms`."""
     max_rise: Loss | None = None
@@ -93,6 +101,8 @@ class TourLimits(Settings):
 
 
 class Policy(Settings):
+    """All that a model must meet to pass the gate."""
+
     every_head: HeadLimits = HeadLimits()
     heads: dict[str, HeadLimits] = {}
     """Limits for named heads, which take the place of those above."""
