@@ -1,11 +1,13 @@
-"""`potstill.audit`."""
+"""`potstill.audit`: gathers the doubtful labels, copies and unreadable files, and writes them out."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from potstill.config.resolve import Overrides
 from potstill.data.catalog import check_classes, read_catalog
+from potstill.labelling.results import AuditResult, SuspectRow
 from potstill.outputs import PathLike
 from potstill.report.galleries import KINDS, write_audit
 from potstill.run_folder import RunFolder
@@ -13,8 +15,12 @@ from potstill.runtime.writing import write_csv
 from potstill.store import Store
 from potstill.training.recipes import likely_recipe, recipe_options, training_recipe
 
-SUSPECTS, PAGE = "suspects.csv", "audit.html"
-COLUMNS = ("path", "kind", "label", "suggestion", "score", "head", "detail", "related")
+if TYPE_CHECKING:
+    from potstill.labelling.suspects import Suspect
+
+SUSPECTS = "suspects.csv"
+PAGE = "audit.html"
+COLUMNS = tuple(SuspectRow.__annotations__)
 
 
 def audit(
@@ -25,13 +31,15 @@ def audit(
     overrides: Overrides = (),
     device: str | None = None,
     **options: Any,
-) -> dict[str, Any]:
+) -> AuditResult:
     """Find doubtful labels, copies, leaks and unreadable files. Writes a table and a page, and changes no image.
 
     `data` may be a recipe, whose teachers then judge. `options` are the data keys that `run` takes.
     """
-    source, options = Path(data), recipe_options(options, device)
-    folder, store = RunFolder.choose(out, "audit", source), Store()
+    source = Path(data)
+    options = recipe_options(options, device)
+    folder = RunFolder.choose(out, "audit", source)
+    store = Store()
     for name in (SUSPECTS, PAGE):
         folder.output(name).check()
     recipe = likely_recipe(source, preset, options, overrides)
@@ -39,6 +47,7 @@ def audit(
     catalog, _, unreadable = read_catalog(settings, store, rules=recipe.heads, pad=settings.pad)
     check_classes(catalog, settings.source)
     recipe = training_recipe(source, preset, options, overrides)
+    # Imported only now, so that faulty data is reported without waiting for PyTorch.
     from potstill.labelling.copies import find_copies
     from potstill.labelling.judges import untuned_teachers
     from potstill.labelling.suspects import find_suspects
@@ -47,18 +56,39 @@ def audit(
     catalog = catalog.in_content_order()
     paths = catalog.photos.paths
     with explaining_lack_of_memory():
-        found = [*find_suspects(catalog, *untuned_teachers(recipe, catalog.heads, store)), *find_copies(catalog)]
-    rows: list[dict[str, Any]] = [
-        vars(own) | {"path": str(paths[own.row]), "related": "" if own.related is None else str(paths[own.related])}
-        for own in found
-    ]
-    rows += [{"path": str(path), "kind": "unreadable", "score": 1.0, "detail": cause} for path, cause in unreadable]
-    rows = [{column: row.get(column, "") for column in COLUMNS} for row in rows]
+        teachers, context = untuned_teachers(recipe, catalog.heads, store)
+        suspects = [*find_suspects(catalog, teachers, context), *find_copies(catalog)]
+    rows = [_suspect_row(suspect, paths) for suspect in suspects]
+    rows += [_unreadable_row(path, cause) for path, cause in unreadable]
     # Copies all score 1, and sorting them by their first file keeps each set together.
     rows.sort(key=lambda row: (list(KINDS).index(row["kind"]), -row["score"], min(row["path"], row["related"])))
-    result = {"out": str(folder.path), "images": len(catalog) + len(unreadable), "notes": catalog.notes}
-    result |= {"counts": dict(Counter(row["kind"] for row in rows)), "suspects": rows}
+    result = AuditResult(
+        out=str(folder.path),
+        images=len(catalog) + len(unreadable),
+        notes=catalog.notes,
+        counts=dict(Counter(row["kind"] for row in rows)),
+        suspects=rows,
+    )
     with folder.claimed(), folder.output(SUSPECTS).replacing() as table, folder.output(PAGE).replacing() as page:
-        write_csv(table, COLUMNS, rows)
+        write_csv(table, COLUMNS, (dict(row) for row in rows))
         write_audit(page, result, catalog.photos.white)
     return result
+
+
+def _suspect_row(suspect: "Suspect", paths: Sequence[Path]) -> SuspectRow:
+    return SuspectRow(
+        path=str(paths[suspect.row]),
+        kind=suspect.kind,
+        label=suspect.label,
+        suggestion=suspect.suggestion,
+        score=suspect.score,
+        head=suspect.head,
+        detail=suspect.detail,
+        related="" if suspect.related is None else str(paths[suspect.related]),
+    )
+
+
+def _unreadable_row(path: Path, cause: str) -> SuspectRow:
+    return SuspectRow(
+        path=str(path), kind="unreadable", label="", suggestion="", score=1.0, head="", detail=cause, related=""
+    )

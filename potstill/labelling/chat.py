@@ -1,16 +1,13 @@
-"""Questions to an OpenAI-compatible chat API: what is sent, what is waited out, and what counts as a reply."""
+"""Questions to an OpenAI-compatible chat API: what is sent, and which failures are waited out."""
 
 import json
 import math
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from itertools import accumulate
 from typing import Any
 
 import httpx2
@@ -18,46 +15,18 @@ import openai
 
 from potstill.errors import BadInput
 from potstill.labelling.redaction import Secrets
+from potstill.labelling.replies import Failure, Reply, reply_in
 from potstill.progress import duration, say
 
 KEY_VARIABLE = "POTSTILL_API_KEY"
 
 _RETRIES = 5
 _RATE_LIMIT_SECONDS = 600
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 30
+_FIRST_WAIT_SECONDS = 0.5
+_LONGEST_WAIT_SECONDS = 30
 _NOTICE_SECONDS = 20
 _TIMEOUT = httpx2.Timeout(120, connect=10)
 _QUOTED_CHARACTERS = 300
-_REASONING = re.compile(r".*</think(?:ing)?>", re.DOTALL | re.IGNORECASE)
-_UNFINISHED_REASONING = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Reply:
-    """A whole answer without the model's reasoning, and its probability, which is NaN if the API gives none."""
-
-    text: str
-    confidence: float
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why a request got no answer. Unlike the client's exceptions, it holds no credentials."""
-
-    reason: str
-    status: int | None = None
-    """None if the API was not reached."""
-    is_wrong_address: bool = False
-
-    @property
-    def is_refusal(self) -> bool:
-        """Whether the API may have objected to this request alone."""
-        return self.status in (200, 400, 403, 413, 415, 422, 451) and not self.is_wrong_address
-
-    @property
-    def is_server_error(self) -> bool:
-        """Whether the API failed at its own work, which may pass."""
-        return self.status is not None and (self.status in (408, 409) or self.status >= 500)
 
 
 class Chat:
@@ -73,9 +42,11 @@ class Chat:
         self._secrets = Secrets([self._key, parsed.username, parsed.password, *self._query.values()])
         plain_url = str(parsed.copy_with(userinfo=b"", query=None, fragment=None))
         self._base_url = plain_url.rstrip("/").removesuffix("/chat/completions")
-        self.model, self.shown_url = model, self._secrets.hide(f"{self._base_url}/chat/completions")
+        self.model = model
+        self.shown_url = self._secrets.hide(f"{self._base_url}/chat/completions")
         self._takes_logprobs: bool | None = None
-        self._stopped, self._next_notice = threading.Event(), -math.inf
+        self._stopped = threading.Event()
+        self._next_notice = -math.inf
 
     @contextmanager
     def connected(self) -> Iterator[None]:
@@ -135,7 +106,10 @@ class Chat:
             request.headers["Authorization"] = f"Bearer {self._key}"
 
     def _send_patiently(self, request: dict[str, Any]) -> Reply | Failure:
-        deadline, backoff, errors = time.monotonic() + _RATE_LIMIT_SECONDS, _FIRST_WAIT_SECONDS, 0
+        """Send a request, and again after a rate limit, an outage or a server error, with growing waits."""
+        deadline = time.monotonic() + _RATE_LIMIT_SECONDS
+        backoff = _FIRST_WAIT_SECONDS
+        errors = 0
         while True:
             asked_wait = 0.0
             try:
@@ -143,7 +117,8 @@ class Chat:
             except openai.APIConnectionError as error:
                 failure = Failure(f"cannot be reached: {self._quote(str(error.__cause__ or error))}")
             except openai.APIStatusError as error:
-                status, asked_wait = error.status_code, _retry_after(error.response.headers.get("retry-after", ""))
+                status = error.status_code
+                asked_wait = _retry_after(error.response.headers.get("retry-after", ""))
                 is_wrong_address = status < 400 or status in (404, 405)
                 failure = Failure(f"answered {status}: {self._quote(error.body)}", status, is_wrong_address)
                 # An empty account is reported as a rate limit too, but no wait mends it.
@@ -153,7 +128,8 @@ class Chat:
                 errors += 1
             if errors > _RETRIES:
                 return Failure(f"was tried {errors} times, and {failure.reason}", failure.status)
-            wait, backoff = asked_wait or backoff, min(2 * backoff, _LONGEST_WAIT_SECONDS)
+            wait = asked_wait or backoff
+            backoff = min(2 * backoff, _LONGEST_WAIT_SECONDS)
             if time.monotonic() + wait > deadline:
                 return Failure(f"{failure.reason}, for longer than {duration(_RATE_LIMIT_SECONDS)}", failure.status)
             if time.monotonic() >= self._next_notice:
@@ -168,7 +144,7 @@ class Chat:
             completion = json.loads(body)
             if completion.get("error"):
                 return Failure(f"answered with an error: {self._quote(completion['error'])}", 200)
-            return _reply_in(completion["choices"])
+            return reply_in(completion["choices"])
         except (ValueError, LookupError, TypeError, AttributeError):
             return Failure(f"gave no chat completion: {self._quote(body)}", 200, is_wrong_address=True)
 
@@ -195,34 +171,3 @@ def _retry_after(header: str) -> float:
     with suppress(ValueError):
         return max(0.0, parsedate_to_datetime(header).timestamp() - time.time())
     return 0.0
-
-
-def _reply_in(choices: list[dict[str, Any]]) -> Reply | Failure:
-    if not choices:
-        return Failure("gave an empty reply", 200)
-    choice, message = choices[0], choices[0]["message"]
-    content = message.get("content") or ""
-    text = content[_end_of_reasoning(content) :].strip()
-    if choice.get("finish_reason") in ("length", "content_filter", "error") or _UNFINISHED_REASONING.search(text):
-        return Failure("gave a reply that is cut off", 200)
-    if not text:
-        return Failure("gave an empty reply", 200)
-    tokens = (choice.get("logprobs") or {}).get("content") or []
-    if text != content.strip() or message.get("reasoning_content") or message.get("reasoning"):
-        tokens = _tokens_of(text, tokens)
-    return Reply(text, math.exp(sum(token["logprob"] for token in tokens)) if tokens else math.nan)
-
-
-def _end_of_reasoning(content: str) -> int:
-    """The opening tag is not looked for, because some servers make it part of the prompt."""
-    reasoning = _REASONING.match(content)
-    return reasoning.end() if reasoning else 0
-
-
-def _tokens_of(answer: str, tokens: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The tokens from the answer's first on, or none if they do not spell it."""
-    texts = [token.get("token", "") for token in tokens]
-    start = "".join(texts).rfind(answer)
-    if start < 0:
-        return []
-    return [token for token, end in zip(tokens, accumulate(map(len, texts)), strict=True) if end > start]

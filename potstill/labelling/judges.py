@@ -31,16 +31,19 @@ class Judge:
     text_weights: Tensor | None
     zero_shot: np.ndarray | None
 
-    def regression(self, head: Head, targets: Tensor, folds: np.ndarray) -> tuple[LinearProbe, float]:
-        """With the penalty that suits the first fold, of a sample if the images are many."""
-        regression, few = LinearProbe(HeadLoss(head, HeadFitting())), min(len(folds), enough_images(head))
-        features, targets, first = self.features[:few], targets[:few], torch.from_numpy(folds[:few] == 0)
+    def linear_probe(self, head: Head, targets: Tensor, folds: np.ndarray) -> tuple[LinearProbe, float]:
+        """A probe for the head, and the penalty that suits the first fold. Of many images, a sample chooses it."""
+        probe = LinearProbe(HeadLoss(head, HeadFitting()))
+        sample_size = min(len(folds), enough_images(head))
+        features, targets = self.features[:sample_size], targets[:sample_size]
         if self.text_weights is not None:
-            regression = regression.anchored(self.text_weights, features, targets)
-        held_out = features[first], targets[first].cpu().numpy()
-        return regression, regression.fit_best(features[~first], targets[~first], *held_out)[1] * few / len(folds)
+            probe = probe.anchored(self.text_weights, features, targets)
+        is_val = torch.from_numpy(folds[:sample_size] == 0)
+        val_targets = targets[is_val].cpu().numpy()
+        penalty = probe.fit_best(features[~is_val], targets[~is_val], features[is_val], val_targets)[1]
+        return probe, penalty * sample_size / len(folds)
 
-    def strangeness(self, classes: np.ndarray) -> np.ndarray:
+    def outlier_scores(self, classes: np.ndarray) -> np.ndarray:
         """How much farther than usual each image is from the nearest centre of a class, in standard deviations."""
         members = torch.from_numpy(classes[:, classes.any(axis=0)]).to(self.features)
         centres = members.T @ self.features / members.sum(dim=0)[:, None]
@@ -54,13 +57,16 @@ def untuned_teachers(recipe: Recipe, heads: tuple[Head, ...], store: Store) -> t
     words = {head.name: rules.get(name_key(head.name), HeadSettings()).words for head in heads}
     kept = {"name", "text_start", *BackboneSettings.model_fields}
     settings = [
-        TeacherSettings(balance=None, **own.model_dump(include=kept)) for own in recipe.teachers if own.mode != "ready"
+        TeacherSettings(balance=None, **teacher.model_dump(include=kept))
+        for teacher in recipe.teachers
+        if teacher.mode != "ready"
     ]
     context = RunContext(store, choose_device(recipe.device), AugmentSettings(flip=False))
-    return [plan_teacher(own, heads, store, words) for own in settings], context
+    return [plan_teacher(teacher, heads, store, words) for teacher in settings], context
 
 
 def make_judges(teachers: Sequence[TeacherPlan], head: Head, photos: Photos, context: RunContext) -> list[Judge]:
+    """A judge of these photos for each distinct backbone among the teachers, finished classifiers aside."""
     # Of teachers that share a backbone, one with a text tower has the last word.
     ordered = sorted((plan for plan in teachers if not plan.ready), key=lambda plan: plan.zero_shot is not None)
     if not ordered:
@@ -68,7 +74,8 @@ def make_judges(teachers: Sequence[TeacherPlan], head: Head, photos: Photos, con
     judges = []
     for plan in {plan.embedder.key: plan for plan in ordered}.values():
         raw = torch.from_numpy(plan.embedder.features(photos, context)[:]).to(context.device)
-        scaling, weights, zero_shot = Scaling.of(raw), None, None
+        scaling = Scaling.of(raw)
+        weights = zero_shot = None
         if plan.zero_shot and head in plan.zero_shot.specs:
             weights = scaling.of_unit_weights(plan.zero_shot.weights()[head.name])
             zero_shot = plan.embedder.logits(plan.zero_shot, photos, context)[head.name]

@@ -1,19 +1,19 @@
-"""`potstill.label`."""
+"""`potstill.label`: checks the classes, has a model label the photos, and writes the table."""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from potstill.config import HeadSettings
+from potstill.config import HeadSettings, Recipe
 from potstill.config.resolve import Overrides
 from potstill.data.catalog import folder_photos
 from potstill.data.fingerprints import copy_sets
 from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, NOT_LABELLED
 from potstill.data.photos import Photos
 from potstill.errors import BadInput, suggest
+from potstill.labelling.results import LabelResult
 from potstill.outputs import Output, PathLike
 from potstill.progress import say
 from potstill.runtime.writing import write_csv
@@ -21,7 +21,8 @@ from potstill.spec import Head, name_key
 from potstill.store import Store
 from potstill.training.recipes import likely_recipe, training_recipe
 
-_REVIEW_SHARE, _LEAST_TO_REVIEW = 0.05, 10
+_REVIEW_SHARE = 0.05
+_LEAST_TO_REVIEW = 10
 
 
 def label(
@@ -37,12 +38,15 @@ def label(
     preset: str | None = None,
     overrides: Overrides = (),
     device: str | None = None,
-) -> dict[str, Any]:
+) -> LabelResult:
     """Write a table of model-made labels for a folder of photos, which `run` and `audit` take.
 
     The teachers' text tower reads the classes, unless `url` and `model` name a vision-language model to ask.
+    `descriptions` says in words what some classes look like, `column` names the table's label column, and `refine`
+    improves the text tower's labels by self-training.
     """
-    folder, store = Path(images), Store()
+    folder = Path(images)
+    store = Store()
     table = Path(out) if out else Path(f"{folder.resolve().name}-labels.csv")
     head = _head(column, classes)
     words = _words(head, descriptions or {})
@@ -58,13 +62,13 @@ def label(
     if url and model:
         from potstill.labelling.prompted import Endpoint
 
-        labeller, (answers, confidences) = model, Endpoint(url, model, head, words).label(photos, store)
+        labeller = model
+        answers, confidences = Endpoint(url, model, head, words).label(photos, store)
     else:
-        labeller, scores = _from_text(photos, head, words, refine, folder, preset, overrides, device, store)
+        recipe = training_recipe(folder, preset, {"device": device}, overrides)
+        labeller, scores = _from_text(photos, head, words, refine, recipe, store)
         answers, confidences = scores.argmax(axis=1), scores.max(axis=1)
-    doubt = np.where(answers < 0, 2, np.nan_to_num(1 - confidences, nan=0))
-    review = np.argsort(-doubt, kind="stable")[: max(_LEAST_TO_REVIEW, round(_REVIEW_SHARE * len(doubt)))]
-    rank = {row: place for place, row in enumerate(review[doubt[review] > 0].tolist(), 1)}
+    rank = _review_ranks(answers, confidences)
     rows = [
         {
             "path": Path(os.path.relpath(path.parent.resolve() / path.name, table.parent.resolve())).as_posix(),
@@ -79,7 +83,15 @@ def label(
         write_csv(partial, list(rows[0]), rows)
     for note in notes:
         say(f"  {note}")
-    return {"out": str(table), "rows": rows, "review": [rows[row] for row in rank], "notes": notes}
+    return LabelResult(out=str(table), rows=rows, review=[rows[row] for row in rank], notes=notes)
+
+
+def _review_ranks(answers: np.ndarray, confidences: np.ndarray) -> dict[int, int]:
+    """A rank from 1 for the rows most worth checking: first those without an answer, then the least confident."""
+    doubt = np.where(answers < 0, 2, np.nan_to_num(1 - confidences, nan=0))
+    count = max(_LEAST_TO_REVIEW, round(_REVIEW_SHARE * len(doubt)))
+    rows = np.argsort(-doubt, kind="stable")[:count]
+    return {row: rank for rank, row in enumerate(rows[doubt[rows] > 0].tolist(), 1)}
 
 
 def _head(column: str, classes: str | Sequence[str]) -> Head:
@@ -88,9 +100,8 @@ def _head(column: str, classes: str | Sequence[str]) -> Head:
         raise BadInput(f"--classes is {', '.join(names)!r}. Give two or more different names, as in kitchen,bedroom.")
     if odd := [name for name in names if "|" in name or name == NOT_LABELLED]:
         raise BadInput(f"A class cannot be named {odd[0]!r}, since | and ? have a meaning in tables. Rename it.")
-    if name_key(column) in ("", "path", "split") or name_key(column).endswith(
-        ("review", "confidence", LABELLED_BY_COLUMN)
-    ):
+    key = name_key(column)
+    if key in ("", "path", "split") or key.endswith(("review", "confidence", LABELLED_BY_COLUMN)):
         raise BadInput(f"The label column cannot be named {column!r}. Give --column another name.")
     return Head(name=column, kind="single", classes=tuple(names))
 
@@ -106,17 +117,9 @@ def _words(head: Head, descriptions: Mapping[str, str | Sequence[str]]) -> dict[
 
 
 def _from_text(
-    photos: Photos,
-    head: Head,
-    words: dict[str, list[str]],
-    refine: bool,
-    folder: Path,
-    preset: str | None,
-    overrides: Overrides,
-    device: str | None,
-    store: Store,
+    photos: Photos, head: Head, words: dict[str, list[str]], refine: bool, recipe: Recipe, store: Store
 ) -> tuple[str, np.ndarray]:
-    recipe = training_recipe(folder, preset, {"device": device}, overrides)
+    """The name of the first teacher that reads text, and each photo's probability for each class."""
     from potstill.labelling.judges import make_judges, untuned_teachers
     from potstill.labelling.zero_shot import label_scores
     from potstill.models.devices import explaining_lack_of_memory

@@ -11,7 +11,8 @@ import numpy as np
 from potstill.data.images import data_address, reduced_jpeg
 from potstill.data.photos import Photos
 from potstill.errors import BadInput, CannotMeasure, PotstillError
-from potstill.labelling.chat import KEY_VARIABLE, Chat, Failure, Reply
+from potstill.labelling.chat import KEY_VARIABLE, Chat
+from potstill.labelling.replies import Failure, Reply
 from potstill.progress import progress, say
 from potstill.spec import Head, name_key
 from potstill.store import PAID_KIND, Store, locked, make_key
@@ -29,7 +30,8 @@ class Endpoint:
     """Asks a model for each photo's class, and stores its answers. A failure is never stored."""
 
     def __init__(self, url: str, model: str, head: Head, descriptions: dict[str, list[str]]) -> None:
-        self.chat, self.head = Chat(url, model), head
+        self.chat = Chat(url, model)
+        self.head = head
         lines = [f"- {name}" + "".join(f": {text}" for text in descriptions.get(name, ())) for name in head.classes]
         self.prompt = "\n".join(["Which class fits this photo best?", *lines, "Answer with the class's name alone."])
         self._question = (url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", model, self.prompt)
@@ -42,7 +44,8 @@ class Endpoint:
 
     def label(self, photos: Photos, store: Store) -> tuple[np.ndarray, np.ndarray]:
         """Each photo's class or `NO_ANSWER`, and the confidence, which is NaN unless the API gives probabilities."""
-        self._paths, self._white = dict(zip(photos.ids, photos.paths, strict=True)), photos.white
+        self._paths = dict(zip(photos.ids, photos.paths, strict=True))
+        self._white = photos.white
         # Answers were paid for, so the key of 8-bit photos must stay as it is.
         question = (*self._question, photos.white) if len(photos.deep) else self._question
         self._key = make_key(*question, _ANSWERS_VERSION)
@@ -67,7 +70,10 @@ class Endpoint:
         return answers[:, 0].astype(int), answers[:, 1]
 
     def _ask_all(self, images: list[str], pool: ThreadPoolExecutor, store: Store) -> None:
-        waiting, refusals, saved_at = deque(images), 0, time.monotonic()
+        """Ask about each image, a few at a time. Skips what the API refuses, and raises if it refuses everything."""
+        waiting = deque(images)
+        refusals = 0
+        saved_at = time.monotonic()
         asked: dict[Future[Failure | None], str] = {}
         last_failure = None
         with progress(f"Asking {self.chat.model}", len(images)) as advance:
@@ -77,14 +83,16 @@ class Endpoint:
                     image = waiting.popleft()
                     asked[pool.submit(self._ask, image)] = image
                 for future in wait(asked, _SAVE_SECONDS, FIRST_COMPLETED).done:
-                    image, failure = asked.pop(future), future.result()
+                    image = asked.pop(future)
+                    failure = future.result()
                     advance(1)
                     if failure is None:
                         refusals = 0
                         continue
                     if not (failure.is_refusal or failure.is_server_error):
                         raise self._error(failure)
-                    refusals, last_failure = refusals + 1, failure
+                    refusals += 1
+                    last_failure = failure
                     if failure.is_server_error or refusals == _REFUSALS_IN_A_ROW:
                         self._check_that_it_answers(failure, waiting)
                         refusals = 0
@@ -105,7 +113,7 @@ class Endpoint:
             raise self._error(failure)
 
     def _ask(self, image: str) -> Failure | None:
-        """The answer is noted on the asking thread, so that it is kept even if the run is stopping."""
+        """Ask about one image. The answer is noted on this thread, so that it is kept even if the run is stopping."""
         jpeg = reduced_jpeg(self._paths[image], _IMAGE_SIZE, quality=85, white=self._white)
         outcome = self.chat.ask(self.prompt, data_address("image/jpeg", jpeg))
         if not isinstance(outcome, Reply):
@@ -132,10 +140,9 @@ class Endpoint:
 
     def _class_in(self, text: str) -> int:
         """The class that a reply is, or the only one that it names."""
-        said, classes = (
-            name_key(text.replace("_", " ")),
-            [name_key(name.replace("_", " ")) for name in self.head.classes],
-        )
+        said = name_key(text.replace("_", " "))
+        classes = [name_key(name.replace("_", " ")) for name in self.head.classes]
         named = [name for name in classes if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", said)]
+        # A reply of `living room` does not also name the class `room`.
         named = [name for name in named if not any(name != other and name in other for other in named)]
         return classes.index(named[0]) if len(named) == 1 else NO_ANSWER

@@ -55,7 +55,8 @@ class Secrets(logging.Filter):
 
 
 def _spellings(secret: str) -> set[str]:
-    raw, in_json = secret.encode(errors="replace"), json.dumps(secret)[1:-1]
+    raw = secret.encode(errors="replace")
+    in_json = json.dumps(secret)[1:-1]
     escaped = {quote(raw), quote(raw, safe=""), html.escape(secret), in_json, in_json.replace("/", r"\/")}
     # How base64 spells a text depends on how many bytes precede it.
     in_base64 = {base64.b64encode(bytes(shift) + raw).decode() for shift in range(3)}

@@ -208,9 +208,7 @@ def test_only_its_own_key_and_plain_headers_are_sent(api, tmp_path, monkeypatch,
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"OPENAI_{name}", "foreign")
     monkeypatch.setenv("OPENAI_BASE_URL", f"{api.origin}/foreign")
-    monkeypatch.setenv(
-        "OPENAI_CUSTOM_HEADERS", "Authorization: foreign\nUser-Agent: foreign\nX-DistributedContext: foreign"
-    )
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: foreign\nUser-Agent: foreign\nX-Team: foreign")
     assert api.label(url=f"{api.origin}/v1/chat/completions?api-version=2".replace("//", "//me:foreign@")).code == 0
     (call,) = api.calls
     assert (call.path, "foreign" in str(call.headers)) == ("/v1/chat/completions?api-version=2", False)
