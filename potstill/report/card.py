@@ -12,7 +12,8 @@ from potstill.report.tables import parity_table, results_table
 
 def write_card(artifact: Artifact) -> None:
     """Add the card to the artifact, unless that would lose someone's edits."""
-    card, earlier = artifact.folder / CARD_FILE, artifact.folder / EARLIER_CARD_FILE
+    card = artifact.folder / CARD_FILE
+    earlier = artifact.folder / EARLIER_CARD_FILE
     if card.exists() and not artifact.card_is_unedited():
         if artifact.manifest.card_sha256 or earlier.exists():
             say(f"{card} has been edited, so it is not brought up to date. Delete it to get a new one.")

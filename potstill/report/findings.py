@@ -1,11 +1,12 @@
 """The HTML report of a run, and of an evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from potstill.artifact import Manifest
 from potstill.data.catalog import Catalog
+from potstill.data.holdout import describe_counts
 from potstill.predictions import Predictions
 from potstill.report import plots
 from potstill.report.head_section import head_section
@@ -18,61 +19,85 @@ _RIVAL = "ensemble"
 def write_report(
     path: Path, manifest: Manifest, summary: Mapping[str, Any], catalog: Catalog, models: Mapping[str, Predictions]
 ) -> None:
-    rows, shipped = summary["results"], export_name(summary["serving"]["precision"])
+    """Write a run's report, from its summary and each model's predictions for the images of `catalog`."""
+    rows = summary["results"]
+    shipped = export_name(summary["serving"]["precision"])
     scores = next(row for row in rows if row["name"] == shipped)["heads"]
-    sections = [head_section(name, catalog, models, shipped, _RIVAL) for name in scores]
+    price = manifest.recipe["report"]["price_per_hour"]
+    _write(
+        path,
+        catalog,
+        scores,
+        manifest=manifest,
+        model_id=summary["model_id"],
+        summary=summary,
+        shipped=shipped,
+        split=rows[0]["split"],
+        serving=summary["serving"],
+        results=results_table(rows),
+        overview=_overview_plots(summary, scores),
+        tables=[_costs(rows, summary["serving"], price), _contributions(summary), parity_table(manifest.variants)],
+        sections=[head_section(name, catalog, models, shipped, _RIVAL) for name in scores],
+        notes=summary["notes"],
+    )
+
+
+def write_evaluation(
+    path: Path, manifest: Manifest, result: Mapping[str, Any], catalog: Catalog, predictions: Predictions
+) -> None:
+    """Write the report for a result of `evaluate`, to which `serving` adds the `setup` and `files_per_second`."""
+    counts = f"{describe_counts(result)}. Seen images are those used in training or tuning, and others of their groups."
+    _write(
+        path,
+        catalog,
+        result["heads"],
+        manifest=manifest,
+        model_id=result["model_id"],
+        summary=None,
+        shipped="model",
+        split="unseen",
+        serving=result["serving"],
+        tour=result.get("tour"),
+        tables=[parity_table(manifest.variants)],
+        sections=[head_section(name, catalog, {"model": predictions}, "model", None) for name in result["heads"]],
+        notes=[counts, *result["notes"]],
+    )
+
+
+def _write(path: Path, catalog: Catalog, scores: Mapping[str, Any], **values: Any) -> None:
+    write_page(
+        path,
+        "report.html.jinja",
+        scores=scores,
+        remarks={name: class_remarks(score) for name, score in scores.items()},
+        model_labelled=catalog.model_labelled.any(),
+        rival=_RIVAL,
+        **values,
+    )
+
+
+def _overview_plots(summary: Mapping[str, Any], scores: Mapping[str, Any]) -> dict[str, str]:
+    """The addresses of the plots that compare a run's models, by caption."""
+    rows = summary["results"]
     overview = {f"{name}: accuracy against throughput": plots.frontier(rows, name) for name in scores}
     if trained := [row for row in rows if row["history"] and row["role"] != "refit"]:
         overview["Training"] = plots.training_curves(trained)
     for name, points in summary["learning_curve"].items():
         caption = f"{name}: the untuned teachers' validation error by the labels used"
         overview[caption] = plots.learning_curve(points, scores[name]["metric"])
-    price = manifest.recipe["report"]["price_per_hour"]
-    tables = [_costs(rows, summary["serving"], price), _contributions(summary), parity_table(manifest.variants)]
-    facts = {
-        "scores": scores,
-        "summary": summary,
-        "overview": overview,
-        "results": results_table(rows),
-        "tables": tables,
-    }
-    _write(path, manifest, catalog, sections, shipped, rows[0]["split"], summary["serving"], summary["notes"], **facts)
+    return overview
 
 
-def write_evaluation(
-    path: Path, manifest: Manifest, result: Mapping[str, Any], catalog: Catalog, predictions: Predictions
-) -> None:
-    sections = [head_section(name, catalog, {"model": predictions}, "model", None) for name in result["heads"]]
-    notes = [f"{result['left_out_as_seen']:,} images were left out as seen in training or tuning.", *result["notes"]]
-    facts = {"scores": result["heads"], "summary": None, "tour": result.get("tour")}
-    tables = [parity_table(manifest.variants)]
-    _write(path, manifest, catalog, sections, "model", "unseen", result["serving"], notes, tables=tables, **facts)
-
-
-def _write(
-    path: Path,
-    manifest: Manifest,
-    catalog: Catalog,
-    sections: list[Any],
-    shipped: str,
-    split: str,
-    serving: Mapping[str, Any],
-    notes: list[str],
-    **facts: Any,
-) -> None:
-    facts |= {"shipped": shipped, "rival": _RIVAL, "split": split, "model_labelled": catalog.model_labelled.any()}
-    facts["remarks"] = {name: class_remarks(score) for name, score in facts["scores"].items()}
-    write_page(path, "report.html.jinja", manifest=manifest, sections=sections, serving=serving, notes=notes, **facts)
-
-
-def _costs(results: list[Mapping[str, Any]], serving: Mapping[str, Any], price: float | None) -> Table:
+def _costs(results: Sequence[Mapping[str, Any]], serving: Mapping[str, Any], price: float | None) -> Table:
     speeds = {row["name"]: row["images_per_second"] for row in results if row["images_per_second"]}
     speeds["the shipped model, from files"] = serving["files_per_second"]
-    hours = {name: 1e6 / 3600 / speed for name, speed in speeds.items()}
-    rows = [
-        [name, rate(speeds[name]), f"{own:,.2f}", *([f"{price * own:,.3f}"] if price else [])]
-        for name, own in hours.items()
-    ]
+    rows = []
+    for name, speed in speeds.items():
+        hours = 1e6 / 3600 / speed
+        row = [name, rate(speed), f"{hours:,.2f}"]
+        if price:
+            row.append(f"{price * hours:,.3f}")
+        rows.append(row)
     if price:
         return Table(f"Cost per million images, at {price:g} an hour", ["model", "images/s", "hours", "cost"], rows)
     title = "Cost per million images, in this machine's hours. Set report.price_per_hour to see it in money."

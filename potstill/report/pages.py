@@ -15,12 +15,16 @@ _THUMBNAIL_SIZE = 192
 
 @dataclass(frozen=True)
 class Thumbnail:
+    """A photo in a gallery, with the lines of its caption."""
+
     path: Path
     lines: list[str]
     white: float | None
+    """The value that counts as white in an image of more than 8 bits."""
 
     @property
     def address(self) -> str | None:
+        """The reduced photo as a `data:` address, or None if it cannot be read."""
         try:
             return data_address("image/jpeg", reduced_jpeg(self.path, _THUMBNAIL_SIZE, quality=70, white=self.white))
         except UnreadableImage:
@@ -28,6 +32,7 @@ class Thumbnail:
 
 
 def render(template: str, **values: Any) -> str:
+    """The text of one of the package's templates, filled with these values. HTML templates escape them."""
     environment = Environment(
         loader=PackageLoader("potstill.report"),
         autoescape=template.endswith(".html.jinja"),

@@ -33,16 +33,20 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 _MARKERS = {"teacher": "^", "ensemble": "*", "student": "o", "control": "s", "refit": "P", "export": "D"}
-_MOST_NAMED_CLASSES, _MOST_NUMBERED_CLASSES = 40, 20
+_MOST_NAMED_CLASSES = 40
+_MOST_NUMBERED_CLASSES = 20
 _LONGEST_NAME = 32
 
 
 def _plot(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Arguments, str]:
+    """Turn a function that draws on axes into one that returns the picture's address."""
+
     @wraps(draw)
     def as_address(*arguments: Arguments.args, **options: Arguments.kwargs) -> str:
         # The browser sets the text in its own fonts, so glyphs that Matplotlib lacks do not matter.
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
-            figure, file = Figure((5.4, 3.4)), io.BytesIO()
+            figure = Figure((5.4, 3.4))
+            file = io.BytesIO()
             draw(figure.add_subplot(), *arguments, **options)
             figure.savefig(file, format="svg", bbox_inches="tight", metadata={"Date": None})
         return data_address("image/svg+xml", file.getvalue())
@@ -54,9 +58,9 @@ def _short(name: str) -> str:
     return printable(name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…")
 
 
-def _finish(axes: Axes, across: str, up: str, legend: bool = True, share: bool = True) -> None:
-    axes.set(xlabel=across, ylabel=up)
-    if share:
+def _finish(axes: Axes, xlabel: str, ylabel: str, legend: bool = True, percent: bool = True) -> None:
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    if percent:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     if legend:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
@@ -64,9 +68,11 @@ def _finish(axes: Axes, across: str, up: str, legend: bool = True, share: bool =
 
 @_plot
 def frontier(axes: Axes, rows: Sequence[Mapping[str, Any]], head: str) -> None:
+    """Each model's score for one head, with its interval, against its throughput."""
     rows = [row for row in rows if head in row["heads"] and row["images_per_second"]]
     for row, colour in zip(rows, cycle(matplotlib.color_sequences["tab10"])):
-        score, marker = row["heads"][head], _MARKERS[row["role"]]
+        score = row["heads"][head]
+        marker = _MARKERS[row["role"]]
         bars = [[score["value"] - score["low"]], [score["high"] - score["value"]]]
         style: Any = {"fmt": marker, "color": colour, "elinewidth": 0.8, "markersize": 11 if marker == "*" else 6}
         axes.errorbar(row["images_per_second"], score["value"], bars, label=_short(row["name"]), **style)
@@ -78,15 +84,17 @@ def frontier(axes: Axes, rows: Sequence[Mapping[str, Any]], head: str) -> None:
 
 @_plot
 def training_curves(axes: Axes, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Each model's validation loss by epoch, with a dot on the epoch that was kept."""
     for row in rows:
-        losses, kept = row["history"]["val_loss"], row["history"]["best_epoch"]
-        axes.plot(losses, marker="o", markevery=[kept], label=_short(row["name"]))
+        history = row["history"]
+        axes.plot(history["val_loss"], marker="o", markevery=[history["best_epoch"]], label=_short(row["name"]))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _finish(axes, "epoch (a dot marks the one kept)", "validation loss", share=False)
+    _finish(axes, "epoch (a dot marks the one kept)", "validation loss", percent=False)
 
 
 @_plot
 def learning_curve(axes: Axes, points: Sequence[Mapping[str, Any]], metric: str) -> None:
+    """The validation error, with its interval, against the number of labelled training images."""
     images, error, low, high = ([point[key] for point in points] for key in ("images", "error", "low", "high"))
     axes.fill_between(images, low, high, alpha=0.15, linewidth=0)
     axes.plot(images, error, marker="o")
@@ -99,23 +107,28 @@ def learning_curve(axes: Axes, points: Sequence[Mapping[str, Any]], metric: str)
 
 @_plot
 def reliability(axes: Axes, sides: Mapping[str, Outcomes]) -> None:
+    """How often each side's answers are right against their confidence. Calibrated ones lie on the diagonal."""
     axes.plot([0, 1], [0, 1], color="#98a2ad", linewidth=1, linestyle="--")
     for name, outcomes in sides.items():
         answers, confidence, right = outcomes.reliability()
         used = answers > 0
-        across, up = confidence[used] / answers[used], right[used] / answers[used]
-        (line,) = axes.plot(across, up, linewidth=1, label=f"{name}\nerror {outcomes.calibration_error():.1%}")
-        axes.scatter(across, up, 8 + 120 * np.sqrt(answers[used] / max(1, answers.sum())), color=line.get_color())
+        mean_confidence = confidence[used] / answers[used]
+        accuracy = right[used] / answers[used]
+        label = f"{name}\nerror {outcomes.calibration_error():.1%}"
+        (line,) = axes.plot(mean_confidence, accuracy, linewidth=1, label=label)
+        dot_sizes = 8 + 120 * np.sqrt(answers[used] / max(1, answers.sum()))
+        axes.scatter(mean_confidence, accuracy, dot_sizes, color=line.get_color())
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     _finish(axes, "confidence (larger dots hold more answers)", "right")
 
 
 @_plot
 def thresholds(axes: Axes, outcomes: Outcomes, chosen: float) -> None:
+    """Precision, recall, F1 and the share of images without a label at each threshold, with the chosen one marked."""
     curves = threshold_curves(outcomes)
-    across = curves.pop("threshold")
+    candidates = curves.pop("threshold")
     for name, values in curves.items():
-        axes.plot(across, values, label=metric_name(name))
+        axes.plot(candidates, values, label=metric_name(name))
     if outcomes.head.multi:
         axes.axhline((outcomes.targets == 0).all(axis=1).mean(), color="C3", linestyle=":", label="truly have none")
     axes.axvline(chosen, color="#1c2430", linestyle="--", linewidth=1, label=f"threshold {chosen:.2f}")
@@ -125,16 +138,20 @@ def thresholds(axes: Axes, outcomes: Outcomes, chosen: float) -> None:
 
 @_plot
 def confusion(axes: Axes, counts: np.ndarray, classes: Sequence[str]) -> None:
-    shares, count = counts / counts.sum(axis=1, keepdims=True).clip(1), len(classes)
+    """The confusion matrix, shaded by each answer's share of its label. Many classes leave no room for text."""
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
+    count = len(classes)
+    inches = min(7, 2.6 + 0.2 * count)
     assert isinstance(axes.figure, Figure)
-    axes.figure.set_size_inches((side := min(7, 2.6 + 0.2 * count)), side)
+    axes.figure.set_size_inches(inches, inches)
     axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="none")
     axes.grid(False)
     if count <= _MOST_NAMED_CLASSES:
         axes.set_xticks(range(count), list(map(_short, classes)), rotation=45, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(count), list(map(_short, classes)))
-    for true, answer in np.argwhere(counts) if count <= _MOST_NUMBERED_CLASSES else ():
-        colour = "white" if shares[true, answer] > 0.35 else "#1c2430"
-        axes.text(answer, true, str(counts[true, answer]), ha="center", va="center", color=colour, size=8)
-    numbered = " (by class number)" * (count > _MOST_NAMED_CLASSES)
-    _finish(axes, f"answer{numbered}", f"label{numbered}", legend=False, share=False)
+    if count <= _MOST_NUMBERED_CLASSES:
+        for true, answer in np.argwhere(counts):
+            colour = "white" if shares[true, answer] > 0.35 else "#1c2430"
+            axes.text(answer, true, str(counts[true, answer]), ha="center", va="center", color=colour, size=8)
+    numbered = " (by class number)" if count > _MOST_NAMED_CLASSES else ""
+    _finish(axes, f"answer{numbered}", f"label{numbered}", legend=False, percent=False)

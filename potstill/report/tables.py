@@ -16,15 +16,24 @@ _NUMBER = re.compile(r"[-+]?[\d,.]+\W*( \(.*\)|(?<=± )[\d.]+)?|")
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text under a title and a header."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
+    @classmethod
+    def of_columns(cls, title: str, columns: Mapping[str, Sequence[str]]) -> "Table":
+        """A table from each column's cells, by its heading."""
+        return cls(title, list(columns), list(zip(*columns.values(), strict=True)))
+
     @property
     def numeric(self) -> list[bool]:
+        """For each column, whether it holds only numbers, which are aligned right. The first never counts."""
         return [at > 0 and all(_NUMBER.fullmatch(row[at]) for row in self.rows) for at in range(len(self.header))]
 
     def show(self) -> None:
+        """Print the table to standard output."""
         from rich import box, console, table, text
 
         def plain(cell: str) -> text.Text:
@@ -40,54 +49,66 @@ class Table:
         output.print(shown)
 
     def markdown(self) -> str:
+        """The table in Markdown, without its title."""
         rule = ["--:" if numeric else "---" for numeric in self.numeric]
         lines = [map(markdown_text, self.header), rule, *(map(markdown_text, row) for row in self.rows)]
         return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def printable(text: str) -> str:
-    """Without control characters, which could steer a terminal and are not allowed in XML."""
+    """The text with spaces for control characters, which could steer a terminal and are not allowed in XML."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
 
 
 def markdown_text(text: object) -> str:
+    """The text escaped so that Markdown shows it as it is."""
     return re.sub(r"([\\`*\[\]<>|&#~$@]|\b_|_\b)", r"\\\1", printable(str(text)))
 
 
 def percent(value: float | None) -> str:
+    """A share in per cent, without the sign. Empty for None."""
     return "" if value is None else f"{100 * value:.1f}"
 
 
 def with_interval(estimate: Mapping[str, Any]) -> str:
+    """A share and its interval in per cent, as in `91.2 (88.0–93.7)`."""
     return f"{percent(estimate['value'])} ({percent(estimate['low'])}–{percent(estimate['high'])})"
 
 
 def metric_with_interval(details: Mapping[str, Any], metric: str) -> str:
-    value, interval = details["metrics"][metric], details["intervals"].get(metric)
+    """One metric of a head's detailed score in per cent, with its interval if it has one."""
+    value = details["metrics"][metric]
+    interval = details["intervals"].get(metric)
     return with_interval({"value": value, "low": interval[0], "high": interval[1]}) if interval else percent(value)
 
 
 def export_name(variant: str) -> str:
+    """The name under which an exported file appears among a run's results."""
     return f"ONNX {variant}"
 
 
 def rate(per_second: float | None) -> str:
-    return "" if per_second is None else f"{per_second:,.{int(per_second < 100)}f}"
+    """A throughput, with one decimal if it is below 100. Empty for None."""
+    if per_second is None:
+        return ""
+    return f"{per_second:,.1f}" if per_second < 100 else f"{per_second:,.0f}"
 
 
 def metric_name(metric: str) -> str:
+    """A metric's name as people write it."""
     return METRIC_NAMES.get(metric, metric.replace("_", " "))
 
 
 def results_table(results: Sequence[Mapping[str, Any]]) -> Table:
+    """A run's models, each with its score for each head, its size and its speed."""
     heads = {name: score for result in results for name, score in result["heads"].items()}
-    repeated = {name: own for row in results for name, score in row["heads"].items() if (own := score.get("seeds"))}
+    seeds = {name: score["seeds"] for row in results for name, score in row["heads"].items() if score.get("seeds")}
     uneven = [name for name, score in heads.items() if score["metric"] == "balanced_accuracy"]
     header = [
         "model",
         *(f"{name}: {metric_name(score['metric'])} %" for name, score in heads.items()),
         *(f"{name}: {column}" for name in uneven for column in ("accuracy %", "worst class's recall")),
-        *(f"{name}: mean ± sd of {len(own['values'])} seeds" for name, own in repeated.items()),
+        *(f"{name}: mean ± sd of {len(spread['values'])} seeds" for name, spread in seeds.items()),
         "MB",
         "images/s",
         "",
@@ -97,25 +118,26 @@ def results_table(results: Sequence[Mapping[str, Any]]) -> Table:
             result["name"],
             *(with_interval(result["heads"][name]) if name in result["heads"] else "" for name in heads),
             *(cell for name in uneven for cell in _beside_balanced(result["heads"].get(name))),
-            *(_spread(result["heads"].get(name, {}).get("seeds")) for name in repeated),
+            *(_spread(result["heads"].get(name, {}).get("seeds")) for name in seeds),
             f"{result['bytes'] / 1e6:,.1f}",
             rate(result["images_per_second"]),
             result["note"],
         ]
         for result in results
     ]
-    images = (
-        f"{results[0]['images']:,} "
-        + {"test": "test images", "val": "validation images, which also guided training"}[results[0]["split"]]
-    )
-    title = f"Results on {images}, with 95% intervals. Speeds are of the model alone."
+    return Table(_results_title(results[0], heads), header, rows)
+
+
+def _results_title(result: Mapping[str, Any], heads: Mapping[str, Any]) -> str:
+    images = {"test": "test images", "val": "validation images, which also guided training"}[result["split"]]
+    title = f"Results on {result['images']:,} {images}, with 95% intervals. Speeds are of the model alone."
     for name, score in heads.items():
         # The results of models from earlier releases lack it.
         if "commonest_class" in score:
             title += f" For {name}, {commonest_class(score)}."
-    if by_model := results[0].get("model_labelled"):
+    if by_model := result.get("model_labelled"):
         title += f" {by_model:,} of the images are model-labelled, so these scores measure agreement with a model."
-    return Table(title, header, rows)
+    return title
 
 
 def commonest_class(score: Mapping[str, Any]) -> str:
@@ -129,16 +151,17 @@ def commonest_class(score: Mapping[str, Any]) -> str:
 
 def worst_class(score: Mapping[str, Any]) -> str:
     """The lowest recall with its image count, and the classes that have none, from a single-label head's headline."""
-    worst, unmeasured = score["worst_class"], score["unmeasured_classes"]
-    found = round(worst["recall"] * worst["images"])
-    text = f"{worst['name']} {percent(worst['recall'])}% ({found:,} of {worst['images']:,})"
+    worst = score["worst_class"]
+    unmeasured = score["unmeasured_classes"]
+    right = round(worst["recall"] * worst["images"])
+    text = f"{worst['name']} {percent(worst['recall'])}% ({right:,} of {worst['images']:,})"
     if unmeasured:
         return f"{some(unmeasured, 3)} cannot be measured (no image); {text}"
     return text
 
 
 def class_remarks(score: Mapping[str, Any]) -> str:
-    """Both of the above as sentences. Empty for a multi-label head."""
+    """Sentences on a head's worst class and on the score of a constant answer. Empty for a multi-label head."""
     if "commonest_class" not in score:
         return ""
     return f"Worst class's recall: {worst_class(score)}. For comparison, {commonest_class(score)}."
@@ -153,6 +176,7 @@ def _spread(seeds: Mapping[str, Any] | None) -> str:
 
 
 def parity_table(variants: Mapping[str, Variant]) -> Table:
+    """How far each exported file's answers are from the student's, on each split that was compared."""
     rows = [
         [
             name,
@@ -172,9 +196,12 @@ def parity_table(variants: Mapping[str, Variant]) -> Table:
 
 
 def verdict(variant: Variant) -> str:
+    """Whether an exported file passed parity, and why not if it did not."""
     if variant.undecided:
         return f"UNDECIDED: {variant.parity['val'].failures[0]}"
     if not variant.passed:
         return f"REJECTED: {'; '.join(variant.parity['val'].failures)}"
     kept = len(variant.kept_in_float)
-    return "parity passed" + f", {kept} layer{'s' * (kept > 1)} kept in float" * bool(kept)
+    if not kept:
+        return "parity passed"
+    return f"parity passed, {kept} {'layer' if kept == 1 else 'layers'} kept in float"

@@ -12,20 +12,20 @@ _IMAGES_IN_TERMINAL = 10
 # GitHub cuts a comment at 65,536 characters.
 _IMAGES_IN_MARKDOWN = 200
 _SUITE = "potstill gate"
-JUNIT_SIGNATURE, MARKDOWN_SIGNATURE = f'name="{_SUITE}"', "### Gate: "
-"""How each file starts, by which an earlier gate's is known."""
+# How each kind of file starts, by which one that an earlier gate wrote is recognised.
+JUNIT_SIGNATURE = f'name="{_SUITE}"'
+MARKDOWN_SIGNATURE = "### Gate: "
 _JUNIT_TAGS = {"fail": "failure", "undecided": "error"}
 
 
 def gate_tables(result: Mapping[str, Any], most_images: int = _IMAGES_IN_TERMINAL) -> Iterator[Table]:
+    """The first `most_images` answers that differ from the baseline's, if any do, and then the checks."""
     if changed := result["changed_images"]:
         columns = ["path", "head", "label", "baseline", "model"]
-        shown = f"; the first {most_images}, and all in --json" * (len(changed) > most_images)
-        yield Table(
-            f"{len(changed):,} changed answers{shown}",
-            columns,
-            [[row[key] for key in columns] for row in changed[:most_images]],
-        )
+        title = f"{len(changed):,} changed answers"
+        if len(changed) > most_images:
+            title += f"; the first {most_images}, and all in --json"
+        yield Table(title, columns, [[row[key] for key in columns] for row in changed[:most_images]])
     rows = [[check["name"], check["status"], check["detail"]] for check in result["checks"]]
     yield Table(f"Gate: {result['verdict'].upper()} ({_scope(result)})", ["check", "result", ""], rows)
 
@@ -39,6 +39,7 @@ def _scope(result: Mapping[str, Any]) -> str:
 
 
 def gate_markdown(result: Mapping[str, Any]) -> str:
+    """A comment for a pull request: the checks, the changed answers and the notes."""
     tables = reversed(list(gate_tables(result, _IMAGES_IN_MARKDOWN)))
     parts = [f"### {markdown_text(table.title)}\n\n{table.markdown()}" for table in tables]
     return "\n\n".join([*parts, *map(markdown_text, result["notes"])]) + "\n"
@@ -52,12 +53,12 @@ def gate_junit(result: Mapping[str, Any]) -> str:
 
 
 def error_markdown(message: str) -> str:
-    """In place of a result, for a gate that stopped before it had one."""
+    """The comment for a gate that stopped with this error before it had a verdict."""
     return f"{MARKDOWN_SIGNATURE}NO VERDICT\n\n{markdown_text(message)}\n"
 
 
 def error_junit(message: str) -> str:
-    """In place of a result, for a gate that stopped before it had one."""
+    """The JUnit XML for a gate that stopped with this error before it had a verdict."""
     return _junit([{"name": "gate", "status": "undecided", "detail": message}], {}, printable(message))
 
 

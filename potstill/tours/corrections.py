@@ -12,7 +12,8 @@ def corrections(predicted: np.ndarray, true: np.ndarray) -> int:
     A photo without a true room does not count. One that the tour leaves unassigned always has to be moved.
     """
     placed = (true != NO_ROOM) & (predicted != NO_ROOM)
-    own, truth = (np.unique(rooms[placed], return_inverse=True)[1] for rooms in (predicted, true))
-    shared = np.zeros((own.max(initial=0) + 1, truth.max(initial=0) + 1), int)
-    np.add.at(shared, (own, truth), 1)
-    return int((true != NO_ROOM).sum() - shared[linear_sum_assignment(shared, maximize=True)].sum())
+    rows, columns = (np.unique(rooms[placed], return_inverse=True)[1] for rooms in (predicted, true))
+    shared = np.zeros((rows.max(initial=0) + 1, columns.max(initial=0) + 1), int)
+    np.add.at(shared, (rows, columns), 1)
+    rightly_placed = shared[linear_sum_assignment(shared, maximize=True)].sum()
+    return int((true != NO_ROOM).sum() - rightly_placed)

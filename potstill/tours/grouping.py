@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.cluster.hierarchy import cut_tree, fcluster, linkage
@@ -13,6 +12,7 @@ from potstill.data.rooms import NO_ROOM, UNASSIGNED
 from potstill.errors import BadInput, suggest
 from potstill.runtime.predictor import Row
 from potstill.spec import EMBEDDING_NAME, Head, ModelSpec, SameRoom, name_key, room_type_head
+from potstill.tours.results import Room, Tour, TourPhoto
 
 OTHER = "Other"
 MAX_PHOTOS = 5000
@@ -29,7 +29,9 @@ class RoomGrouper:
     head: Head
     same_room: SameRoom
     other: frozenset[int]
+    """The columns of the classes that are no room."""
     counts: Mapping[int, int]
+    """The known number of rooms, by the column of their type."""
     min_confidence: float
 
     @classmethod
@@ -41,67 +43,82 @@ class RoomGrouper:
         counts: Mapping[str, int] | None = None,
         min_confidence: float = MIN_CONFIDENCE,
     ) -> "RoomGrouper":
-        """`other` are classes that are no room, and `counts` the known number of rooms of some types."""
-        chosen = _room_head(spec, head)
+        """The grouper for a model. Raises `BadInput` if the model makes no tours, or the options do not fit it.
+
+        `head` names the head of room types, `other` the classes that are no room, and `counts` gives the known number
+        of rooms of some types.
+        """
+        room_head = _room_head(spec, head)
+        counts = counts or {}
         if spec.same_room is None:
             raise BadInput("The model has no same-room embedding. Run its recipe with --set student.same_room=true.")
-        for name in (*other, *(counts or {})):
-            if name_key(name) not in chosen.positions():
-                raise BadInput(f"{name!r} is no class of {chosen.name!r}. {suggest(name, chosen.classes)}")
-        if min((counts or {}).values(), default=0) < 0 or not 0 <= min_confidence <= 1:
+        for name in (*other, *counts):
+            if name_key(name) not in room_head.positions():
+                raise BadInput(f"{name!r} is no class of {room_head.name!r}. {suggest(name, room_head.classes)}")
+        if min(counts.values(), default=0) < 0 or not 0 <= min_confidence <= 1:
             raise BadInput("A count of rooms is 0 or more, and the least confidence from 0 to 1. Correct the option.")
-        no_rooms = [*other, *(name for name in chosen.classes if name_key(name) in _NO_ROOM_CLASSES)]
-        known = dict(zip(chosen.columns(counts or {}), (counts or {}).values(), strict=True))
-        return cls(chosen, spec.same_room, frozenset(chosen.columns(no_rooms)), known, min_confidence)
+        no_rooms = [*other, *(name for name in room_head.classes if name_key(name) in _NO_ROOM_CLASSES)]
+        counts_by_column = dict(zip(room_head.columns(counts), counts.values(), strict=True))
+        return cls(room_head, spec.same_room, frozenset(room_head.columns(no_rooms)), counts_by_column, min_confidence)
 
     def rooms(self, scores: np.ndarray, embeddings: np.ndarray) -> tuple[np.ndarray, list[tuple[str, str | None]]]:
         """Each photo's room number or `NO_ROOM`, and each room's name and type."""
         check_size(len(scores))
+        types = self._types(scores, embeddings)
+        numbers = np.full(len(types), NO_ROOM)
+        rooms: list[tuple[str, str | None]] = []
+        for column in sorted(set(types.tolist()) - self.other - {NO_ROOM}):
+            clusters = self._cluster(embeddings[types == column], self.counts.get(column))
+            numbers[types == column] = len(rooms) + clusters
+            room_type = self.head.classes[column]
+            rooms += [(name, room_type) for name in _room_names(room_type, clusters.max() + 1)]
+        of_no_room = np.isin(types, list(self.other))
+        if of_no_room.any():
+            numbers[of_no_room] = len(rooms)
+            rooms.append((OTHER, None))
+        return numbers, rooms
+
+    def tour(self, rows: Sequence[Row]) -> Tour:
+        """The tour of one listing, from its photos' predictions with embeddings."""
+        columns = [f"{self.head.name}.{name}" for name in self.head.classes]
+        scored = [at for at, row in enumerate(rows) if row[columns[0]] is not None]
+        scores = np.array([[rows[at][column] for column in columns] for at in scored]).reshape(-1, len(columns))
+        embeddings = np.array([rows[at][EMBEDDING_NAME] for at in scored]).reshape(-1, self.same_room.width)
+        numbers = np.full(len(rows), NO_ROOM)
+        numbers[scored], names = self.rooms(scores, embeddings)
+        rooms = {number: Room(name=name, type=room_type, photos=[]) for number, (name, room_type) in enumerate(names)}
+        rooms[NO_ROOM] = Room(name=UNASSIGNED, type=None, photos=[])
+        photos = []
+        for row, number in zip(rows, numbers.tolist(), strict=True):
+            room = rooms[number]
+            room["photos"].append(row["path"])
+            photo = TourPhoto(
+                path=row["path"],
+                room=room["name"],
+                type=room["type"],
+                confidence=row[f"{self.head.name}_confidence"],
+                error=row["error"],
+            )
+            photos.append(photo)
+        return Tour(rooms=[room for room in rooms.values() if room["photos"]], photos=photos)
+
+    def _types(self, scores: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
+        """The column of each photo's room type, or `NO_ROOM` where the model is not sure enough."""
         # A close-up that shows little takes its type from all photos like it. A sure photo keeps its own, since the
         # rooms of one house also look alike.
         alike = self._cluster(embeddings, None)
         pooled = softmax((alike[:, None] == alike) @ np.log(scores + 1e-6), axis=1)
         scores = np.where(scores.max(axis=1, keepdims=True) < _SURE_OF_TYPE, pooled, scores)
-        scores = scores * [self.counts.get(kind) != 0 for kind in range(scores.shape[1])]
-        kinds = np.where(scores.max(axis=1) >= max(self.min_confidence, self.head.cut), scores.argmax(axis=1), NO_ROOM)
-        numbers, names = np.full(len(kinds), NO_ROOM), list[tuple[str, str | None]]()
-        for kind in sorted(set(kinds.tolist()) - self.other - {NO_ROOM}):
-            clusters, label = self._cluster(embeddings[kinds == kind], self.counts.get(kind)), self.head.classes[kind]
-            title = label.replace("_", " ")
-            title = title[:1].upper() + title[1:]
-            numbers[kinds == kind] = len(names) + clusters
-            names += [(f"{title} {at + 1}" if clusters.any() else title, label) for at in range(clusters.max() + 1)]
-        if (rest := np.isin(kinds, list(self.other))).any():
-            numbers[rest] = len(names)
-            names.append((OTHER, None))
-        return numbers, names
-
-    def tour(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """From one listing's predictions with embeddings: its `rooms`, and a row for each of its `photos`."""
-        columns = [f"{self.head.name}.{name}" for name in self.head.classes]
-        seen = [at for at, row in enumerate(rows) if row[columns[0]] is not None]
-        scores = np.array([[rows[at][column] for column in columns] for at in seen]).reshape(-1, len(columns))
-        embeddings = np.array([rows[at][EMBEDDING_NAME] for at in seen]).reshape(-1, self.same_room.width)
-        numbers = np.full(len(rows), NO_ROOM)
-        numbers[seen], names = self.rooms(scores, embeddings)
-        names.append((UNASSIGNED, None))
-        photos = [
-            {"path": row["path"], "room": names[number][0], "type": names[number][1]}
-            | {"confidence": row[f"{self.head.name}_confidence"], "error": row["error"]}
-            for row, number in zip(rows, numbers, strict=True)
-        ]
-        rooms = [
-            {
-                "name": name,
-                "type": kind,
-                "photos": [rows[at]["path"] for at in np.flatnonzero(numbers == number).tolist()],
-            }
-            for number, (name, kind) in zip([*range(len(names) - 1), NO_ROOM], names, strict=True)
-        ]
-        return {"rooms": [room for room in rooms if room["photos"]], "photos": photos}
+        is_possible = [self.counts.get(column) != 0 for column in range(scores.shape[1])]
+        scores = scores * is_possible
+        is_sure = scores.max(axis=1) >= max(self.min_confidence, self.head.cut)
+        return np.where(is_sure, scores.argmax(axis=1), NO_ROOM)
 
     def _cluster(self, embeddings: np.ndarray, count: int | None) -> np.ndarray:
-        """Merges while two clusters' photos are, on average, more likely of one room than not. The largest is 0."""
+        """Each photo's cluster, numbered from the largest.
+
+        Without a `count`, clusters merge while their photos are, on average, more likely of one room than not.
+        """
         if len(embeddings) < 2:
             return np.zeros(len(embeddings), int)
         tree = linkage(pdist(embeddings, "sqeuclidean") / 2, "average")
@@ -109,11 +126,24 @@ class RoomGrouper:
             clusters = cut_tree(tree, min(count, len(embeddings))).ravel()
         else:
             clusters = fcluster(tree, 1 + self.same_room.offset / self.same_room.slope, "distance")
-        _, first, own, sizes = np.unique(clusters, return_index=True, return_inverse=True, return_counts=True)
-        return np.argsort(np.lexsort((first, -sizes)))[own]
+        _, first_photos, clusters, sizes = np.unique(
+            clusters, return_index=True, return_inverse=True, return_counts=True
+        )
+        ranks = np.argsort(np.lexsort((first_photos, -sizes)))
+        return ranks[clusters]
+
+
+def _room_names(room_type: str, count: int) -> list[str]:
+    """Such as `Living room` for the only one of its type, and `Bedroom 1` and `Bedroom 2` for two."""
+    title = room_type.replace("_", " ")
+    title = title[:1].upper() + title[1:]
+    if count == 1:
+        return [title]
+    return [f"{title} {number}" for number in range(1, count + 1)]
 
 
 def check_size(photos: int) -> None:
+    """Raise `BadInput` for a listing too large to cluster, which compares every pair of photos."""
     if photos > MAX_PHOTOS:
         raise BadInput(
             f"{photos:,} photos are over the limit of {MAX_PHOTOS:,} per listing. Give a table, and name its column "
@@ -122,6 +152,7 @@ def check_size(photos: int) -> None:
 
 
 def parse_counts(texts: Sequence[str]) -> dict[str, int]:
+    """The number of rooms by type, from texts such as `bedroom=3`."""
     counts = {}
     for text in texts:
         name, _, number = text.rpartition("=")
@@ -132,11 +163,10 @@ def parse_counts(texts: Sequence[str]) -> dict[str, int]:
 
 
 def _room_head(spec: ModelSpec, name: str | None) -> Head:
-    single = {name_key(head.name): head for head in spec.heads if not head.multi}
+    single_label = {name_key(head.name): head for head in spec.heads if not head.multi}
     if (usual := room_type_head(spec.heads)) is None:
         raise BadInput("A tour needs a single-label head of room types, and the model has none. Use another model.")
-    if name and name_key(name) not in single:
-        raise BadInput(
-            f"The model has no single-label head {name!r}. {suggest(name, (h.name for h in single.values()))}"
-        )
-    return single[name_key(name)] if name else usual
+    if name and name_key(name) not in single_label:
+        choices = [head.name for head in single_label.values()]
+        raise BadInput(f"The model has no single-label head {name!r}. {suggest(name, choices)}")
+    return single_label[name_key(name)] if name else usual

@@ -1,7 +1,5 @@
 """Tour error on listings whose rooms are known."""
 
-from typing import Any
-
 import numpy as np
 
 from potstill.data.catalog import Catalog
@@ -11,22 +9,34 @@ from potstill.predictions import Predictions
 from potstill.spec import EMBEDDING_NAME, ModelSpec
 from potstill.tours.corrections import corrections
 from potstill.tours.grouping import RoomGrouper
+from potstill.tours.results import TourError
 
 
-def tour_error(spec: ModelSpec, predictions: Predictions, catalog: Catalog) -> dict[str, Any] | None:
+def tour_error(spec: ModelSpec, predictions: Predictions, catalog: Catalog) -> TourError | None:
     """The share of photos that must be moved, with an interval that resamples listings, and that of types alone.
 
     None where no photo's room is known, or the model makes no tours.
     """
     if spec.same_room is None or (catalog.rooms == NO_ROOM).all():
         return None
-    guide = RoomGrouper.of(spec)
-    scores, embeddings = predictions.scores[guide.head.name], predictions.scores[EMBEDDING_NAME]
-    order, counts = np.argsort(catalog.listings, kind="stable"), []
+    grouper = RoomGrouper.of(spec)
+    scores = predictions.scores[grouper.head.name]
+    embeddings = predictions.scores[EMBEDDING_NAME]
+    order = np.argsort(catalog.listings, kind="stable")
+    counts = []
     for rows in np.split(order, np.flatnonzero(np.diff(catalog.listings[order])) + 1):
-        true, toured = catalog.rooms[rows], guide.rooms(scores[rows], embeddings[rows])[0]
-        if photos := int((true != NO_ROOM).sum()):
-            counts.append((corrections(toured, true), corrections(scores[rows].argmax(axis=1), true), photos))
-    moved, by_type, total = np.array(counts).T
-    facts = {"listings": len(counts), "photos": int(total.sum()), "by_type_alone": float(by_type.sum() / total.sum())}
-    return vars(share_estimate(moved, total)) | facts
+        true_rooms = catalog.rooms[rows]
+        predicted_rooms, _ = grouper.rooms(scores[rows], embeddings[rows])
+        if known := int((true_rooms != NO_ROOM).sum()):
+            types = scores[rows].argmax(axis=1)
+            counts.append((corrections(predicted_rooms, true_rooms), corrections(types, true_rooms), known))
+    moved, moved_by_type, photos = np.array(counts).T
+    estimate = share_estimate(moved, photos)
+    return TourError(
+        value=estimate.value,
+        low=estimate.low,
+        high=estimate.high,
+        listings=len(counts),
+        photos=int(photos.sum()),
+        by_type_alone=float(moved_by_type.sum() / photos.sum()),
+    )

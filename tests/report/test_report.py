@@ -9,6 +9,7 @@ from potstill.artifact import Artifact
 from potstill.predictions import Predictions
 from potstill.report.findings import write_report
 from potstill.spec import Head
+from tests.support import read_rows, write_rows
 
 
 def check_layout(page):
@@ -27,6 +28,7 @@ def test_the_first_screen_answers_the_four_questions(trained, page):
     assert f"{trained.summary['serving']['files_per_second']:,.0f}" in fast
     assert f"{0 - 100 * trained.summary['lost_to_ensemble']['tags']['value']:+.1f} points" in lost
     assert "Passed" in parity
+    assert Artifact.open(trained.model).id in page.inner_text("h1 + div")
 
 
 @pytest.mark.parametrize(("classes", "kind"), [(4, "single"), (173, "single"), (173, "multi")])
@@ -39,7 +41,7 @@ def test_any_number_of_classes_is_readable_and_names_stay_text(trained, plan, pa
     rows = [row | {"heads": {"colour": row["heads"]["colour"]}} for row in trained.summary["results"]]
     scores = {row["name"]: softmax(4 * targets + random.normal(0, 2, targets.shape), axis=1) for row in rows}
     scores["control"] = targets.astype(float)
-    models = {name: Predictions(catalog.photos.ids, (head,), {"colour": own}) for name, own in scores.items()}
+    models = {name: Predictions(catalog.photos.ids, (head,), {"colour": values}) for name, values in scores.items()}
     summary = trained.summary | {"results": rows, "learning_curve": {}}
     write_report(tmp_path / "report.html", Artifact.open(trained.model).manifest, summary, catalog, models)
     assert (tmp_path / "report.html").stat().st_size < 3e6
@@ -61,3 +63,16 @@ def test_evaluate_gives_the_same_for_new_data(trained, table, tmp_path, page):
     assert {"Reliability", "Confusion matrix", "Against the threshold"} == set(
         page.locator("figcaption.title").all_inner_texts()
     )
+
+
+def test_an_evaluation_names_its_model_and_counts_what_it_left_out(trained, table, tmp_path, cli, page):
+    (tmp_path / "broken.jpg").write_text("no image")
+    rows = [row | {"path": table.parent / row["path"]} for row in read_rows(table)]
+    data = write_rows(tmp_path / "labels.csv", [*rows, rows[0] | {"path": tmp_path / "broken.jpg"}])
+    printed = cli("evaluate", trained.model, data, "--report", tmp_path / "report.html").out
+    page.goto((tmp_path / "report.html").as_uri())
+    images = trained.summary["data"]["images"]
+    counts = f"{images['train'] + images['val']} left out as seen, 1 unreadable"
+    assert counts in printed
+    assert counts in page.inner_text("body")
+    assert Artifact.open(trained.model).id in page.inner_text("h1 + div")

@@ -84,6 +84,10 @@ def test_a_model_that_learned_from_room_ids_halves_the_error_of_types_alone(with
     assert tour["low"] <= tour["value"] < 0.25
 
 
+def test_the_command_evaluate_prints_the_tour_error(with_ids, cli):
+    assert "listings with 108 photos" in cli("evaluate", *with_ids).out
+
+
 def test_the_gate_holds_the_tour_error(with_ids, tmp_path):
     model, listings = with_ids
     rows = read_rows(listings)
@@ -108,7 +112,7 @@ def test_a_table_of_listings_gives_json_csv_and_a_page(with_ids, tmp_path, cli, 
     assert last["rooms"] == [{"name": "Unassigned", "type": None, "photos": [str(tmp_path / "broken.jpg")]}]
     written = read_rows(tmp_path / "tour.csv")
     assert [(row["path"], row["room"]) for row in written] == [
-        (p["path"], p["room"]) for own in tours for p in own["photos"]
+        (p["path"], p["room"]) for tour in tours for p in tour["photos"]
     ]
     page.goto((tmp_path / "tour.html").as_uri())
     assert (page.locator("figure img").count(), page.locator("h2").last.inner_text()) == (108, last["listing"])
@@ -151,7 +155,7 @@ def test_parity_covers_the_embedding(trained):
     scores, heads = artifact.arrays("selfcheck.npz", "pixels")[1], artifact.manifest.spec.heads
     assert np.linalg.norm(scores["same_room"], axis=1) == pytest.approx(1, abs=1e-5)
     shifted = scores | {"same_room": np.roll(scores["same_room"], 1, axis=0)}
-    sides = [Predictions([""] * 32, heads, own) for own in (scores, shifted)]
+    sides = [Predictions([""] * 32, heads, outputs) for outputs in (scores, shifted)]
     assert compare(*sides, None, artifact.parity_limits("fp16"), "fp16").failures
 
 
