@@ -64,7 +64,7 @@ def test_pruning_frees_old_work_and_nothing_else(tmp_path, cli, monkeypatch):
     monkeypatch.setenv("POTSTILL_STORE", str(tmp_path))
     kinds = ("students", "teachers", PAID_KIND)
     old, used, paid = (
-        Store().entry(kind, make_key(), lambda own: (own / "f").write_bytes(bytes(10**6))) for kind in kinds
+        Store().entry(kind, make_key(), lambda folder: (folder / "f").write_bytes(bytes(10**6))) for kind in kinds
     )
     (foreign := tmp_path / "students/class-of-2020").mkdir()
     for entry in (old, used, paid, foreign):
@@ -89,6 +89,15 @@ def test_a_changed_byte_in_a_shard_is_found(tmp_path):
     shard.write_bytes(shard.read_bytes()[:-1] + b"\x01")
     os.utime(shard, (0, 0))
     assert squares(store, [1, 2, 3], computed)[:].ravel().tolist() == [1, 4, 9]
+
+
+def test_a_shard_whose_name_has_no_checksum_is_not_trusted(tmp_path):
+    store, computed = Store(tmp_path), []
+    squares(store, [1, 2], computed)
+    for path in [*tmp_path.rglob("*.npy"), *tmp_path.rglob("*.ids")]:
+        path.rename(path.with_stem("unchecked"))
+    assert squares(store, [1, 2], computed)[:].ravel().tolist() == [1, 4]
+    assert computed == [1, 2, 1, 2]
 
 
 def test_threads_read_rows_while_the_garbage_collector_switches_between_them(tmp_path):
