@@ -38,6 +38,7 @@ class CannotMeasure(PotstillError):
 
 
 def require_extra(extra: str, *modules: str) -> None:
+    """Raise `CannotMeasure`, with the command that installs the extra, unless all these modules are installed."""
     missing = [module for module in modules if find_spec(module) is None]
     if missing:
         raise CannotMeasure(
@@ -53,6 +54,7 @@ def some(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence for an error message that offers the choice nearest to `word`, or else lists the choices."""
     choices = list(choices)
     close = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {some(choices, 24)}."

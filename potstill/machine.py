@@ -15,7 +15,7 @@ _LIBRARIES = ("numpy", "pillow", "onnxruntime", "onnxruntime-gpu", "openvino", "
 
 
 def usable_cores() -> int:
-    """Cores that this process may use: a container's quota counts, not the host's size."""
+    """The number of cores that this process may use. A container's quota counts, not the host's size."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -25,6 +25,7 @@ def usable_cores() -> int:
 
 @cache
 def cpu_name() -> str:
+    """The processor's name, with its family and model numbers where the system gives them."""
     with suppress(OSError, KeyError), Path("/proc/cpuinfo").open() as file:
         facts = dict(re.findall(r"^(.+?)\s*: (.*)$", file.read(4096).split("\n\n")[0], re.MULTILINE))
         # Cloud hosts give whole generations one name, so the numbers are what tells them apart.
@@ -34,6 +35,7 @@ def cpu_name() -> str:
 
 @cache
 def gpus() -> list[dict[str, str]]:
+    """The `name`, `driver` and `memory` of each NVIDIA GPU. Empty if `CUDA_VISIBLE_DEVICES` hides them all."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv,noheader"]
@@ -43,20 +45,25 @@ def gpus() -> list[dict[str, str]]:
 
 
 def library_versions() -> dict[str, str]:
+    """The versions of Python, the GPU driver and the installed libraries that affect speed, by name."""
     from importlib import metadata
 
     versions = {"python": platform.python_version()}
     for name in ("potstill", *_LIBRARIES):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    return versions | ({"nvidia-driver": gpus()[0]["driver"]} if gpus() else {})
+    if gpus():
+        versions["nvidia-driver"] = gpus()[0]["driver"]
+    return versions
 
 
 def hardware() -> dict[str, Any]:
+    """The `cpu`, usable `cores` and `gpus`. Timings are comparable only where these are equal."""
     return {"cpu": cpu_name(), "cores": usable_cores(), "gpus": [gpu["name"] for gpu in gpus()]}
 
 
 def describe() -> dict[str, Any]:
+    """The `hardware`, operating `system` and library `versions`, as recorded beside every measurement."""
     return {
         "hardware": hardware(),
         "system": f"{platform.system()} {platform.release()}",

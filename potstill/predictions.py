@@ -30,45 +30,54 @@ def applies(head: Head, heads: Sequence[Head], answers: Mapping[str, np.ndarray]
 
 
 def join_scores(batches: Iterable[Mapping[str, np.ndarray]]) -> Scores:
+    """Concatenate the scores of several batches, head by head."""
     batches = list(batches)
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
 @dataclass(frozen=True)
 class Predictions:
+    """One model's scores for a list of images, with the heads that say how scores become answers."""
+
     ids: Sequence[str]
     heads: tuple[Head, ...]
     scores: Scores
 
     def head(self, name: str) -> Head:
+        """The head of this name."""
         return next(head for head in self.heads if head.name == name)
 
     def decisions(self, name: str) -> np.ndarray:
+        """The classes that the named head answers with, as (images, classes) booleans."""
         return decide(self.head(name), self.scores[name])
 
     def take(self, rows: np.ndarray) -> "Predictions":
-        return Predictions([self.ids[row] for row in rows], self.heads, {n: s[rows] for n, s in self.scores.items()})
+        """The predictions for the images at these positions."""
+        scores = {name: values[rows] for name, values in self.scores.items()}
+        return Predictions([self.ids[row] for row in rows], self.heads, scores)
 
     def as_served(self) -> "Predictions":
-        """With no answer from a dependent head where the heads above it do not let it apply, as `predict` has it."""
-        answers, scores = {head.name: self.decisions(head.name) for head in self.heads}, dict(self.scores)
+        """The predictions as `predict` gives them: a dependent head has no answer where its parents rule it out."""
+        answers = {head.name: self.decisions(head.name) for head in self.heads}
+        scores = dict(self.scores)
         for head in self.heads:
             if head.parent:
                 scores[head.name] = np.where(applies(head, self.heads, answers)[:, None], scores[head.name], np.nan)
         return Predictions(self.ids, self.heads, scores)
 
     def spelled_like(self, heads: Sequence[Head]) -> "Predictions":
-        """With each head's name spelled as in `heads`, where the two differ only in letter case or spacing."""
+        """Respell each head's name as in `heads`, where the two differ only in letter case or spacing."""
         respelled = spelled_like(self.heads, heads)
         names = {before.name: after.name for before, after in zip(self.heads, respelled, strict=True)}
         return Predictions(self.ids, respelled, {names.get(name, name): values for name, values in self.scores.items()})
 
     def matched(self, wanted: Head) -> tuple[np.ndarray, np.ndarray]:
         """Scores and decisions in the class order of `wanted`, by name. A class that the model lacks gets zero."""
-        own = self.head(wanted.name).positions()
-        columns = [own.get(name_key(name), -1) for name in wanted.classes]
-        scores, decisions = (
-            np.pad(values, ((0, 0), (0, 1)))[:, columns]
-            for values in (self.scores[wanted.name], self.decisions(wanted.name))
-        )
-        return scores, decisions
+        positions = self.head(wanted.name).positions()
+        columns = [positions.get(name_key(name), -1) for name in wanted.classes]
+
+        def reordered(values: np.ndarray) -> np.ndarray:
+            with_zero_column = np.pad(values, ((0, 0), (0, 1)))
+            return with_zero_column[:, columns]
+
+        return reordered(self.scores[wanted.name]), reordered(self.decisions(wanted.name))

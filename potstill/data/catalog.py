@@ -22,10 +22,13 @@ from potstill.spec import Head, name_key
 from potstill.store import Store, make_key
 
 _MOST_UNREADABLE_SHARE = 0.5
+_ROW_ARRAYS = ("groups", "splits", "listings", "rooms", "model_labelled")
 
 
 @dataclass(frozen=True)
 class Catalog:
+    """A data set's readable photos. Each array has one row per photo."""
+
     photos: Photos
     heads: tuple[Head, ...]
     targets: dict[str, np.ndarray]
@@ -45,44 +48,47 @@ class Catalog:
         return len(self.photos)
 
     def take(self, rows: np.ndarray) -> "Catalog":
+        """The images at these positions."""
         targets = {name: values[rows] for name, values in self.targets.items()}
-        columns = (self.groups, self.splits, self.listings, self.rooms, self.model_labelled)
-        groups, splits, listings, rooms, by_model = (values[rows] for values in columns)
-        return Catalog(
-            self.photos.take(rows), self.heads, targets, groups, splits, listings, rooms, by_model, self.notes
-        )
+        columns: dict[str, Any] = {name: getattr(self, name)[rows] for name in _ROW_ARRAYS}
+        return replace(self, photos=self.photos.take(rows), targets=targets, **columns)
 
     def followed_by(self, other: "Catalog") -> "Catalog":
         """These images and then the other's. Both must be parts of one catalog."""
         targets = {name: np.concatenate([values, other.targets[name]]) for name, values in self.targets.items()}
-        names = ("groups", "splits", "listings", "rooms", "model_labelled")
-        columns: dict[str, Any] = {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in names}
+        columns: dict[str, Any] = {
+            name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in _ROW_ARRAYS
+        }
         return replace(self, photos=self.photos + other.photos, targets=targets, **columns)
 
     def in_content_order(self) -> "Catalog":
-        """Sorting the table or renaming files then changes neither a result nor the store's keys."""
+        """Sort by content hash, so that sorting the table or renaming files changes no result and no store key."""
         return self.take(np.argsort(self.photos.fingerprints["id"], kind="stable"))
 
     def split(self, name: str) -> "Catalog":
+        """The images of the split `train`, `val` or `test`."""
         return self.take(np.flatnonzero(self.splits == SPLITS[name]))
 
     def with_heads(self, names: Sequence[str]) -> "Catalog":
+        """The same images with only the named heads."""
         heads = tuple(head for head in self.heads if head.name in names)
         return replace(self, heads=heads, targets={head.name: self.targets[head.name] for head in heads})
 
     def with_head(self, head: Head, targets: np.ndarray) -> "Catalog":
+        """The same images with one more head and its targets."""
         return replace(self, heads=(*self.heads, head), targets=self.targets | {head.name: targets})
 
     def labelled(self) -> "Catalog":
+        """The images that have a label for at least one head."""
         known = [(targets != UNKNOWN).any(axis=1) for targets in self.targets.values()]
         return self.take(np.flatnonzero(np.any(known, axis=0)))
 
     def digest(self) -> str:
-        """Covers image content and decoding, labels, groups and splits, but no file name or date."""
+        """A hash of image content and decoding, labels, groups and splits, but of no file name or date."""
         arrays = [self.photos.fingerprints["id"], self.splits, first_of_kind(self.groups), *self.targets.values()]
         digests = [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays]
-        scale = [self.photos.white] if len(self.photos.deep) else []
-        return make_key(self.heads, self.photos.pad, digests, *scale)
+        white = self.photos.white if len(self.photos.deep) else None  # It changes no 8-bit image.
+        return make_key(self.heads, self.photos.pad, white, digests)
 
 
 def first_of_kind(numbers: np.ndarray) -> np.ndarray:
@@ -97,12 +103,14 @@ def split_catalog(
     model_heads: Sequence[Head] = (),
     rules: Mapping[str, HeadSettings] | None = None,
 ) -> Catalog:
+    """Read a data set and give each image its split. Images that leak between given splits are left out."""
     catalog, group_names, _ = read_catalog(settings, store, model_heads, rules, settings.pad)
     # Named groups lead, and then the largest file, so that a smaller copy that arrives later moves nothing.
     unnamed = np.array([name == image for name, image in zip(group_names, catalog.photos.ids, strict=True)])
     precedence = [np.where(unnamed, catalog.photos.traits[measure], np.inf) for measure in ("area", "bytes")]
-    shares = settings.val_share, settings.test_share
-    splits = assign_splits(group_names, catalog.groups, catalog.splits, *shares, precedence)
+    splits = assign_splits(
+        group_names, catalog.groups, catalog.splits, settings.val_share, settings.test_share, precedence
+    )
     if leaks := [str(catalog.photos.paths[row]) for row in np.flatnonzero(splits == LEFT_OUT).tolist()]:
         catalog.notes.append(
             f"The given splits leak: {len(leaks)} images copy, or share a group with, an image in a later split, "
@@ -115,10 +123,10 @@ def folder_photos(folders: Sequence[Path], store: Store, notes: list[str], white
     """The readable images in these folders. What the user should know about them is added to `notes`."""
     paths: list[Path] = []
     for folder in folders:
-        found = list(find_images(folder)) if folder.is_dir() else []
-        if not found:
+        images = list(find_images(folder)) if folder.is_dir() else []
+        if not images:
             raise BadInput(f"{folder} is not a folder with images. Give a folder of photos.")
-        paths += found
+        paths += images
     photos, problems = scan(paths, store, white)
     _note_unreadable(paths, problems, notes)
     notes += photos.notes()
@@ -147,11 +155,26 @@ def read_catalog(
     """The readable images with the splits that the data gives, their groups by name, and why the others fail."""
     table = read_table(settings.source, settings.root)
     heads, targets = read_labels(table, settings, model_heads, rules)
-    splits, blank = given_splits(table), [""] * len(table.paths)
-    listed = list(map(name_key, table.columns[table.require(settings.group)])) if settings.group else blank
-    rooms = read_rooms(table, settings, listed)
+    catalog, group_names, problems = build_catalog(table, heads, targets, settings, store, pad)
+    return catalog, group_names, [(table.paths[row], cause) for row, cause in sorted(problems.items())]
+
+
+def build_catalog(
+    table: Table,
+    heads: tuple[Head, ...],
+    targets: Mapping[str, np.ndarray],
+    settings: TableSettings,
+    store: Store,
+    pad: bool,
+) -> tuple[Catalog, list[str], dict[int, str]]:
+    """As `read_catalog`, for a table whose labels are read already. Failures are given by their row in the table."""
+    splits = given_splits(table)
+    blank = [""] * len(table.paths)
+    listing_names = list(map(name_key, table.columns[table.require(settings.group)])) if settings.group else blank
+    rooms = read_rooms(table, settings, listing_names)
     labellers = table.columns.get(table.find(LABELLED_BY_COLUMN) or "", blank)
     by_model = np.array([name_key(cell).startswith(BY_MODEL) for cell in labellers])
+
     if not settings.skip_missing:
         _require_files(table)
     white = settings.white if isinstance(settings, DataSettings) else "auto"
@@ -160,25 +183,39 @@ def read_catalog(
     notes: list[str] = []
     _note_unreadable(table.paths, problems, notes)
     notes += photos.notes()
-    rows = np.array([row for row in range(len(table.paths)) if row not in problems])
     if by_model.any():
         notes.append(
             f"{by_model.sum():,} of {len(by_model):,} images are model-labelled. Scores on them measure agreement "
             "with that model, not accuracy."
         )
-    # A room's photos share one name, and with it one draw for their split.
+
+    rows = np.array([row for row in range(len(table.paths)) if row not in problems])
     rooms = rooms[rows]
-    of_room = {room: image for image, room in sorted(zip(photos.ids, rooms.tolist(), strict=True)) if room != NO_ROOM}
-    group_names = [
-        listed[row] or of_room.get(room, own) for row, room, own in zip(rows, rooms, photos.ids, strict=True)
-    ]
+    group_names = _group_names([listing_names[row] for row in rows], rooms, photos.ids)
     groups = tie_together(group_names, photos.copy_sets())
     groups = tie_together(groups, np.where(rooms == NO_ROOM, len(table.paths) + np.arange(len(rows)), rooms))
-    listings = np.unique(listed, return_inverse=True)[1][rows]
-    targets = {name: values[rows] for name, values in targets.items()}
-    photos = replace(photos, pad=pad)
-    catalog = Catalog(photos, heads, targets, groups, splits[rows], listings, rooms, by_model[rows], notes)
-    return catalog, group_names, [(table.paths[row], cause) for row, cause in sorted(problems.items())]
+    catalog = Catalog(
+        photos=replace(photos, pad=pad),
+        heads=heads,
+        targets={name: values[rows] for name, values in targets.items()},
+        groups=groups,
+        splits=splits[rows],
+        listings=np.unique(listing_names, return_inverse=True)[1][rows],
+        rooms=rooms,
+        model_labelled=by_model[rows],
+        notes=notes,
+    )
+    return catalog, group_names, problems
+
+
+def _group_names(listing_names: list[str], rooms: np.ndarray, image_ids: list[str]) -> list[str]:
+    """The name from which each image's split is drawn: its listing's, or else its room's, or else its own id."""
+    by_id = sorted(zip(image_ids, rooms.tolist(), strict=True))
+    room_names = {room: image_id for image_id, room in by_id if room != NO_ROOM}
+    return [
+        listing or room_names.get(room, image_id)
+        for listing, room, image_id in zip(listing_names, rooms, image_ids, strict=True)
+    ]
 
 
 def _label_numbers(targets: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
@@ -205,6 +242,7 @@ def _note_unreadable(paths: Sequence[Path], problems: dict[int, str], notes: lis
 
 
 def check_classes(catalog: Catalog, source: Path) -> None:
+    """Raise `BadInput` if a head has too few classes to learn, or so many that it must hold ids."""
     for head in catalog.heads:
         examples = (catalog.targets[head.name] == 1).sum(axis=0)
         present = [name for name, count in zip(head.classes, examples, strict=True) if count]
@@ -219,8 +257,10 @@ def check_classes(catalog: Catalog, source: Path) -> None:
 
 
 def check_trainable(catalog: Catalog, source: Path) -> None:
+    """Raise `BadInput` unless each head can be trained and validated. Classes with no training image get a note."""
     check_classes(catalog, source)
-    train, val = catalog.split("train"), catalog.split("val")
+    train = catalog.split("train")
+    val = catalog.split("val")
     for head in catalog.heads:
         for name, part in (("training", train), ("validation", val)):
             if not (part.targets[head.name] != UNKNOWN).any():

@@ -59,6 +59,7 @@ def read_cells(source: Path, key: str = "path") -> tuple[list[str], list[list[st
 
 
 def is_image_name(cell: str) -> bool:
+    """Whether a cell ends in the suffix of an image file."""
     return cell[cell.rfind(".") :].lower() in SUFFIXES
 
 
@@ -100,20 +101,22 @@ def _no_header(source: Path, key: str) -> BadInput:
 
 
 def _delimited(source: Path, key: str) -> Iterator[Record]:
-    text, found = _read_text(source), []
+    text = _read_text(source)
+    candidates = []
     for separator in _SEPARATORS:
         try:
             rows = [row for _, row in islice(_records(text[: 2**17 - 1], separator), _HEADER_WITHIN_ROWS)]
         except csv.Error:
             continue
-        named, at = _header_position(rows, key)
-        if at >= 0:
-            found.append((named, len(rows[at]), separator, at))
-    if not found:
+        named, header_row = _header_position(rows, key)
+        if header_row >= 0:
+            candidates.append((named, len(rows[header_row]), separator, header_row))
+    if not candidates:
         raise _no_header(source, key)
-    separator, at = max(found)[2:]
+    # The separator that names the key column wins, and then the one that gives the most columns.
+    separator, header_row = max(candidates)[2:]
     try:
-        yield from islice(_records(text, separator, strict=True), at, None)
+        yield from islice(_records(text, separator, strict=True), header_row, None)
     except csv.Error as error:
         raise BadInput(f"{source} is not a valid table: {error}. Look for a quote that is never closed.") from error
 
@@ -141,7 +144,7 @@ def _text(value: Any) -> str:
         return (value[1:] if value[:1] == "'" and FORMULA.match(value) else value).strip().strip("\0")
     if isinstance(value, list):
         return "|".join(map(_text, value)) + "|" if value else "-"
-    if value is None or value != value:
+    if value is None or value != value:  # NaN is how pandas writes an empty cell.
         return ""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
@@ -154,24 +157,25 @@ def _typed(rows: Iterable[Iterable[Any]]) -> Iterator[Record]:
 def _sheet(source: Path, key: str) -> Iterator[Record]:
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-    found = {}
+    tables = {}
     try:
         with zipfile.ZipFile(source) as archive:
             _check_size(source, sum(part.file_size for part in archive.infolist()))
         with CalamineWorkbook.from_path(source) as book:
             for sheet in (sheet for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible):
                 records = list(_typed(_unmerged(source, book.get_sheet_by_name(sheet.name, load_merged_cells=True))))
-                if (at := _header_position([row for _, row in records[:_HEADER_WITHIN_ROWS]], key)[1]) >= 0:
-                    found[sheet.name] = records[at:]
+                _, header_row = _header_position([row for _, row in records[:_HEADER_WITHIN_ROWS]], key)
+                if header_row >= 0:
+                    tables[sheet.name] = records[header_row:]
     except (CalamineError, zipfile.BadZipFile) as error:
         raise BadInput(
             f"{source} cannot be opened as an Excel workbook ({error}). Delete any stray cells, and save it again."
         ) from error
-    if not found:
+    if not tables:
         raise _no_header(source, key)
-    if len(found) > 1:
-        raise BadInput(f"{source} has a table on several sheets: {some(list(found))}. Join them, or hide all but one.")
-    return iter(*found.values())
+    if len(tables) > 1:
+        raise BadInput(f"{source} has a table on several sheets: {some(list(tables))}. Join them, or hide all but one.")
+    return iter(*tables.values())
 
 
 def _unmerged(source: Path, sheet: Any) -> list[list[Any]]:

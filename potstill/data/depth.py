@@ -1,6 +1,5 @@
 """Images of more than 8 bits: their values, and the white level that turns those into 8 bits."""
 
-import io
 import math
 import re
 import sys
@@ -9,11 +8,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from potstill.data.formats import opened
+
 # The usual bit depths, and steps of four around them. Coarse steps keep the choice the same as data grows.
-_WHITE_LEVELS = [4.0**power - (power >= 4) for power in range(-16, 17)]
+_WHITE_LEVELS = [4.0**power - 1 if power >= 4 else 4.0**power for power in range(-16, 17)]
 # Sharpening, resampling and a sensor's offset all push some values past the nominal white.
 _OVERSHOOT = 1.25
-_HOT_PIXELS, _HOT_SHARE = 3, 0.0002
+_HOT_PIXELS = 3
+_HOT_SHARE = 0.0002
 _ODD_IMAGE_SHARE = 0.05
 _NEARLY_BLACK = 1 / 12
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16[BLN]")
@@ -27,17 +29,19 @@ def has_deep_colour(image: Image.Image) -> bool:
 
 def deep_colour_values(high: Image.Image, content: bytes) -> np.ndarray:
     """All 16 bits of the colours. Decoding `content` again, in the other byte order, gives the low bytes."""
-    low = Image.open(io.BytesIO(content), formats=("PNG", "TIFF"))
-    bands, _, order = _raw_mode(low.tile[0]).partition(";16")
-    is_little_endian = order == "L" or (order == "N" and sys.byteorder == "little")
-    swapped = f"{bands};16{'B' if is_little_endian else 'L'}"
-    colours = [0, 1, 2]
-    if bands == "LA":  # Pillow has no other byte order for it, but read as RGBA, the second band is the low byte.
-        swapped, colours = "RGBA", [1, 1, 1]
-    low.tile = [
-        tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped) for tile in low.tile
-    ]
-    return np.asarray(high)[:, :, :3].astype(np.uint16) << 8 | np.asarray(low)[:, :, colours]
+    with opened(content) as low:
+        bands, _, order = _raw_mode(low.tile[0]).partition(";16")
+        is_little_endian = order == "L" or (order == "N" and sys.byteorder == "little")
+        swapped = f"{bands};16{'B' if is_little_endian else 'L'}"
+        colours = [0, 1, 2]
+        if bands == "LA":  # Pillow has no other byte order for it, but read as RGBA, the second band is the low byte.
+            swapped = "RGBA"
+            colours = [1, 1, 1]
+        low.tile = [
+            tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
+            for tile in low.tile
+        ]
+        return np.asarray(high)[:, :, :3].astype(np.uint16) << 8 | np.asarray(low)[:, :, colours]
 
 
 def bright_level(values: np.ndarray) -> float:

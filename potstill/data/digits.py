@@ -12,6 +12,7 @@ _STROKES += ["loop|curve", "straight", "loop|curve", "loop|curve"]
 
 
 def write_digits(folder: Path) -> None:
+    """Write the 1,797 digits to `folder/images`, and their labels to `folder/labels.csv`."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()

@@ -27,7 +27,8 @@ _NO_MATCH = 256
 # Resizing to an odd size can take a copy just past the limits. Where nothing else is near, they may be wider.
 _SLACK = 1.5
 # Root mean square differences of the 4×4 thumbnails.
-_SAME_COLOURS, _OTHER_COLOURS = 1.5, 6.0
+_SAME_COLOURS = 1.5
+_OTHER_COLOURS = 6.0
 _MOST_WITH_SAME_COLOURS = 12
 _MOST_NOISY_BITS = 80
 
@@ -79,7 +80,8 @@ def connect(count: int, pairs: np.ndarray) -> np.ndarray:
 def near_pairs(fingerprints: np.ndarray) -> np.ndarray:
     """Enough pairs of near matches to link all of them."""
     sets = np.arange(len(fingerprints))
-    pairs, likeness = np.empty((0, 2), np.int64), _Likeness(fingerprints)
+    pairs = np.empty((0, 2), np.int64)
+    likeness = _Likeness(fingerprints)
     for word in range(likeness.words):
         matches = likeness.matches(word, sets)
         sets = connect(len(fingerprints), np.concatenate([pairs, *(np.stack(batch[:2], axis=1) for batch in matches)]))
@@ -105,7 +107,8 @@ class _Likeness:
     words = 16
 
     def __init__(self, fingerprints: np.ndarray, slack: float = 1) -> None:
-        self.most_bits, self.most_shift = int(slack * _MOST_DIFFERENT_BITS), slack * _MOST_COLOUR_DIFFERENCE
+        self.most_bits = int(slack * _MOST_DIFFERENT_BITS)
+        self.most_shift = slack * _MOST_COLOUR_DIFFERENCE
         self.structure = fingerprints["structure"].copy()
         self.structure[:, 0] |= _DISTINCTIVE
         self.colour = fingerprints["colour"].astype(np.int16)
@@ -113,7 +116,8 @@ class _Likeness:
 
     def matches(self, word: int, kinds: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Batches of near matches between images of different `kinds`, and in how many bits they differ."""
-        order, wide = np.lexsort((self.brightness, self.structure[:, word])), self.structure.view(np.uint64)
+        order = np.lexsort((self.brightness, self.structure[:, word]))
+        wide = self.structure.view(np.uint64)
         values, kinds = self.structure[order, word], kinds[order]
         for gap in range(1, min(_NEIGHBOURS, len(order))):
             same = values[:-gap] == values[gap:]
@@ -132,7 +136,8 @@ def _singles_one_out(fingerprints: np.ndarray, others: np.ndarray) -> np.ndarray
     """Which of `fingerprints` are far nearer to one of `others` than any of its look-alikes is."""
     looks = np.concatenate([others["structure"], others["colour"]], axis=1)
     others = others[np.unique(looks, axis=0, return_index=True)[1]]
-    spacing, likeness = np.full(len(others), _NO_MATCH), _Likeness(others, _SLACK)
+    spacing = np.full(len(others), _NO_MATCH)
+    likeness = _Likeness(others, _SLACK)
     for word in range(likeness.words):
         # Two images that both have a very near match already cannot be singled out, and need no comparison.
         kinds = np.where(spacing < _CLEAR_LEAD_BITS, -1, np.arange(len(others)))
@@ -141,28 +146,34 @@ def _singles_one_out(fingerprints: np.ndarray, others: np.ndarray) -> np.ndarray
             np.minimum.at(spacing, right, bits)
     # A look-alike without any match stands for others with the very same hash.
     usable = (spacing >= _CLEAR_LEAD_BITS) & ((spacing < _NO_MATCH) | ~is_look_alike(others))
-    count, reach = len(fingerprints), (spacing[usable] - _CLEAR_LEAD_BITS) // 2
-    found, likeness = np.zeros(count, bool), _Likeness(np.concatenate([fingerprints, others[usable]]), _SLACK)
+    count = len(fingerprints)
+    reach = (spacing[usable] - _CLEAR_LEAD_BITS) // 2
+    is_copy = np.zeros(count, bool)
+    likeness = _Likeness(np.concatenate([fingerprints, others[usable]]), _SLACK)
     for word in range(likeness.words):
         for left, right, bits in likeness.matches(word, np.arange(count + len(reach)) < count):
-            found[np.minimum(left, right)[bits <= reach[np.maximum(left, right) - count]]] = True
-    return found
+            is_copy[np.minimum(left, right)[bits <= reach[np.maximum(left, right) - count]]] = True
+    return is_copy
 
 
 def _has_colours_of_one(fingerprints: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Which have the very colours of one of `others`, and of few more. A smooth picture's hash is too noisy to tell."""
     from scipy.spatial import KDTree
 
-    found, rows = np.zeros(len(fingerprints), bool), np.flatnonzero(~is_look_alike(fingerprints))
+    is_copy = np.zeros(len(fingerprints), bool)
+    rows = np.flatnonzero(~is_look_alike(fingerprints))
     if not len(rows) or not len(others):
-        return found
+        return is_copy
     scale = others["colour"].shape[1] ** -0.5  # Distances are then root mean squares.
-    tree, colours = KDTree(others["colour"] * scale), fingerprints["colour"] * scale
+    tree = KDTree(others["colour"] * scale)
+    colours = fingerprints["colour"] * scale
     distances, nearest = tree.query(colours[rows], distance_upper_bound=_SAME_COLOURS)
-    rows, nearest = rows[np.isfinite(distances)], others[nearest[np.isfinite(distances)]]
+    has_match = np.isfinite(distances)
+    rows = rows[has_match]
+    nearest = others[nearest[has_match]]
     is_rare = np.isinf(
         tree.query(colours[rows], [_MOST_WITH_SAME_COLOURS], distance_upper_bound=_OTHER_COLOURS)[0][:, 0]
     )
     bits = np.bitwise_count(fingerprints["structure"][rows] ^ nearest["structure"]).sum(axis=1)
-    found[rows] = is_rare & (bits <= _MOST_NOISY_BITS) & ~is_look_alike(nearest)
-    return found
+    is_copy[rows] = is_rare & (bits <= _MOST_NOISY_BITS) & ~is_look_alike(nearest)
+    return is_copy

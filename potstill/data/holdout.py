@@ -8,7 +8,7 @@ import numpy as np
 
 from potstill.artifact import SEEN_FILE, Artifact
 from potstill.config import DataSettings
-from potstill.data.catalog import Catalog, read_catalog
+from potstill.data.catalog import Catalog, build_catalog
 from potstill.data.fingerprints import copies_any
 from potstill.data.labels import UNKNOWN, read_labels
 from potstill.data.photos import scan
@@ -41,7 +41,7 @@ class Holdout:
 
     @classmethod
     def of(cls, catalog: Catalog, seen_by: Sequence[np.ndarray] = ()) -> "Holdout":
-        """From the readable images of a holdout, and per model whether it has seen each."""
+        """Sort a holdout's readable images into judged and seen. `seen_by` says per model which ones it has seen."""
         seen = np.any([np.zeros(len(catalog), bool), *seen_by], axis=0)
         by_hash = np.argsort(catalog.photos.fingerprints["id"], kind="stable")
         sample = by_hash[seen[by_hash]][:_MOST_SEEN_KEPT]
@@ -79,12 +79,10 @@ def read_holdout(
 
     `more_groups` are further columns that tie images together. `doubted_rules` is as for `read_labels`.
     """
-    catalog, _, problems = read_catalog(settings, store, heads, pad=settings.pad)
     table = read_table(settings.source, settings.root)
-    all_targets = read_labels(table, settings, heads, doubted_rules=doubted_rules)[1]
-    unreadable_paths = {path for path, _ in problems}
-    readable = np.array([path not in unreadable_paths for path in table.paths])
-    catalog = replace(catalog, targets={name: targets[readable] for name, targets in all_targets.items()})
+    table_heads, all_targets = read_labels(table, settings, heads, doubted_rules=doubted_rules)
+    catalog, _, problems = build_catalog(table, table_heads, all_targets, settings, store, settings.pad)
+    readable = np.array([row not in problems for row in range(len(table.paths))])
     for column in more_groups:
         names = [name_key(cell) or f"row {row}" for row, cell in enumerate(table.columns[table.require(column)])]
         catalog = replace(catalog, groups=tie_together(np.array(names)[readable], catalog.groups))
@@ -110,7 +108,8 @@ def read_holdout(
 
 def _seen_by(model: Artifact, catalog: Catalog, store: Store) -> np.ndarray:
     """Per image, whether the model has seen it, a copy of it, or another image of its group."""
-    photos, white = catalog.photos, model.manifest.spec.input.white
+    photos = catalog.photos
+    white = model.manifest.spec.input.white
     if len(photos.deep) and white != photos.white:
         photos = scan(photos.paths, store, white)[0]  # Their fingerprints depend on how they are scaled.
     return np.isin(catalog.groups, catalog.groups[copies_any(photos.fingerprints, np.load(model.file(SEEN_FILE)))])

@@ -8,13 +8,13 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from potstill.data.depth import bright_level, deep_colour_values, has_deep_colour, to_eight_bits
+from potstill.data.formats import MAX_DECODED_PIXELS, MAX_PIXELS, check_sides, opened
 from potstill.errors import UnreadableImage
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
@@ -25,14 +25,7 @@ DECODER_VERSION = 1
 SUFFIXES = frozenset((".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif"))
 SUFFIXES |= {".tif", ".tiff", ".gif", ".bmp", ".ppm", ".pgm"}
 MAX_FILE_BYTES = 512 * 2**20
-MAX_PIXELS = 256_000_000
-MAX_DECODED_PIXELS = 128_000_000
-MAX_SIDE = 100_000
-"""Resizing takes memory by the length of a side, however few pixels there are."""
 
-# Only photo formats: some of Pillow's others start outside programs.
-_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF")
-_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -45,10 +38,6 @@ _UPRIGHT = {
 # A reduced picture may fall an eighth short of the model's size, which lets typical photos skip a whole scale.
 _LEAST_SHARE_OF_SIZE = 7 / 8
 _PADDING = (128, 128, 128)
-
-# Pillow's own limit refuses a 200-megapixel phone photo, although a JPEG is never decoded at that size here.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
 @dataclass(frozen=True)
@@ -94,19 +83,17 @@ def unpack(source: bytes | Image.Image | np.ndarray, size: int, white: float | N
             source = _file_of_deep_colour(source) or source
         if not isinstance(source, bytes):
             image = _wrap(source)
-            _check_sides(image)
-            values = _deep_values(image, None)
-        else:
-            image = _open(source)
+            check_sides(image)
+            return _upright(_reduced(image, _deep_values(image, None), size, white)[0], image)
+        with opened(source) as image:
             _draft(image, size)
             values = _deep_values(image, None if white is None else source)
-        return _upright(_reduced(image, values, size, white)[0], image)
+            return _upright(_reduced(image, values, size, white)[0], image)
 
 
 def inspect(content: bytes, size: int, white: float | None) -> Inspection:
     """Decode a file, and describe it. Raises `UnreadableImage`."""
-    with _as_unreadable():
-        image = _open(content)
+    with _as_unreadable(), opened(content) as image:
         area = image.width * image.height
         settings = [getattr(image, name, None) for name in ("quantization", "layer")]  # JPEG's quality and subsampling
         encoding = repr((image.format, image.size, image.mode, settings))
@@ -127,23 +114,26 @@ def resize(image: Image.Image, size: int, pad: bool = False) -> np.ndarray:
         if not pad:
             return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
         width, height = (max(1, round(size * side / max(image.size))) for side in image.size)
-        square, corner = Image.new("RGB", (size, size), _PADDING), ((size - width) // 2, (size - height) // 2)
+        square = Image.new("RGB", (size, size), _PADDING)
+        corner = ((size - width) // 2, (size - height) // 2)
         square.paste(image.resize((width, height), Image.Resampling.BILINEAR), corner)
         return np.asarray(square)
 
 
 def reduced_jpeg(path: str | os.PathLike[str], size: int, quality: int, white: float | None = None) -> bytes:
-    """The upright picture with no side longer than `size`, and without its metadata."""
+    """A JPEG of the upright picture, with no side longer than `size` and without its metadata."""
     with _as_unreadable():
         # A copy, because some of Pillow's decoders keep their own state in `info`.
-        image, file = unpack(read(path), size, white).copy(), io.BytesIO()
+        image = unpack(read(path), size, white).copy()
         image.thumbnail((size, size))
         image.info = {}
+        file = io.BytesIO()
         image.save(file, "JPEG", quality=quality)
         return file.getvalue()
 
 
 def data_address(kind: str, content: bytes) -> str:
+    """A `data:` URL that holds `content`, whose media type is `kind`."""
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
@@ -153,6 +143,7 @@ def find_images(folder: Path) -> Iterator[Path]:
 
 
 def is_hidden(name: str) -> bool:
+    """Whether a file or folder name is hidden, or is clutter that macOS or a Synology drive leaves."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
@@ -183,29 +174,6 @@ def _as_unreadable() -> Iterator[None]:
         raise UnreadableImage("there is not enough memory to decode it") from error
     except Exception as error:  # Each of Pillow's codecs reports damage with errors of its own choosing.
         raise UnreadableImage(getattr(error, "strerror", None) or str(error) or type(error).__name__) from error
-
-
-def _open(content: bytes) -> ImageFile.ImageFile:
-    if not content:
-        raise UnreadableImage("the file is empty")
-    formats: tuple[str, ...] = _FORMATS
-    if content[4:12] in _HEIC_BRANDS and b"avif" not in content[:64]:
-        if find_spec("pillow_heif") is None:
-            raise UnreadableImage('a HEIC photo needs potstill\'s [heic] extra: pip install ".[heic]"')
-        import pillow_heif
-
-        pillow_heif.register_heif_opener()
-        formats = ("HEIF",)
-    image = Image.open(io.BytesIO(content), formats=formats)
-    _check_sides(image)
-    # One call into the codec instead of one per 64 KB: each call has to take the interpreter lock again.
-    image.decodermaxblock = len(content)
-    return image
-
-
-def _check_sides(image: Image.Image) -> None:
-    if max(image.size) > MAX_SIDE:
-        raise UnreadableImage(f"{image.width}×{image.height} pixels is over the limit of {MAX_SIDE:,} for each side")
 
 
 def _least_side(size: int) -> int:

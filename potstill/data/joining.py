@@ -35,17 +35,23 @@ def joined_catalog(settings: DataSettings, rules: Mapping[str, HeadSettings], st
 
 
 def stage_catalog(settings: TableSettings, clean: Catalog, store: Store) -> Catalog:
-    """All for training, with the clean data's heads. Classes that the stage does not cover stay unknown in it."""
+    """The images of an earlier training stage, all for training, with the heads of the `clean` data.
+
+    Copies of held-out images are left out. Classes that the stage does not cover stay unknown in it.
+    """
     scaled = DataSettings(**dict(settings), white=clean.photos.white or "auto")
     stage = read_catalog(scaled, store, clean.heads, pad=clean.photos.pad)[0]
     held_out = clean.photos.fingerprints[clean.splits != TRAIN]
     stage = _without(stage, copies_any(stage.photos.fingerprints, held_out), settings, "a held-out image")
-    heads, targets = tuple(head for head in clean.heads if head.name in stage.targets), {}
+    heads = tuple(head for head in clean.heads if head.name in stage.targets)
+    targets = {}
     for head in heads:
         values = stage.targets[head.name][:, : len(head.classes)].copy()
-        if not head.multi and (strangers := (values == 0).all(axis=1)).any():
-            stage.notes.append(f"{strangers.sum()} images of {settings.source} have a class that {head.name!r} lacks.")
-            values[strangers] = UNKNOWN
+        if not head.multi and (of_other_class := (values == 0).all(axis=1)).any():
+            stage.notes.append(
+                f"{of_other_class.sum()} images of {settings.source} have a class that {head.name!r} lacks."
+            )
+            values[of_other_class] = UNKNOWN
         values[:, ~(values == 1).any(axis=0)] = UNKNOWN
         targets[head.name] = values
     clean.notes.extend(stage.notes)
@@ -56,11 +62,13 @@ def stage_catalog(settings: TableSettings, clean: Catalog, store: Store) -> Cata
 
 
 def join(first: Catalog, second: Catalog) -> Catalog:
+    """One catalog of both. Heads of one name are merged, and copies tie groups together across the two."""
     heads = _joined_heads(first.heads, second.heads)
-    photos, offset = first.photos + second.photos, first.groups.max() + 1
+    photos = first.photos + second.photos
+    offset = first.groups.max() + 1
 
-    def apart(own: np.ndarray, other: np.ndarray) -> np.ndarray:
-        return np.concatenate([own, np.where(other == NO_ROOM, NO_ROOM, other + own.max() + 1)])
+    def kept_apart(numbers: np.ndarray, later_numbers: np.ndarray) -> np.ndarray:
+        return np.concatenate([numbers, np.where(later_numbers == NO_ROOM, NO_ROOM, later_numbers + numbers.max() + 1)])
 
     return Catalog(
         photos,
@@ -68,8 +76,8 @@ def join(first: Catalog, second: Catalog) -> Catalog:
         {head.name: np.concatenate([_targets_for(head, first), _targets_for(head, second)]) for head in heads},
         tie_together(np.concatenate([first.groups, second.groups + offset]), photos.copy_sets()),
         np.concatenate([first.splits, second.splits]),
-        apart(first.listings, second.listings),
-        apart(first.rooms, second.rooms),
+        kept_apart(first.listings, second.listings),
+        kept_apart(first.rooms, second.rooms),
         np.concatenate([first.model_labelled, second.model_labelled]),
         first.notes + second.notes,
     ).in_content_order()
@@ -87,23 +95,25 @@ def _without(catalog: Catalog, copies: np.ndarray, settings: TableSettings, what
 def _joined_heads(first: Sequence[Head], second: Sequence[Head]) -> tuple[Head, ...]:
     heads = {name_key(head.name): head for head in first}
     for head in second:
-        own = heads.setdefault(name_key(head.name), head)
-        if own.kind != head.kind:
+        joined = heads.setdefault(name_key(head.name), head)
+        if joined.kind != head.kind:
             raise BadInput(
-                f"The head {own.name!r} is {own.kind}-label in one data set and {head.kind}-label in another. "
+                f"The head {joined.name!r} is {joined.kind}-label in one data set and {head.kind}-label in another. "
                 "Rename one with `labels: NEW=COLUMN`."
             )
-        known = own.positions()
+        known = joined.positions()
         more = (name for name in head.classes if name_key(name) not in known)
-        heads[name_key(head.name)] = own.model_copy(update={"classes": (*own.classes, *more)})
+        heads[name_key(head.name)] = joined.model_copy(update={"classes": (*joined.classes, *more)})
     return tuple(heads.values())
 
 
 def _targets_for(head: Head, catalog: Catalog) -> np.ndarray:
     """A tag that a data set never uses may still be in its photos, whereas one class of a single-label head is all."""
     targets = np.full((len(catalog), len(head.classes)), UNKNOWN, np.int8)
-    for own in (own for own in catalog.heads if name_key(own.name) == name_key(head.name)):
+    for source_head in catalog.heads:
+        if name_key(source_head.name) != name_key(head.name):
+            continue
         if not head.multi:
-            targets[(catalog.targets[own.name] == 1).any(axis=1)] = 0
-        targets[:, head.columns(own.classes)] = catalog.targets[own.name]
+            targets[(catalog.targets[source_head.name] == 1).any(axis=1)] = 0
+        targets[:, head.columns(source_head.classes)] = catalog.targets[source_head.name]
     return targets

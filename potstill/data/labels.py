@@ -15,12 +15,14 @@ from potstill.spec import EMBEDDING_NAME, INPUT_NAME, Head, name_key
 UNKNOWN = -1
 """In a target array: nobody said whether this class applies. Known cells are 0 or 1."""
 
-NO_CLASS, NOT_LABELLED = "-", "?"
+NO_CLASS = "-"
+NOT_LABELLED = "?"
 MAX_CLASSES = 20_000
 MAX_TARGETS = 4_000_000_000
 """Rows times classes. Each takes a byte of memory."""
-LABELLED_BY_COLUMN, BY_MODEL = "labelled_by", "model"
-"""A cell of this column that starts with this word marks its row as model-labelled."""
+LABELLED_BY_COLUMN = "labelled_by"
+BY_MODEL = "model"
+"""A cell of `LABELLED_BY_COLUMN` that starts with this word marks its row as model-labelled."""
 
 FLAGS = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), 1),
@@ -51,6 +53,56 @@ def read_labels(
 
     For the model's dependent heads in `doubted_rules`, a cell that names one of their classes counts in any row.
     """
+    choices = {name_key(choice.name): choice for choice in _choose_columns(table, settings, model_heads)}
+    model_head_by_name = {head.name: head for head in model_heads}
+    rule_by_key = {name_key(name): rule for name, rule in (rules or {}).items()}
+    for head in model_heads:
+        rule_by_key[name_key(head.name)] = HeadSettings(parent=head.parent, when=list(head.when))
+    finished: dict[str, tuple[Head, np.ndarray]] = {}
+    ruled_out: dict[str, np.ndarray] = {}
+
+    def read_head(key: str, descendants: tuple[str, ...] = ()) -> tuple[Head, np.ndarray]:
+        """Read a head after its parent, whose labels say which rows the head applies to."""
+        choice = choices[key]
+        if key in descendants:
+            raise BadInput(f"The head {choice.name!r} depends on itself. Correct `parent` under `heads`.")
+        if key in finished:
+            return finished[key]
+        rule = rule_by_key.get(key, HeadSettings())
+        parent_key = name_key(rule.parent or "")
+        ruled_out[key] = np.zeros(len(table.paths), bool)
+        dependency = {}
+        if parent_key in choices:
+            parent, parent_targets = read_head(parent_key, (*descendants, key))
+            columns = _parent_columns(choice.name, parent, rule.when)
+            ruled_out[key] = (parent_targets[:, columns] == 0).all(axis=1) | ruled_out[parent_key]
+            dependency = {"parent": parent.name, "when": tuple(parent.classes[column] for column in columns)}
+        elif parent_key and not model_heads:
+            raise BadInput(
+                f"{table.source}: {choice.name!r} depends on {rule.parent!r}, which is no head of this table. "
+                f"{suggest(str(rule.parent), (other.name for other in choices.values()))}"
+            )
+        ignored = ruled_out[key]
+        if choice.name in doubted_rules:
+            ignored = ignored & ~_has_label(table, choice, model_head_by_name[choice.name])
+        reader = _read_flags if choice.flags else _read_names
+        eligible = _unlabel(table, choice, ignored)
+        head, targets = reader(eligible, choice, settings.empty, model_head_by_name.get(choice.name))
+        finished[key] = head.model_copy(update=dependency), targets
+        return finished[key]
+
+    in_order = [read_head(key) for key in choices]
+    return tuple(head for head, _ in in_order), {head.name: targets for head, targets in in_order}
+
+
+def label_text(head: Head, targets: np.ndarray) -> str:
+    """One image's targets as a table's cell would give them."""
+    names = [head.classes[at] for at in np.flatnonzero(targets == 1)]
+    return "|".join(names) or (NOT_LABELLED if (targets == UNKNOWN).all() else NO_CLASS)
+
+
+def _choose_columns(table: Table, settings: TableSettings, model_heads: Sequence[Head]) -> list[_Choice]:
+    """The columns of each head: those that the user named, or that match the model, or else the only possible ones."""
     taken = {table.find(SPLIT_COLUMN), *(table.require(name) for name in (settings.group, settings.rooms) if name)}
     if table.find(LABELLED_BY_COLUMN):
         taken |= {column for column in table.columns if name_key(column).endswith(_MODEL_LABEL_COLUMNS)}
@@ -63,46 +115,7 @@ def read_labels(
     for name in names:
         if name_key(name) in _RESERVED_NAMES or list(map(name_key, names)).count(name_key(name)) > 1:
             raise BadInput(f"A head cannot be named {name!r}: the name is taken. Rename it with --label NEW={name}.")
-    known = {head.name: head for head in model_heads}
-    parents = {name_key(name): rule for name, rule in (rules or {}).items()} | {
-        name_key(head.name): HeadSettings(parent=head.parent, when=list(head.when)) for head in model_heads
-    }
-    by_key = {name_key(choice.name): choice for choice in choices}
-    read: dict[str, tuple[Head, np.ndarray]] = {}
-    ruled_out: dict[str, np.ndarray] = {}
-
-    def read_head(key: str, below: tuple[str, ...] = ()) -> tuple[Head, np.ndarray]:
-        if key in below:
-            raise BadInput(f"The head {by_key[key].name!r} depends on itself. Correct `parent` under `heads`.")
-        if key not in read:
-            choice, rule, link = by_key[key], parents.get(key, HeadSettings()), {}
-            ruled_out[key], above = np.zeros(len(table.paths), bool), name_key(rule.parent or "")
-            if above in by_key:
-                parent, targets = read_head(above, (*below, key))
-                columns = _parent_columns(choice.name, parent, rule.when)
-                ruled_out[key] = (targets[:, columns] == 0).all(axis=1) | ruled_out[above]
-                link = {"parent": parent.name, "when": tuple(parent.classes[at] for at in columns)}
-            elif above and not model_heads:
-                raise BadInput(
-                    f"{table.source}: {choice.name!r} depends on {rule.parent!r}, which is no head of this table. "
-                    f"{suggest(str(rule.parent), names)}"
-                )
-            ignored = ruled_out[key]
-            if choice.name in doubted_rules:
-                ignored = ignored & ~_has_label(table, choice, known[choice.name])
-            reader, eligible = _read_flags if choice.flags else _read_names, _unlabel(table, choice, ignored)
-            head, targets = reader(eligible, choice, settings.empty, known.get(choice.name))
-            read[key] = head.model_copy(update=link), targets
-        return read[key]
-
-    found = [read_head(key) for key in by_key]
-    return tuple(head for head, _ in found), {head.name: targets for head, targets in found}
-
-
-def label_text(head: Head, targets: np.ndarray) -> str:
-    """One image's targets as a table's cell would give them."""
-    names = [head.classes[at] for at in np.flatnonzero(targets == 1)]
-    return "|".join(names) or (NOT_LABELLED if (targets == UNKNOWN).all() else NO_CLASS)
+    return choices
 
 
 def _parent_columns(name: str, parent: Head, when: Sequence[str]) -> list[int]:
@@ -159,7 +172,8 @@ def _only_choice(table: Table, candidates: list[str], settings: TableSettings) -
     if len(flags) > 1:
         options.insert(0, f"tags={','.join(flags)}")
     group = ["--group", settings.group] if settings.group else []
-    commands = [f"  {shlex.join(['potstill', 'run', str(table.source), *group, '--label', o])}" for o in options[:8]]
+    start = ["potstill", "run", str(table.source), *group]
+    commands = [f"  {shlex.join([*start, '--label', option])}" for option in options[:8]]
     raise BadInput(
         f"{table.source} has several columns that could be labels: {some(candidates, 12)}. Name each head with "
         "--label, and a column that ties photos together with --group. For example:\n" + "\n".join(commands)
@@ -169,10 +183,14 @@ def _only_choice(table: Table, candidates: list[str], settings: TableSettings) -
 def _match_model(table: Table, asked: list[_Choice], candidates: list[str], heads: Sequence[Head]) -> list[_Choice]:
     by_name = {name_key(head.name): head for head in heads}
 
-    def own_columns(head: Head) -> _Choice | None:
+    def columns_of(head: Head) -> _Choice | None:
         if column := table.find(head.name):
             return _Choice(head.name, [column])
-        flags = [c for c in candidates if head.multi and name_key(c) in head.positions() and _holds_flags(table, c)]
+        flags = [
+            column
+            for column in candidates
+            if head.multi and name_key(column) in head.positions() and _holds_flags(table, column)
+        ]
         return _Choice(head.name, flags, flags=True) if flags else None
 
     def renamed(choice: _Choice) -> _Choice:
@@ -191,8 +209,8 @@ def _match_model(table: Table, asked: list[_Choice], candidates: list[str], head
 
     if asked:
         return [renamed(choice) for choice in asked]
-    if found := [choice for head in heads if (choice := own_columns(head))]:
-        return found
+    if matches := [choice for head in heads if (choice := columns_of(head))]:
+        return matches
     if len(candidates) != 1:
         raise BadInput(
             f"{table.source} has no column for the model's heads ({some([head.name for head in heads])}). "
@@ -212,25 +230,25 @@ def _empty_value(table: Table, column: str, empty: str | None) -> int:
     return 0 if empty == "none" else UNKNOWN
 
 
-def _make_head(table: Table, name: str, multi: bool, found: Iterable[str], model_head: Head | None) -> Head:
-    found = list(found)
-    if len(found) > MAX_CLASSES:
+def _make_head(table: Table, name: str, multi: bool, labels: Iterable[str], model_head: Head | None) -> Head:
+    labels = list(labels)
+    if len(labels) > MAX_CLASSES:
         raise BadInput(
-            f"{table.source}: {name!r} has {len(found):,} classes, over the limit of {MAX_CLASSES:,}. "
+            f"{table.source}: {name!r} has {len(labels):,} classes, over the limit of {MAX_CLASSES:,}. "
             "Name another column with --label."
         )
-    if len(found) * len(table.paths) > MAX_TARGETS:
+    if len(labels) * len(table.paths) > MAX_TARGETS:
         raise BadInput(
-            f"{table.source}: {name!r} has {len(found):,} classes in {len(table.paths):,} rows, and their product is "
+            f"{table.source}: {name!r} has {len(labels):,} classes in {len(table.paths):,} rows, and their product is "
             f"over the limit of {MAX_TARGETS:,}. Use fewer rows, or name another column with --label."
         )
     if model_head is None:
-        return Head(name=name, kind="multi" if multi else "single", classes=tuple(found))
-    own = model_head.positions()
-    others = [label for label in found if name_key(label) not in own]
-    if found and others == found:
+        return Head(name=name, kind="multi" if multi else "single", classes=tuple(labels))
+    model_classes = model_head.positions()
+    others = [label for label in labels if name_key(label) not in model_classes]
+    if labels and others == labels:
         raise BadInput(
-            f"{table.source}: no label for {name!r} ({some(found)}) is a class of the model "
+            f"{table.source}: no label for {name!r} ({some(labels)}) is a class of the model "
             f"({some(model_head.classes)}). Use the model's class names."
         )
     return model_head.model_copy(update={"classes": (*model_head.classes, *others)})
@@ -261,8 +279,9 @@ def _read_names(table: Table, choice: _Choice, empty: str | None, model_head: He
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for name, count in Counter(name for names in parts for name in names if name not in marks).items():
         spellings[name_key(name)][name] = count
-    found = [min((-count, len(name), name) for name, count in spellings[key].items())[2] for key in sorted(spellings)]
-    head = _make_head(table, choice.name, multi, found, model_head)
+    # Each class takes its commonest spelling, and of equally common ones the shortest.
+    labels = [min((-count, len(name), name) for name, count in spellings[key].items())[2] for key in sorted(spellings)]
+    head = _make_head(table, choice.name, multi, labels, model_head)
     positions = head.positions()
     targets = np.zeros((len(cells), len(head.classes)), np.int8)
     when_empty = _empty_value(table, column, empty) if multi else UNKNOWN

@@ -18,12 +18,16 @@ EVIDENCE = np.dtype([("detail", "u1", _DETAIL_SIZE**2), ("encoding", "<u4"), ("c
 
 _MOST_GREY_DIFFERENCE = 16
 # A small copy is also blurred, which takes it further from the original.
-_MOST_CANDIDATE_DIFFERENCE, _MOST_DIFFERENCE_BY_CONTRAST = 32, 0.2
+_MOST_CANDIDATE_DIFFERENCE = 32
+_MOST_DIFFERENCE_BY_CONTRAST = 0.2
 # A few unlike pictures that match are edits of one photo, or shots of one moment. Tying those together costs nothing.
 _MOST_VERSIONS = 8
 # Copies may also have been brought to one size and format. Only a series that fills the data or a class is shots.
-_SERIES_SHARE_OF_ALL, _SERIES_SHARE_OF_CLASS = 0.05, 0.25
-_AXES, _AXES_SAMPLE, _CANDIDATES = 12, 256, 6
+_SERIES_SHARE_OF_ALL = 0.05
+_SERIES_SHARE_OF_CLASS = 0.25
+_AXES = 12
+_AXES_SAMPLE = 256
+_CANDIDATES = 6
 _BLOCK = 4096
 _LEAST_PROGRESS = 0.01
 
@@ -40,7 +44,8 @@ def sort_out(fingerprints: np.ndarray, evidence: np.ndarray, classes: np.ndarray
     `classes` has a number per file, which files with equal labels share.
     """
     count = len(fingerprints)
-    leaders, look_alike = np.arange(count), np.zeros(count, bool)
+    leaders = np.arange(count)
+    look_alike = np.zeros(count, bool)
     _, class_of, class_sizes = np.unique(classes, return_inverse=True, return_counts=True)
     series_size = np.minimum(_SERIES_SHARE_OF_ALL * count, _SERIES_SHARE_OF_CLASS * class_sizes[class_of])
     for crowd in _members(_candidate_sets(fingerprints, evidence["detail"], evidence["encoding"])):
@@ -49,7 +54,8 @@ def sort_out(fingerprints: np.ndarray, evidence: np.ndarray, classes: np.ndarray
             members = evidence[crowd]
             pictures = _same_pictures(members, by_encoding=False)
             if len(set(pictures)) > _MOST_VERSIONS or _has_series(pictures, members, series_size[crowd]):
-                leaders[crowd], look_alike[crowd] = crowd[_same_pictures(members, by_encoding=True)], True
+                leaders[crowd] = crowd[_same_pictures(members, by_encoding=True)]
+                look_alike[crowd] = True
     return leaders, look_alike
 
 
@@ -59,7 +65,8 @@ def _candidate_sets(fingerprints: np.ndarray, details: np.ndarray, encodings: np
     The hash of a smooth picture is mostly noise, so images in other encodings also match by their thumbnails.
     """
     pairs = near_pairs(fingerprints)
-    sets, rows = connect(len(fingerprints), pairs), np.arange(len(fingerprints))
+    sets = connect(len(fingerprints), pairs)
+    rows = np.arange(len(fingerprints))
     if len(np.unique(encodings)) < 2:
         return sets
     places = _main_axes(details)
@@ -68,7 +75,8 @@ def _candidate_sets(fingerprints: np.ndarray, details: np.ndarray, encodings: np
         left, right = nearest.T
         nearest = nearest[(sets[left] != sets[right]) & (encodings[left] != encodings[right])]
         pairs = np.concatenate([pairs, *(block[_agree(block, fingerprints, details)] for block in _blocks(nearest))])
-        sets, searched = connect(len(fingerprints), pairs), len(rows)
+        sets = connect(len(fingerprints), pairs)
+        searched = len(rows)
         # Among many copies an image's nearest ones are in its set already, so the search goes on with one of each set.
         rows = np.unique(sets, return_index=True)[1]
         if len(rows) > (1 - _LEAST_PROGRESS) * searched:
@@ -113,7 +121,9 @@ def _same_pictures(evidence: np.ndarray, by_encoding: bool) -> np.ndarray:
     _, first, distinct_of = np.unique(evidence["checksum"], return_index=True, return_inverse=True)
     if by_encoding and (encodings == encodings[0]).all():
         return first[distinct_of]
-    darkest, brightest, places = details[first], details[first], _main_axes(details[first])
+    darkest = details[first]
+    brightest = details[first]
+    places = _main_axes(details[first])
     used = [{encodings[row]} if by_encoding else set() for row in first]
     leader = np.arange(len(first))
     while len(sets := np.unique(leader)) > 1:
@@ -123,7 +133,8 @@ def _same_pictures(evidence: np.ndarray, by_encoding: bool) -> np.ndarray:
             if left != right and used[left].isdisjoint(used[right]):
                 low, high = np.minimum(darkest[left], darkest[right]), np.maximum(brightest[left], brightest[right])
                 if (high - low).max() <= _MOST_GREY_DIFFERENCE:
-                    darkest[left], brightest[left], leader[right] = low, high, left
+                    darkest[left], brightest[left] = low, high
+                    leader[right] = left
                     used[left] |= used[right]
         leader = np.array([_leader_of(leader, member) for member in range(len(leader))])
         if len(np.unique(leader)) > (1 - _LEAST_PROGRESS) * len(sets):

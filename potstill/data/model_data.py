@@ -12,9 +12,14 @@ from potstill.outputs import PathLike
 
 
 def data_settings(artifact: Artifact, data: PathLike, options: Mapping[str, Any]) -> DataSettings:
-    """The run's group and room columns apply again if the table has them."""
-    own = {"source": data, "pad": artifact.manifest.spec.input.pad, "white": artifact.manifest.spec.input.white}
-    settings, run = validate(DataSettings, given(options) | own, "data"), artifact.manifest.recipe["data"]
+    """The settings for reading `data` as the model needs it.
+
+    The group and room columns of the model's run apply again if the table has them.
+    """
+    model_input = artifact.manifest.spec.input
+    fixed = {"source": data, "pad": model_input.pad, "white": model_input.white}
+    settings = validate(DataSettings, given(options) | fixed, "data")
+    run = artifact.manifest.recipe["data"]
     inherited = {key: run[key] for key in ("group", "rooms") if run.get(key) and not getattr(settings, key)}
     if inherited and settings.source.is_file():
         table = read_table(settings.source)

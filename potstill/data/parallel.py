@@ -15,12 +15,14 @@ _QUEUED_PER_THREAD = 4
 
 
 def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Lists of `size` consecutive items. The last may be shorter."""
     stream = iter(items)
     while chunk := list(islice(stream, size)):
         yield chunk
 
 
 def parallel_map(work: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None) -> Iterator[Result]:
+    """Yield `work(item)` for each item in order, on one thread per core by default, and only a few items ahead."""
     threads = threads or usable_cores()
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()

@@ -19,7 +19,7 @@ from potstill.progress import progress
 from potstill.store import Rows, Store, make_key
 
 White = float | Literal["auto"] | None
-"""A white level for images of more than 8 bits: a value, one found from the images, or none."""
+"""A white level for images of more than 8 bits: a value, one inspection from the images, or none."""
 
 TRAITS = np.dtype([("area", "<i8"), ("bytes", "<i8"), ("level", "<f4"), ("picture", "S32")])
 """What `scan` learns of a file. `level` is NaN for 8 bits, and `picture` is an id that all copies of a photo share."""
@@ -50,6 +50,7 @@ class Photos:
 
     @cached_property
     def ids(self) -> list[str]:
+        """Each photo's content hash, as text."""
         return self.fingerprints["id"].astype(str).tolist()
 
     @cached_property
@@ -63,22 +64,23 @@ class Photos:
 
     @property
     def deep(self) -> np.ndarray:
-        """The rows of those with more than 8 bits."""
+        """The rows of the photos with more than 8 bits."""
         return np.flatnonzero(~np.isnan(self.traits["level"]))
 
     @property
-    def decoding(self) -> tuple[object, ...]:
+    def decoding(self) -> tuple[int, bool, float | None]:
         """What their pixels depend on besides content and size, for store keys."""
-        key = (DECODER_VERSION, "padded") if self.pad else (DECODER_VERSION,)
-        return (*key, "white", self.white) if self.white or len(self.deep) else key
+        return DECODER_VERSION, self.pad, self.white
 
     def take(self, rows: np.ndarray) -> "Photos":
+        """The photos at these positions."""
         paths = [self.paths[row] for row in rows]
         return Photos(paths, self.fingerprints[rows], self.pad, self.white, self.traits[rows])
 
     def copy_sets(self) -> np.ndarray:
         """A number for each photo, which its copies share, also among look-alikes."""
-        sets, pictures = copy_sets(self.fingerprints), np.unique(self.traits["picture"], return_inverse=True)[1]
+        sets = copy_sets(self.fingerprints)
+        pictures = np.unique(self.traits["picture"], return_inverse=True)[1]
         return connect(2 * len(self), np.stack([sets, len(self) + pictures], axis=1))[sets]
 
     def notes(self) -> list[str]:
@@ -86,12 +88,13 @@ class Photos:
         return white_notes(self.traits["level"][self.deep], self.white)
 
     def first_pixels(self, count: int, size: int, store: Store) -> np.ndarray:
-        """Of at most `count` photos, without decoding the others."""
+        """The pixels of the first `count` photos, without decoding the others."""
         return self.take(np.arange(min(len(self), count))).pixels(size, store)[:]
 
     def pixels(self, size: int, store: Store) -> Rows:
         """Each photo as (size, size, 3) uint8, decoded once and then kept in the store."""
-        key, label = make_key(*self.decoding, size), f"Decoding at {size} px"
+        key = make_key(*self.decoding, size)
+        label = f"Decoding at {size} px"
         return _stored(self, "pixels", key, lambda content: decode(content, size, self.pad, self.white), label, store)
 
 
@@ -109,21 +112,43 @@ def scan(
     equal labels share. It helps to tell copies from look-alikes.
     """
     problems: dict[int, str] = {}
+    ids = _content_ids(paths, problems)
+    scanned, readable_rows = _scan_readable(paths, ids, store, problems)
+    photos = _photos_of([paths[row] for row in readable_rows], scanned)
+    deep = photos.take(photos.deep)
+    if white == "auto":
+        voters = deep.take(np.flatnonzero(~np.isin(readable_rows[photos.deep], test_rows)))
+        white = choose_white(voters.traits["level"][np.unique(voters.fingerprints["id"], return_index=True)[1]])
+    if white is not None and len(deep):
+        scanned[photos.deep] = _described_at(white, deep, store)
+    _find_copies(scanned, np.zeros(len(scanned), int) if classes is None else classes[readable_rows])
+    return replace(_photos_of(photos.paths, scanned), white=white), problems
+
+
+def _content_ids(paths: Sequence[Path], problems: dict[int, str]) -> dict[int, str]:
+    """The id of each file that can be read, by its position. Why the others cannot is added to `problems`."""
 
     def identify(rows: list[int]) -> dict[int, str]:
-        found = {}
+        chunk_ids = {}
         for row in rows:
             try:
-                found[row] = _content_id(read(paths[row]))
+                chunk_ids[row] = _content_id(read(paths[row]))
             except UnreadableImage as error:
                 problems[row] = str(error)
-        return found
+        return chunk_ids
 
     ids: dict[int, str] = {}
     with progress("Reading images", len(paths)) as advance:
-        for found in parallel_map(identify, chunks(range(len(paths)), _CHUNK)):
-            ids |= found
-            advance(len(found))
+        for chunk_ids in parallel_map(identify, chunks(range(len(paths)), _CHUNK)):
+            ids |= chunk_ids
+            advance(len(chunk_ids))
+    return ids
+
+
+def _scan_readable(
+    paths: Sequence[Path], ids: dict[int, str], store: Store, problems: dict[int, str]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The descriptions and positions of the files that decode. Why the others do not is added to `problems`."""
     rows = list(ids)
 
     def try_describe(row: int) -> np.ndarray:
@@ -145,16 +170,7 @@ def scan(
         except UnreadableImage as error:
             problems[row] = str(error)
     readable = np.flatnonzero(scanned["fingerprint"]["id"] != b"")
-    scanned, readable_rows = scanned[readable], np.array(rows, int)[readable]
-    photos = _photos_of([paths[row] for row in readable_rows], scanned)
-    deep = photos.take(photos.deep)
-    if white == "auto":
-        voters = deep.take(np.flatnonzero(~np.isin(readable_rows[photos.deep], test_rows)))
-        white = choose_white(voters.traits["level"][np.unique(voters.fingerprints["id"], return_index=True)[1]])
-    if white is not None and len(deep):
-        scanned[photos.deep] = _described_at(white, deep, store)
-    _find_copies(scanned, np.zeros(len(scanned), int) if classes is None else classes[readable_rows])
-    return replace(_photos_of(photos.paths, scanned), white=white), problems
+    return scanned[readable], np.array(rows, int)[readable]
 
 
 def _photos_of(paths: Sequence[Path], scanned: np.ndarray) -> Photos:
@@ -162,14 +178,14 @@ def _photos_of(paths: Sequence[Path], scanned: np.ndarray) -> Photos:
 
 
 def _describe(content: bytes, image_id: str, white: float | None = None) -> np.ndarray:
-    found = inspect(content, FINGERPRINT_SIZE, white)
-    level = np.nan if found.level is None else found.level
-    traits = (found.area, len(content), level, image_id)
-    return np.array((fingerprint(found.pixels, image_id), traits, evidence_of(found)), _SCANNED)
+    inspection = inspect(content, FINGERPRINT_SIZE, white)
+    level = np.nan if inspection.level is None else inspection.level
+    traits = (inspection.area, len(content), level, image_id)
+    return np.array((fingerprint(inspection.pixels, image_id), traits, evidence_of(inspection)), _SCANNED)
 
 
 def _described_at(white: float, deep: Photos, store: Store) -> np.ndarray:
-    """Over their number type's whole range, 12-bit images would all be black and look alike."""
+    """Describe deep images again at `white`. Over 16 bits' whole range, 12-bit images are all black, and alike."""
 
     def describe(content: bytes) -> np.ndarray:
         return _describe(content, _content_id(content), white)
@@ -183,11 +199,12 @@ def _scan_key(white: float | None) -> str:
 
 def _find_copies(scanned: np.ndarray, classes: np.ndarray) -> None:
     """Fill in each image's `picture`, and mark the look-alikes."""
-    fingerprints, traits = scanned["fingerprint"], scanned["traits"]
+    fingerprints = scanned["fingerprint"]
     _, first, file_of = np.unique(fingerprints["id"], return_index=True, return_inverse=True)
     leaders, look_alike = sort_out(fingerprints[first], scanned["evidence"][first], classes[first])
-    leaders, rows = first[leaders][file_of], np.flatnonzero(look_alike[file_of])
-    traits["picture"] = fingerprints["id"][leaders]
+    leaders = first[leaders][file_of]
+    rows = np.flatnonzero(look_alike[file_of])
+    scanned["traits"]["picture"] = fingerprints["id"][leaders]
     # With one likeness for all its copies, a look-alike can still be singled out from the other pictures later.
     for part in ("structure", "colour"):
         fingerprints[part][rows] = fingerprints[part][leaders[rows]]

@@ -22,7 +22,8 @@ _SAME_COLUMN = "same"
 def read_rooms(table: Table, settings: TableSettings, listings: list[str]) -> np.ndarray:
     """Per row, a number that the photos of one room share, or `NO_ROOM`."""
     count = len(table.paths)
-    known, links = np.zeros(count, bool), []
+    known = np.zeros(count, bool)
+    links = []
     if settings.rooms:
         first: dict[tuple[str, str], int] = {}
         for row, cell in enumerate(table.columns[table.require(settings.rooms)]):
@@ -49,11 +50,12 @@ def _read_pairs(source: Path, table: Table, root: Path | None) -> list[tuple[tup
     row_of = {os.path.abspath(path): row for row, path in enumerate(table.paths)}  # noqa: PTH100
     pairs = []
     for cells, line in zip(rows, lines, strict=True):
-        place, same = f"{source}, line {line}", cells[keys.index(_SAME_COLUMN)]
+        place = f"{source}, line {line}"
+        same = cells[keys.index(_SAME_COLUMN)]
         paths = [os.path.abspath(image_path(root or source.parent, cells[at])) for at in sides]  # noqa: PTH100
         if FLAGS.get(same.lower()) not in (0, 1):
             raise BadInput(f"{place}: `same` is {same!r}. Write 0 or 1.")
-        if strangers := [path for path in paths if path not in row_of]:
-            raise BadInput(f"{place}: {strangers[0]} is not in {table.source}. Add it there, or delete the pair.")
+        if unlisted := [path for path in paths if path not in row_of]:
+            raise BadInput(f"{place}: {unlisted[0]} is not in {table.source}. Add it there, or delete the pair.")
         pairs.append(((row_of[paths[0]], row_of[paths[1]]), bool(FLAGS[same.lower()]), place))
     return pairs

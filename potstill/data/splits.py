@@ -14,10 +14,12 @@ TRAIN, VAL, TEST = range(3)
 NOT_GIVEN = LEFT_OUT = -1
 SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
 
-_OUTSIZED_SHARE, _OUTSIZED_FACTOR = 0.05, 5
+_OUTSIZED_SHARE = 0.05
+_OUTSIZED_FACTOR = 5
 
 
 def given_splits(table: Table) -> np.ndarray:
+    """Per row, the split that the table gives, or `NOT_GIVEN`."""
     splits = np.full(len(table.paths), NOT_GIVEN)
     if column := table.find(SPLIT_COLUMN):
         for row, cell in enumerate(table.columns[column]):

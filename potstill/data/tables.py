@@ -19,6 +19,8 @@ SPLIT_NAMES = {
 
 @dataclass(frozen=True)
 class Table:
+    """One row per image: its path, and its other cells as text, by column."""
+
     source: Path
     paths: list[Path]
     columns: dict[str, list[str]]
@@ -26,44 +28,51 @@ class Table:
     """The line of the file that each row ends on. Class folders have none."""
 
     def find(self, name: str) -> str | None:
+        """The column of this name, whatever its letter case and spacing, or None."""
         return next((column for column in self.columns if name_key(column) == name_key(name)), None)
 
     def require(self, name: str) -> str:
+        """The column of this name, as for `find`. Raises `BadInput` if there is none."""
         column = self.find(name)
         if column is None:
             raise BadInput(f"{self.source} has no column {name!r}. {suggest(name, self.columns)}")
         return column
 
     def where(self, row: int) -> str:
+        """The place of a row, for messages: its file and line, or its image in a class folder."""
         return f"{self.source}, line {self.lines[row]}" if self.lines else str(self.paths[row])
 
 
 def read_table(source: Path, root: Path | None = None) -> Table:
+    """Read a label table or a folder of class folders. A table's paths start from `root`, or from its own folder."""
     if source.is_dir():
         return _read_folders(source)
     if not source.is_file():
         raise BadInput(f"{source} does not exist. Give a folder of class folders or a label table.")
     header, rows, lines = read_cells(source)
-    path_at = _path_column(source, header, rows)
+    path_column = _path_column(source, header, rows)
     columns = {}
-    for at, name in enumerate(header):
-        cells = [row[at] for row in rows]
+    for position, name in enumerate(header):
+        cells = [row[position] for row in rows]
         is_index = name in ("", "Unnamed: 0", "index") and all(cell.isdigit() or not cell for cell in cells)
-        if at == path_at or is_index:
+        if position == path_column or is_index:
             continue
         if not name:
-            raise BadInput(f"{source}: column {at + 1} has values but no name. Name it in the header row.")
+            raise BadInput(f"{source}: column {position + 1} has values but no name. Name it in the header row.")
         columns[name] = cells
     base = root or source.parent
     paths = []
     for row, line in zip(rows, lines, strict=True):
-        if not row[path_at]:
-            raise BadInput(f"{source}, line {line}: the {header[path_at]!r} cell is empty. Fill it or delete the row.")
-        paths.append(image_path(base, row[path_at]))
+        if not row[path_column]:
+            raise BadInput(
+                f"{source}, line {line}: the {header[path_column]!r} cell is empty. Fill it or delete the row."
+            )
+        paths.append(image_path(base, row[path_column]))
     return Table(source, paths, columns, lines)
 
 
 def image_path(base: Path, cell: str) -> Path:
+    """The file that a path cell names. Windows' backslashes count as slashes."""
     return base / cell.replace("\\", "/")
 
 
@@ -91,12 +100,13 @@ def _read_folders(source: Path) -> Table:
         raise BadInput(f"{source} holds no images. Put them in one folder per class.{hint}")
     if has_splits and tops != splits:
         raise BadInput(f"{source} mixes split folders with {some(sorted(tops - splits))}. Move those elsewhere.{hint}")
-    loose = [str(path) for path, names in parts.items() if len(names) < 2 + has_splits]
+    class_level = 1 if has_splits else 0
+    loose = [str(path) for path, names in parts.items() if len(names) < class_level + 2]
     if loose:
         raise BadInput(f"These images are in no class folder: {some(loose, 3)}. Move each into one.{hint}")
     if tables and tops <= {"images", "unlabelled", "unlabeled"}:
         raise BadInput(f"{source} has no class folders.{hint}")
-    columns = {FOLDER_COLUMN: [names[has_splits].strip() for names in parts.values()]}
+    columns = {FOLDER_COLUMN: [names[class_level].strip() for names in parts.values()]}
     if has_splits:
         columns[SPLIT_COLUMN] = [names[0] for names in parts.values()]
     return Table(source, list(parts), columns, None)

@@ -38,15 +38,15 @@ def splits_by_photo(paths, store, columns=None, **options):
     columns = {"label": lambda path: number_of(path) % 2} | (columns or {})
     rows = [[path, *(cell(path) for cell in columns.values())] for path in paths]
     table = write_table(paths[0].with_name("labels.csv"), [["path", *columns], *rows])
-    catalog, found = split_catalog(DataSettings(source=table, labels="label", **options), store), {}
+    catalog, photo_splits = split_catalog(DataSettings(source=table, labels="label", **options), store), {}
     for path, split in zip(catalog.photos.paths, catalog.splits, strict=True):
-        found.setdefault(number_of(path), set()).add(int(split))
-    return found
+        photo_splits.setdefault(number_of(path), set()).add(int(split))
+    return photo_splits
 
 
-def shares(found):
-    assert all(len(splits) == 1 for splits in found.values()), "copies of one photo lie on two sides"
-    return np.bincount([min(splits) for splits in found.values()], minlength=3) / len(found)
+def shares(photo_splits):
+    assert all(len(splits) == 1 for splits in photo_splits.values()), "copies of one photo lie on two sides"
+    return np.bincount([min(splits) for splits in photo_splits.values()], minlength=3) / len(photo_splits)
 
 
 def part(seed, wobble):
@@ -70,20 +70,20 @@ def form(seed):
 
 @pytest.mark.parametrize(("count", "saves"), [(200, THREE_SIZES), (100, TEN_SAVES), (30, FIFTY_SAVES)])
 def test_photos_split_evenly_and_whole_however_many_copies_they_have(count, saves, tmp_path, store):
-    found = splits_by_photo(save_copies(tmp_path, map(photo, range(count)), saves), store)
-    assert shares(found) == pytest.approx([0.7, 0.15, 0.15], abs=1.4 / count**0.5)
+    photo_splits = splits_by_photo(save_copies(tmp_path, map(photo, range(count)), saves), store)
+    assert shares(photo_splits) == pytest.approx([0.7, 0.15, 0.15], abs=1.4 / count**0.5)
 
 
 def test_copies_under_other_group_names_split_evenly_and_whole(tmp_path, store):
     paths = save_copies(tmp_path, map(photo, range(200)), THREE_SIZES)
-    found = splits_by_photo(paths, store, {"listing": lambda path: path.name}, group="listing")
-    assert shares(found) == pytest.approx([0.7, 0.15, 0.15], abs=0.1)
+    photo_splits = splits_by_photo(paths, store, {"listing": lambda path: path.name}, group="listing")
+    assert shares(photo_splits) == pytest.approx([0.7, 0.15, 0.15], abs=0.1)
 
 
 def test_validation_is_carved_evenly_out_of_given_training_copies(tmp_path, store):
     paths = save_copies(tmp_path, map(photo, range(200)), THREE_SIZES)
-    found = splits_by_photo(paths, store, {"split": lambda path: "test" if number_of(path) < 20 else "train"})
-    assert shares(found) == pytest.approx([0.765, 0.135, 0.1], abs=0.07)
+    photo_splits = splits_by_photo(paths, store, {"split": lambda path: "test" if number_of(path) < 20 else "train"})
+    assert shares(photo_splits) == pytest.approx([0.765, 0.135, 0.1], abs=0.07)
 
 
 def test_one_photo_saved_more_often_than_all_others_stays_whole_and_in_training(tmp_path, store):
@@ -150,13 +150,15 @@ def test_shots_that_differ_less_than_a_thumbnail_shows_are_no_copies(tmp_path, s
 def test_many_products_with_a_few_shots_each_all_reach_training(tmp_path, store):
     noise = np.random.default_rng(0).normal(0, 2, (300, 72, 96, 3))
     shots = (Image.fromarray((photo(at // 12) + noise[at]).clip(0, 255).astype(np.uint8)) for at in range(300))
-    found = splits_by_photo(save_copies(tmp_path, shots), store, {"label": lambda path: f"p{number_of(path) // 12}"})
-    assert {number // 12 for number, splits in found.items() if TRAIN in splits} == set(range(25))
+    photo_splits = splits_by_photo(
+        save_copies(tmp_path, shots), store, {"label": lambda path: f"p{number_of(path) // 12}"}
+    )
+    assert {number // 12 for number, splits in photo_splits.items() if TRAIN in splits} == set(range(25))
 
 
 def test_copies_are_found_among_look_alikes(tmp_path, store):
-    found = splits_by_photo(save_copies(tmp_path, map(form, range(60)), TEN_SAVES), store)
-    assert shares(found) == pytest.approx([0.7, 0.15, 0.15], abs=0.18)
+    photo_splits = splits_by_photo(save_copies(tmp_path, map(form, range(60)), TEN_SAVES), store)
+    assert shares(photo_splits) == pytest.approx([0.7, 0.15, 0.15], abs=0.18)
 
 
 def test_recoloured_photos_are_no_copies(tmp_path, store):

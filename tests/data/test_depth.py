@@ -110,10 +110,10 @@ def test_floats_to_one_may_lie_beside_16_bit_files(tmp_path, store):
 
 def test_a_pinned_scale_wins_and_reaches_the_stores_keys(tmp_path, store):
     twins = write_deep(tmp_path, 4095, np.uint16)
-    found, pinned = (split_catalog(DataSettings(source=tmp_path, white=white), store) for white in ("auto", 8190))
-    assert worst_difference(found.photos, twins, store) < 2
+    automatic, pinned = (split_catalog(DataSettings(source=tmp_path, white=white), store) for white in ("auto", 8190))
+    assert worst_difference(automatic.photos, twins, store) < 2
     assert worst_difference(pinned.photos, {path: twin // 2 for path, twin in twins.items()}, store) < 2
-    assert found.digest() != pinned.digest()
+    assert automatic.digest() != pinned.digest()
 
 
 def test_other_sets_stages_and_unlabelled_photos_share_the_scale(tmp_path, store):

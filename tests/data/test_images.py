@@ -131,6 +131,6 @@ def test_heic_is_read_with_its_extra_and_named_without(monkeypatch):
     image, file = photo(2), io.BytesIO()
     pillow_heif.from_pillow(image).save(file, quality=95)
     assert distance(decode(file.getvalue(), 32), decode(image, 32)) < 4
-    monkeypatch.setattr("potstill.data.images.find_spec", lambda _: None)
+    monkeypatch.setattr("potstill.data.formats.find_spec", lambda _: None)
     with pytest.raises(UnreadableImage, match=r"\[heic\] extra"):
         decode(file.getvalue(), 32)

@@ -14,8 +14,8 @@ def read(tmp_path):
     def call(text, heads=(), **options):
         (source := tmp_path / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
         table = read_table(source)
-        found, targets = read_labels(table, DataSettings(source=source, **options), heads)
-        return table.paths, {head.name: (head.kind, head.classes, targets[head.name].tolist()) for head in found}
+        read_heads, targets = read_labels(table, DataSettings(source=source, **options), heads)
+        return table.paths, {head.name: (head.kind, head.classes, targets[head.name].tolist()) for head in read_heads}
 
     return call
 
