@@ -22,7 +22,8 @@ from potstill.store import file_sha256, folder_hashes, make_key, replacing
 PathLike = str | os.PathLike[str]
 HIDDEN_FOLDER = ".potstill"
 # Appended text is written out at either limit, which bounds what an interruption loses.
-_FLUSH_BYTES, _FLUSH_SECONDS = 2**15, 0.5
+_FLUSH_BYTES = 2**15
+_FLUSH_SECONDS = 0.5
 
 
 class Record(BaseModel):
@@ -36,8 +37,11 @@ class Record(BaseModel):
 
 
 def content_digest(path: Path) -> str:
-    """A hash of a file's bytes, or of all files in a folder."""
-    return make_key(folder_hashes(path)) if path.is_dir() else file_sha256(path)
+    """A hash of a file's bytes, or of all files in a folder. Hidden ones count, unless macOS made them."""
+    if not path.is_dir():
+        return file_sha256(path)
+    hashes = folder_hashes(path, "*")
+    return make_key({name: digest for name, digest in hashes.items() if Path(name).name != ".DS_Store"})
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,8 @@ class Output:
         self.check()
         if self.is_stream:
             with tempfile.TemporaryDirectory() as scratch:
-                yield (partial := Path(scratch) / "output")
+                partial = Path(scratch) / "output"
+                yield partial
                 with partial.open("rb") as source, self.path.open("ab") as stream:
                     shutil.copyfileobj(source, stream)
             return
@@ -108,6 +113,8 @@ class Output:
             yield partial
             self.check()
             self.record_coming(partial)
+            if self._target.is_file():
+                shutil.copymode(self._target, partial)  # A file that the user made private stays so.
 
     def write_text(self, text: str) -> None:
         """Replace the file by this text, as UTF-8."""
@@ -120,25 +127,31 @@ class Output:
             self._target.unlink()
 
     @contextmanager
-    def appending(self, model_id: str | None, kept_bytes: int = 0) -> Iterator[Callable[[str], None]]:
+    def appending(self, model_id: str | None, kept_bytes: int = 0) -> Iterator[Callable[[str], object]]:
         """Yield a function that adds text after the file's first `kept_bytes`. What it added outlives a crash."""
+        if self.is_stream:
+            # Never truncated or recorded: the shell may have pointed /dev/stdout at a file of the user's, with `>>`.
+            with self.path.open("a", encoding="utf-8", errors="surrogateescape", newline="") as stream:
+                yield stream.write
+            return
         if not kept_bytes:
             self.check()
         # A file that someone has edited can be added to, but must not become replaceable by that.
-        edited_from = None if self.is_replaceable() else (self.record.digests if self.record else [])
+        is_edited = not self.is_replaceable()
         self._target.parent.mkdir(parents=True, exist_ok=True)
         digest = hashlib.sha256()
         if self.path.is_file():
             os.truncate(self.path, kept_bytes)
             with self.path.open("rb") as kept:
                 digest = hashlib.file_digest(kept, "sha256")
-        pending, due = bytearray(), time.monotonic() + _FLUSH_SECONDS
+        pending = bytearray()
+        due = time.monotonic() + _FLUSH_SECONDS
 
         def flush() -> None:
             nonlocal due
             before = digest.hexdigest()
             digest.update(pending)
-            self._save_record([before, digest.hexdigest()] if edited_from is None else edited_from, model_id)
+            self._save_record([] if is_edited else [before, digest.hexdigest()], model_id)
             file.write(pending)
             file.flush()
             pending.clear()

@@ -13,9 +13,18 @@ from potstill.errors import BadInput
 from potstill.outputs import HIDDEN_FOLDER, Output, PathLike
 from potstill.store import locked
 
-MODEL, PREVIOUS, HISTORY, TEACHERS, LOGS = "model", "previous", "history", "teachers", "logs"
-REPORT, SUMMARY, RECIPE = "report.html", "summary.json", "recipe.yaml"
-BEST, TRIALS, JOURNAL = "best.yaml", "trials.csv", "journal.log"
+MODEL = "model"
+PREVIOUS = "previous"
+HISTORY = "history"
+TEACHERS = "teachers"
+LOGS = "logs"
+REPORT = "report.html"
+SUMMARY = "summary.json"
+RECIPE = "recipe.yaml"
+BEST = "best.yaml"
+TRIALS = "trials.csv"
+JOURNAL = "journal.log"
+
 _DEFAULT_PARENT = Path("runs")
 
 
@@ -59,11 +68,11 @@ class RunFolder:
 
     @property
     def _source_file(self) -> Path:
-        """Holds a relative path, so that a project can move."""
+        """The file that names this folder's source. The path in it is relative, so that a project can move."""
         return self.path / HIDDEN_FOLDER / f"{self.command}-source"
 
     def _holds_source(self) -> bool:
-        """As when a run's own resolved recipe is run again."""
+        """Whether the source is the resolved recipe that an earlier run wrote to this folder."""
         return self.source.resolve() == (self.path / RECIPE).resolve()
 
     def _is_free(self) -> bool:
@@ -77,8 +86,10 @@ def _default_names(source: Path) -> Iterator[str]:
     """Ever more specific names, such as `photos`, `photos-rooms` and `photos-rooms-2`."""
     folder = (source if source.is_dir() else source.parent).resolve()
     if source.is_dir() or source.name == RECIPE:
-        short, long = folder.name, f"{folder.parent.name}-{folder.name}"
+        yield folder.name
+        full_name = f"{folder.parent.name}-{folder.name}"
     else:
-        short, long = source.stem if is_recipe(source) else folder.name, f"{folder.name}-{source.stem}"
-    yield from (short, long)
-    yield from (f"{long}-{number}" for number in count(2))
+        yield source.stem if is_recipe(source) else folder.name
+        full_name = f"{folder.name}-{source.stem}"
+    yield full_name
+    yield from (f"{full_name}-{number}" for number in count(2))
