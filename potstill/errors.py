@@ -47,7 +47,7 @@ def require_extra(extra: str, *modules: str) -> None:
         )
 
 
-def some(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
+def first_few(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
     """The first few items and a count of the rest."""
     rest = [f"and {len(items) - most} more"] if len(items) > most else []
     return separator.join([*items[:most], *rest])
@@ -62,4 +62,4 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence for an error message that offers the choice nearest to `word`, or else lists the choices."""
     choices = list(choices)
     close = difflib.get_close_matches(word, choices, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {some(choices, 24)}."
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {first_few(choices, 24)}."

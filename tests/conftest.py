@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import sys
@@ -12,6 +13,7 @@ from hypothesis import settings
 import potstill
 from potstill.cli.main import main
 from potstill.machine import usable_cores
+from potstill.progress import show_messages
 from tests import support
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -21,9 +23,15 @@ THREADS = min(torch.get_num_threads(), usable_cores())
 
 @pytest.fixture(autouse=True)
 def same_threads():
-    """Runs agree to the last bit only at one thread count, and the PyTorch runner sets it for the whole process."""
+    """Runs agree to the last bit only at one thread count."""
     yield
     torch.set_num_threads(THREADS)
+
+
+@pytest.fixture(autouse=True)
+def messages_reach_capsys_and_caplog():
+    show_messages()
+    logging.getLogger("potstill").propagate = True
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -77,13 +85,7 @@ def model_copy(trained, tmp_path):
 
 @pytest.fixture(scope="session")
 def plan(recipe, store):
-    from potstill.pipeline.plan import make_plan
-
-    from potstill.config.resolve import resolve_recipe
-    from potstill.pipeline.data import read_data
-
-    resolved = resolve_recipe(recipe, None, "fast", {}, {})
-    return make_plan(resolved, read_data(resolved, store), store)
+    return potstill.prepare(recipe)
 
 
 @pytest.fixture

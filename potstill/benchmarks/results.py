@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
+from potstill.evaluation.results import DetailedScore
+from potstill.tours.results import TourError
+
 if TYPE_CHECKING:
     from potstill.runtime.runner import RuntimeConfig
 
@@ -43,9 +46,9 @@ class EvaluateResult(TypedDict):
     """The number of files that are missing or cannot be decoded."""
     notes: list[str]
     """Remarks on the data and the model."""
-    heads: dict[str, dict[str, Any]]
+    heads: dict[str, DetailedScore]
     """By head: the headline score, all `metrics`, their `intervals`, and the figures of the `classes`."""
-    tour: dict[str, Any] | None
+    tour: TourError | None
     """The tour error with its interval, or None if the model makes no tours or the data names no rooms."""
 
 

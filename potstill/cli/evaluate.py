@@ -30,8 +30,9 @@ def evaluate(
 ) -> None:
     """Score a model on labelled images that it has not seen."""
     from potstill.report.measurements import evaluation_tables
+    from potstill.tours.report import tour_error_tables
 
     options = shared.data_options(labels, group, root, empty, skip_missing)
     options |= {"rooms": rooms, "report": report}
     result = potstill.evaluate(model, data, **options, **shared.running_options(backend, precision, device, threads))
-    show_result(result, as_json, evaluation_tables)
+    show_result(result, as_json, lambda result: [*evaluation_tables(result), *tour_error_tables(result)])

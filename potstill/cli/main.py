@@ -4,7 +4,6 @@ import io
 import os
 import sys
 import traceback
-import warnings
 from typing import Annotated
 
 import typer
@@ -27,7 +26,7 @@ from potstill.cli import (
     tour,
 )
 from potstill.errors import CannotMeasure, PotstillError
-from potstill.progress import say
+from potstill.progress import say, show_messages
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
@@ -68,10 +67,9 @@ def _program(
 
 def main(arguments: list[str] | None = None) -> None:
     """Run the command line, by default on `sys.argv`, and exit with the code that fits the outcome."""
+    show_messages()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    # The decoder refuses such an image with a message of its own.
-    warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds limit")
     try:
         app(arguments, prog_name="potstill")
     except PotstillError as error:

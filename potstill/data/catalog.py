@@ -17,7 +17,7 @@ from potstill.data.photos import Photos, White, scan
 from potstill.data.rooms import NO_ROOM, read_rooms
 from potstill.data.splits import LEFT_OUT, SPLITS, TEST, TRAIN, assign_splits, given_splits, tie_together
 from potstill.data.tables import Table, read_table
-from potstill.errors import BadInput, some
+from potstill.errors import BadInput, first_few
 from potstill.spec import Head, name_key
 from potstill.store import Store, make_key
 
@@ -114,7 +114,7 @@ def split_catalog(
     if leaks := [str(catalog.photos.paths[row]) for row in np.flatnonzero(splits == LEFT_OUT).tolist()]:
         catalog.notes.append(
             f"The given splits leak: {len(leaks)} images copy, or share a group with, an image in a later split, "
-            f"and are left out: {some(leaks, 3)}"
+            f"and are left out: {first_few(leaks, 3)}"
         )
     return replace(catalog, splits=splits).take(np.flatnonzero(splits != LEFT_OUT)).in_content_order()
 
@@ -228,7 +228,7 @@ def _require_files(table: Table) -> None:
     if missing:
         raise BadInput(
             f"{len(missing)} of {len(table.paths)} images do not exist:\n  "
-            + some([f"{table.paths[row]} ({table.where(row)})" for row in missing], 5, "\n  ")
+            + first_few([f"{table.paths[row]} ({table.where(row)})" for row in missing], 5, "\n  ")
             + "\nPaths are relative to the table, or to --root. Correct or delete these rows, or add --skip-missing."
         )
 
@@ -236,9 +236,11 @@ def _require_files(table: Table) -> None:
 def _note_unreadable(paths: Sequence[Path], problems: dict[int, str], notes: list[str]) -> None:
     named = [f"{paths[row]} ({cause})" for row, cause in sorted(problems.items())]
     if len(named) > _MOST_UNREADABLE_SHARE * len(paths):
-        raise BadInput(f"{len(named)} of {len(paths)} images cannot be read: {some(named, 3)}. Replace or remove them.")
+        raise BadInput(
+            f"{len(named)} of {len(paths)} images cannot be read: {first_few(named, 3)}. Replace or remove them."
+        )
     if named:
-        notes.append(f"{len(named)} of {len(paths)} images cannot be read, and are left out: {some(named, 50)}")
+        notes.append(f"{len(named)} of {len(paths)} images cannot be read, and are left out: {first_few(named, 50)}")
 
 
 def check_classes(catalog: Catalog, source: Path) -> None:
@@ -275,4 +277,4 @@ def check_trainable(catalog: Catalog, source: Path) -> None:
                 "or give a split column."
             )
         if untrained := [name for name, seen in zip(head.classes, trained, strict=True) if not seen]:
-            catalog.notes.append(f"{head.name!r} has no training image of: {some(untrained, 10)}")
+            catalog.notes.append(f"{head.name!r} has no training image of: {first_few(untrained, 10)}")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from potstill.data.images import SUFFIXES
-from potstill.errors import BadInput, require_extra, some
+from potstill.errors import BadInput, first_few, require_extra
 from potstill.spec import name_key
 
 MAX_TABLE_BYTES = 512 * 2**20
@@ -44,7 +44,7 @@ def read_cells(source: Path, key: str = "path") -> tuple[list[str], list[list[st
     (_, header), *body = records
     repeated = [name for name, count in Counter(map(name_key, header)).items() if name and count > 1]
     if repeated:
-        raise BadInput(f"{source} has more than one column named {some(repeated)}. Rename or delete one.")
+        raise BadInput(f"{source} has more than one column named {first_few(repeated)}. Rename or delete one.")
     # Tables that were joined with `cat` repeat their header.
     body = [(line, row) for line, row in body if row != header]
     if not body:
@@ -174,7 +174,9 @@ def _sheet(source: Path, key: str) -> Iterator[Record]:
     if not tables:
         raise _no_header(source, key)
     if len(tables) > 1:
-        raise BadInput(f"{source} has a table on several sheets: {some(list(tables))}. Join them, or hide all but one.")
+        raise BadInput(
+            f"{source} has a table on several sheets: {first_few(list(tables))}. Join them, or hide all but one."
+        )
     return iter(*tables.values())
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from potstill.config import HeadSettings, TableSettings
 from potstill.data.tables import FOLDER_COLUMN, SPLIT_COLUMN, Table
-from potstill.errors import BadInput, some, suggest
+from potstill.errors import BadInput, first_few, suggest
 from potstill.spec import EMBEDDING_NAME, INPUT_NAME, Head, name_key
 
 UNKNOWN = -1
@@ -175,7 +175,7 @@ def _only_choice(table: Table, candidates: list[str], settings: TableSettings) -
     start = ["potstill", "run", str(table.source), *group]
     commands = [f"  {shlex.join([*start, '--label', option])}" for option in options[:8]]
     raise BadInput(
-        f"{table.source} has several columns that could be labels: {some(candidates, 12)}. Name each head with "
+        f"{table.source} has several columns that could be labels: {first_few(candidates, 12)}. Name each head with "
         "--label, and a column that ties photos together with --group. For example:\n" + "\n".join(commands)
     )
 
@@ -213,8 +213,8 @@ def _match_model(table: Table, asked: list[_Choice], candidates: list[str], head
         return matches
     if len(candidates) != 1:
         raise BadInput(
-            f"{table.source} has no column for the model's heads ({some([head.name for head in heads])}). "
-            f"Name one of {some(candidates, 12)} with --label HEAD=COLUMN."
+            f"{table.source} has no column for the model's heads ({first_few([head.name for head in heads])}). "
+            f"Name one of {first_few(candidates, 12)} with --label HEAD=COLUMN."
         )
     return [renamed(_Choice(candidates[0], candidates))]
 
@@ -248,8 +248,8 @@ def _make_head(table: Table, name: str, multi: bool, labels: Iterable[str], mode
     others = [label for label in labels if name_key(label) not in model_classes]
     if labels and others == labels:
         raise BadInput(
-            f"{table.source}: no label for {name!r} ({some(labels)}) is a class of the model "
-            f"({some(model_head.classes)}). Use the model's class names."
+            f"{table.source}: no label for {name!r} ({first_few(labels)}) is a class of the model "
+            f"({first_few(model_head.classes)}). Use the model's class names."
         )
     return model_head.model_copy(update={"classes": (*model_head.classes, *others)})
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from potstill.data.cells import TABLE_SUFFIXES, is_image_name, read_cells
 from potstill.data.images import find_images, is_hidden
-from potstill.errors import BadInput, some, suggest
+from potstill.errors import BadInput, first_few, suggest
 from potstill.spec import name_key
 
 FOLDER_COLUMN = "label"
@@ -80,7 +80,7 @@ def _path_column(source: Path, header: list[str], rows: list[list[str]]) -> int:
     named = [at for at, name in enumerate(header) if name_key(name) == "path"]
     candidates = named or [at for at in range(len(header)) if is_image_name(rows[0][at])]
     if len(candidates) != 1:
-        names = some([header[at] for at in candidates] or header)
+        names = first_few([header[at] for at in candidates] or header)
         raise BadInput(f"{source}: it is not clear which of {names} holds the images. Name that column 'path'.")
     return candidates[0]
 
@@ -99,11 +99,13 @@ def _read_folders(source: Path) -> Table:
     if not parts:
         raise BadInput(f"{source} holds no images. Put them in one folder per class.{hint}")
     if has_splits and tops != splits:
-        raise BadInput(f"{source} mixes split folders with {some(sorted(tops - splits))}. Move those elsewhere.{hint}")
+        raise BadInput(
+            f"{source} mixes split folders with {first_few(sorted(tops - splits))}. Move those elsewhere.{hint}"
+        )
     class_level = 1 if has_splits else 0
     loose = [str(path) for path, names in parts.items() if len(names) < class_level + 2]
     if loose:
-        raise BadInput(f"These images are in no class folder: {some(loose, 3)}. Move each into one.{hint}")
+        raise BadInput(f"These images are in no class folder: {first_few(loose, 3)}. Move each into one.{hint}")
     if tables and tops <= {"images", "unlabelled", "unlabeled"}:
         raise BadInput(f"{source} has no class folders.{hint}")
     columns = {FOLDER_COLUMN: [names[class_level].strip() for names in parts.values()]}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from potstill.config.resolve import Overrides
+from potstill.config.resolve import Overrides, likely_recipe, recipe_options
 from potstill.data.catalog import check_classes, read_catalog
 from potstill.labelling.results import AuditResult, SuspectRow
 from potstill.outputs import PathLike
@@ -13,7 +13,7 @@ from potstill.report.galleries import KINDS, write_audit
 from potstill.run_folder import RunFolder
 from potstill.runtime.writing import write_csv
 from potstill.store import Store
-from potstill.training.recipes import likely_recipe, recipe_options, training_recipe
+from potstill.training.recipes import training_recipe
 
 if TYPE_CHECKING:
     from potstill.labelling.suspects import Suspect
@@ -51,11 +51,11 @@ def audit(
     from potstill.labelling.copies import find_copies
     from potstill.labelling.judges import untuned_teachers
     from potstill.labelling.suspects import find_suspects
-    from potstill.models.devices import explaining_lack_of_memory
+    from potstill.models.devices import using_torch
 
     catalog = catalog.in_content_order()
     paths = catalog.photos.paths
-    with explaining_lack_of_memory():
+    with using_torch():
         teachers, context = untuned_teachers(recipe, catalog.heads, store)
         suspects = [*find_suspects(catalog, teachers, context), *find_copies(catalog)]
     rows = [_suspect_row(suspect, paths) for suspect in suspects]

@@ -14,10 +14,11 @@ from potstill.errors import BadInput
 from potstill.models.devices import choose_device
 from potstill.spec import Head, name_key
 from potstill.store import Store
-from potstill.teachers.planning import TeacherPlan, plan_teacher
-from potstill.training.features import RunContext
+from potstill.teachers.planning import plan_teacher
+from potstill.training.context import RunContext
 from potstill.training.linear_probe import LinearProbe, Scaling
 from potstill.training.losses import HeadLoss
+from potstill.training.plan import TeacherPlan
 from potstill.training.probes import enough_images
 
 FOLDS = 5

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from potstill.config import HeadSettings, Recipe
-from potstill.config.resolve import Overrides
+from potstill.config.resolve import Overrides, likely_recipe
 from potstill.data.catalog import folder_photos
 from potstill.data.fingerprints import copy_sets
 from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, NOT_LABELLED
@@ -19,7 +19,7 @@ from potstill.progress import say
 from potstill.runtime.writing import write_csv
 from potstill.spec import Head, name_key
 from potstill.store import Store
-from potstill.training.recipes import likely_recipe, training_recipe
+from potstill.training.recipes import training_recipe
 
 _REVIEW_SHARE = 0.05
 _LEAST_TO_REVIEW = 10
@@ -122,14 +122,14 @@ def _from_text(
     """The name of the first teacher that reads text, and each photo's probability for each class."""
     from potstill.labelling.judges import make_judges, untuned_teachers
     from potstill.labelling.zero_shot import label_scores
-    from potstill.models.devices import explaining_lack_of_memory
+    from potstill.models.devices import using_torch
 
     recipe = recipe.model_copy(update={"heads": {head.name: HeadSettings(words=words)}})
-    teachers, context = untuned_teachers(recipe, (head,), store)
-    readers = [teacher for teacher in teachers if teacher.zero_shot]
-    if not readers:
-        raise BadInput("No teacher has a text tower to read the classes with. Add a SigLIP teacher, or give --url.")
-    with explaining_lack_of_memory():
+    with using_torch():
+        teachers, context = untuned_teachers(recipe, (head,), store)
+        readers = [teacher for teacher in teachers if teacher.zero_shot]
+        if not readers:
+            raise BadInput("No teacher has a text tower to read the classes with. Add a SigLIP teacher, or give --url.")
         judges = make_judges(teachers if refine else readers, head, photos, context)
         scores = label_scores(head, judges, copy_sets(photos.fingerprints), refine)
     return Path(readers[0].settings.backbone).name, scores

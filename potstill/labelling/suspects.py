@@ -14,8 +14,8 @@ from potstill.data.labels import label_text
 from potstill.labelling.judges import FOLDS, Judge, make_judges
 from potstill.progress import progress
 from potstill.spec import Head
-from potstill.teachers.planning import TeacherPlan
-from potstill.training.features import RunContext
+from potstill.training.context import RunContext
+from potstill.training.plan import TeacherPlan
 from potstill.training.probes import folds_of, labelled_rows
 
 WRONG = "wrong_label"

@@ -11,7 +11,7 @@ from potstill.data.catalog import Catalog, check_trainable, first_of_kind, unlab
 from potstill.data.fingerprints import FINGERPRINT, copies_any
 from potstill.data.joining import joined_catalog, stage_catalog
 from potstill.data.splits import TEST, TRAIN, VAL
-from potstill.errors import BadInput, some
+from potstill.errors import BadInput, first_few
 from potstill.evaluation.balance import UNEVEN_RATIO, is_uneven
 from potstill.progress import say
 from potstill.store import Store
@@ -96,7 +96,9 @@ def _validating_rare_classes(catalog: Catalog, tainted: np.ndarray) -> Catalog:
                 moved.append(name)
     if moved:
         count = (splits != catalog.splits).sum()
-        catalog.notes.append(f"Validation had no image of {some(moved, 5)}, so {count:,} training images move to it.")
+        catalog.notes.append(
+            f"Validation had no image of {first_few(moved, 5)}, so {count:,} training images move to it."
+        )
     return replace(catalog, splits=splits)
 
 
@@ -121,7 +123,7 @@ def _uneven_note(data: RunData, name: str, recipe: Recipe) -> str:
     else:
         training = f"Training weighs them equally too (`balance: {balance}`; `null` turns that off)."
     return (
-        f"{name!r} has uneven classes. Rare: {some([described(at) for at in rare], 5)}. Commonest: "
+        f"{name!r} has uneven classes. Rare: {first_few([described(at) for at in rare], 5)}. Commonest: "
         f"{described(int(counts.argmax()))}. Models are scored and chosen by balanced accuracy, in which all classes "
         f"count equally. {training}"
     )

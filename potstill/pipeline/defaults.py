@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from potstill.config import AugmentSettings, HeadFitting, Recipe
-from potstill.errors import some
+from potstill.errors import first_few
 from potstill.training.context import RunContext
 from potstill.training.features import Embedder
 from potstill.training.mirroring import named_twins, sided_classes
@@ -27,14 +27,14 @@ def with_flip(recipe: Recipe, data: RunData, embedder: Embedder, context: RunCon
     if augment.flip != "auto":
         if augment.flip and twins:
             data.note(
-                f"The names {some(twins, 6)} differ by left and right, yet the recipe mirrors training views. "
+                f"The names {first_few(twins, 6)} differ by left and right, yet the recipe mirrors training views. "
                 "If a mirrored photo has another label, set augment.flip=false."
             )
         return augment
     if twins:
-        flip, finding = False, f"The names {some(twins, 6)} differ by left and right"
+        flip, finding = False, f"The names {first_few(twins, 6)} differ by left and right"
     elif sided := sided_classes(embedder, data.not_for_test, context):
-        flip, finding = False, f"Mirroring a photo seems to change its label ({some(sided, 6)})"
+        flip, finding = False, f"Mirroring a photo seems to change its label ({first_few(sided, 6)})"
     else:
         flip, finding = True, "There is no sign that mirroring a photo changes its label"
     choice = "half of the training views are mirrored" if flip else "no training view is mirrored"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from potstill.data.catalog import Catalog
-from potstill.errors import some
+from potstill.errors import first_few
 from potstill.evaluation.calibration import uncalibrated
 from potstill.evaluation.curves import confusions
 from potstill.evaluation.metrics import Outcomes
@@ -127,7 +127,7 @@ def _caption(row: int, differs: np.ndarray, sides: Mapping[str, Outcomes]) -> li
     label = sides["model"].targets[row] == 1
 
     def names(chosen: np.ndarray) -> str:
-        return some([head.classes[column] for column in np.flatnonzero(chosen)], 6) or "none"
+        return first_few([head.classes[column] for column in np.flatnonzero(chosen)], 6) or "none"
 
     if head.multi:
         answers = [f"{name} only: {names(side.decisions[row] & differs)}" for name, side in sides.items()]

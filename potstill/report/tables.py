@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from potstill.artifact import Variant
-from potstill.errors import some
+from potstill.errors import first_few
 
 METRIC_NAMES = {"micro_f1": "micro-F1", "macro_f1": "macro-F1", "map": "mAP", "auroc": "AUROC"}
 
@@ -156,7 +156,7 @@ def worst_class(score: Mapping[str, Any]) -> str:
     right = round(worst["recall"] * worst["images"])
     text = f"{worst['name']} {percent(worst['recall'])}% ({right:,} of {worst['images']:,})"
     if unmeasured:
-        return f"{some(unmeasured, 3)} cannot be measured (no image); {text}"
+        return f"{first_few(unmeasured, 3)} cannot be measured (no image); {text}"
     return text
 
 

@@ -9,7 +9,7 @@ from sklearn.preprocessing import normalize
 from potstill.config import HeadSettings
 from potstill.data.catalog import Catalog
 from potstill.data.cells import read_cells
-from potstill.errors import BadInput, some
+from potstill.errors import BadInput, first_few
 from potstill.models.text import class_vectors, has_text_tower
 from potstill.spec import Head, name_key
 from potstill.training.context import RunContext
@@ -22,7 +22,7 @@ _MOST_COST = 2
 def stated_costs(
     head: Head, rule: HeadSettings, teachers: Sequence[TeacherPlan], context: RunContext
 ) -> np.ndarray | None:
-    """The costs from a file or from text. Prototypes take a teacher's pass over images, and are left to `prototype_costs`."""
+    """The costs from a file or from text. Those that need a pass over the images are left to `prototype_costs`."""
     if rule.cost_file:
         return _read_costs(rule.cost_file, head)
     if rule.costs != "text":
@@ -53,7 +53,7 @@ def _read_costs(source: Path, head: Head) -> np.ndarray:
     by_class = {name_key(row[0]): (row, line) for row, line in zip(rows, lines, strict=True)}
     if absent := [name for name in head.classes if name_key(name) not in columns.keys() & by_class.keys()]:
         raise BadInput(
-            f"{source} lacks a row or a column for: {some(absent)}. Name each class in the first row and column."
+            f"{source} lacks a row or a column for: {first_few(absent)}. Name each class in the first row and column."
         )
     costs = np.zeros((len(head.classes),) * 2, np.float32)
     for answer, truth in np.ndindex(costs.shape):

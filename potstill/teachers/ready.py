@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from potstill.artifact import WEIGHTS_FILE, Artifact, is_model_folder
 from potstill.config import TeacherSettings
-from potstill.errors import BadInput, some
+from potstill.errors import BadInput, first_few
 from potstill.models.classifier import Classifier, Heads, load_inference_model
 from potstill.models.sources import FolderSource, Source, fetch
 from potstill.spec import Architecture, Head, name_key
@@ -34,7 +34,8 @@ def plan_ready_teacher(
     if not columns_by_head:
         raise BadInput(
             f"Teacher {settings.name!r} can teach no head, since it lacks some of each head's classes. "
-            f"{heads[0].name!r} has {some(heads[0].classes)}, and the teacher has {some(names) or 'no class names'}. "
+            f"{heads[0].name!r} has {first_few(heads[0].classes)}, "
+            f"and the teacher has {first_few(names) or 'no class names'}. "
             "Give its classes the data's names, or use `mode: frozen`."
         )
     picking = Heads(list(columns_by_head), len(names))

@@ -40,6 +40,7 @@ class Scaling:
         return torch.from_numpy(weights).to(self.mean.device) * self.scale / self.length
 
     def __call__(self, features: Tensor) -> Tensor:
+        """The features, centred and scaled."""
         return (features - self.mean).div_(self.scale)
 
     @torch.no_grad()

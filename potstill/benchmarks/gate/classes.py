@@ -9,7 +9,7 @@ from potstill.benchmarks.gate.checks import Check, no_images, pass_if
 from potstill.benchmarks.gate.drops import Comparison
 from potstill.benchmarks.gate.limits import named_class_limits
 from potstill.config.policy import HeadLimits
-from potstill.errors import some
+from potstill.errors import first_few
 from potstill.evaluation.metrics import Outcomes
 from potstill.predictions import Predictions
 from potstill.spec import Head, name_key
@@ -30,7 +30,7 @@ def removal_checks(candidate: Predictions, baseline: Predictions) -> Iterator[Ch
             continue
         kept = candidate.head(head.name).positions()
         if removed := [name for name in head.classes if name_key(name) not in kept]:
-            yield Check(f"{head.name}: classes kept", "fail", f"the model no longer has: {some(removed, 10)}")
+            yield Check(f"{head.name}: classes kept", "fail", f"the model no longer has: {first_few(removed, 10)}")
 
 
 def collapse_check(head: Head, comparison: Comparison) -> Check:
@@ -54,7 +54,7 @@ def collapse_check(head: Head, comparison: Comparison) -> Check:
 
     classes, support = candidate.head.classes, candidate.support
     lines = [f"{classes[at]} ({found_before[at]} to {found_now[at]} of {support[at]} found)" for at in collapsed]
-    check = Check(name, "fail", some(lines))
+    check = Check(name, "fail", first_few(lines))
     images_lost = int((found_before - found_now)[collapsed].max())
     if images_lost >= _IMAGES_BEYOND_CHANCE:
         return check

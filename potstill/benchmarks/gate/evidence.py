@@ -9,7 +9,7 @@ from potstill.benchmarks.gate.checks import Check
 from potstill.benchmarks.gate.drops import Comparison
 from potstill.config.policy import DEFAULT_MAX_DROP
 from potstill.data.holdout import Holdout
-from potstill.errors import some
+from potstill.errors import first_few
 from potstill.evaluation.metrics import Outcomes
 from potstill.spec import Head
 
@@ -48,7 +48,7 @@ def class_coverage_check(head: Head, outcomes: Outcomes, whole_counts: np.ndarra
         return Check(name, "pass", f"each class has at least {judged.min():,} of the judged images", 0, most_unjudged)
     share = float(max(unjudged.mean(), whole[unjudged].sum() / max(1, whole.sum())))
     lines = [f"{head.classes[at]} ({judged[at]:,} judged of {whole[at]:,})" for at in np.flatnonzero(unjudged)]
-    detail = f"too few images of: {some(lines, 10)}"
+    detail = f"too few images of: {first_few(lines, 10)}"
     if share <= most_unjudged:
         return Check(name, "pass", detail, share, most_unjudged)
     advice = "Add unseen images of each, or raise `max_unjudged_classes` in the policy"
