@@ -1,11 +1,16 @@
+import ast
+import inspect
 import re
 import shlex
 import subprocess
+import tomllib
 from copy import deepcopy
+from operator import attrgetter
 
 import pytest
 import typer
 
+import potstill
 from docs.generate_reference import pages
 from potstill.cli.main import app
 from potstill.config.files import read_yaml
@@ -14,9 +19,36 @@ from tests.support import ROOT, photo, read_rows, write_photos, write_rows
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_references_match_the_schemas():
+def test_the_references_match_the_code():
     for name, text in pages().items():
         assert (ROOT / "docs" / name).read_text("utf-8") == text, "run: python docs/generate_reference.py"
+
+
+def test_the_api_reference_has_every_public_name():
+    headings = re.findall(r"^### `(\w+)`$", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    assert set(potstill.__all__) <= set(headings)
+
+
+def test_the_architecture_page_names_real_paths_and_the_real_layers():
+    text = (ROOT / "docs/architecture.md").read_text("utf-8")
+    paths = re.findall(r"`(?:python )?([\w.-]*/[\w./-]*|[\w-]+\.(?:py|toml|yaml))`", text)
+    assert "potstill/runtime/backends/table.py" in paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["importlinter"]["contracts"]
+    section = text.partition("## Layers")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?`) \|", section, re.MULTILINE)
+    assert [row.replace("`", "").replace(",", " |") for row in rows] == contracts[0]["layers"]
+
+
+def test_the_python_guides_calls_fit_the_signatures():
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"), re.DOTALL))
+    calls = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)]
+    calls = [call for call in calls if re.fullmatch(r"potstill[.\w]+", ast.unparse(call.func))]
+    assert calls
+    for call in calls:
+        function = attrgetter(ast.unparse(call.func).removeprefix("potstill."))(potstill)
+        inspect.signature(function).bind(*call.args, **{keyword.arg: keyword.value for keyword in call.keywords})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -62,8 +62,9 @@ def export_student(
 ) -> ExportedModel:
     """Write the model to `out/model`, in each of the recipe's precisions that passes parity.
 
-    A model that is already there is kept, as a run keeps it. `results` are other models' rows for the model card, such
-    as those of `score_models`. Raises `CheckFailed`, which carries the result, if the FP32 or FP16 file fails parity.
+    A model that is already there moves to `out/previous` and `out/history`, as in a run. `results` are other models'
+    rows for the model card, such as those of `score_models`. Raises `CheckFailed`, which carries the result, if the
+    FP32 or FP16 file fails parity.
     """
     folder = RunFolder.choose(out, "run", plan.recipe.data.source)
     check_run_folder(folder)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 TeacherChoice: TypeAlias = "Network | nn.Module | str | Mapping[str, Any]"
 """Your own network, a backbone's name, or a teacher's keys as a recipe has them."""
 StudentChoice: TypeAlias = "Network | nn.Module"
+"""Your own network, with or without settings."""
 
 
 @dataclass(frozen=True)
