@@ -8,7 +8,7 @@ from potstill import machine
 from potstill.artifact import SEEN_FILE, WEIGHTS_FILE, Artifact, Manifest, Parity, Variant, onnx_file, record_file
 from potstill.config import ExportSettings
 from potstill.data.photos import scan
-from potstill.spec import METADATA_KEY, Head, InputSpec, ModelSpec
+from potstill.spec import METADATA_KEY, Architecture, Head, InputSpec, ModelSpec
 from potstill.store import Store, make_key
 
 SIZE = 9
@@ -68,7 +68,7 @@ def handmade(folder, *heads, acts_as=None, int8_acts_as=None, seen=(), group=Non
     folder.mkdir()
     spec = ModelSpec(input=InputSpec(size=SIZE, mean=(0, 0, 0), std=(1, 1, 1)), heads=heads or (colour(),))
     recipe = {"data": {"group": group}, "export": ExportSettings(parity=parity or {}).model_dump()}
-    manifest = Manifest(spec=spec, student_blocks=None, recipe=recipe, data_digest="", backbones=[], machine={})
+    manifest = Manifest(spec=spec, architecture=Architecture(), recipe=recipe, data_digest="", backbones=[], machine={})
     artifact = Artifact(folder, manifest)
     passed = Parity(images=999, max_score_difference=0, changed=0, changed_beyond_ties=0, heads={}, failures=[])
     files = {"fp32": acts_as or {}} | ({} if int8_acts_as is None else {"int8": int8_acts_as})

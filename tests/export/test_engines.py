@@ -16,9 +16,9 @@ from potstill.export.int8 import int8_attempts
 from potstill.export.tracing import export_fp32
 from potstill.models.backbones import build_backbone
 from potstill.models.classifier import Classifier, Heads, InferenceModel
-from potstill.models.embedding import EmbeddingHead, early_layers, with_textures
+from potstill.models.embedding import EmbeddingHead, early_layers, with_early_layers
 from potstill.runtime.signature import Signature, inspect_file
-from potstill.spec import Head, ModelSpec, SameRoom
+from potstill.spec import Architecture, Head, ModelSpec, SameRoom
 from potstill.store import Store
 from tests.support import photo, pretrained
 
@@ -49,11 +49,11 @@ def test_pretrained_models_compile_in_fp16_and_int8_with_fused_attention(
     from potstill.runtime.backends.tensorrt_cuda import LOG
 
     backbone, heads = (
-        build_backbone(pretrained(name).folder, size, blocks),
+        build_backbone(pretrained(name).folder, Architecture(size=size, blocks=blocks)),
         (Head(name="room", kind="single", classes=tuple("abcd")),),
     )
     layers = early_layers(backbone)
-    inputs = sum(part.shape[1] for part in with_textures(backbone, layers, torch.zeros(1, 3, size, size)))
+    inputs = sum(part.shape[1] for part in with_early_layers(backbone, layers, torch.zeros(1, 3, size, size)))
     same_room = SameRoom(layers=layers, width=32, slope=1, offset=0, learned_from="teachers")
     spec = ModelSpec(input=backbone.input, heads=heads, same_room=same_room)
     export_fp32(

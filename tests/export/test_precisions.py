@@ -15,7 +15,7 @@ from potstill.export.tracing import export_fp32
 from potstill.export.variants import add_variants
 from potstill.predictions import Predictions
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
-from potstill.spec import Head, InputSpec, ModelSpec
+from potstill.spec import Architecture, Head, InputSpec, ModelSpec
 
 HEAD = Head(name="room", kind="single", classes=tuple("abcd"))
 SPEC = ModelSpec(input=InputSpec(size=4, mean=(0, 0, 0), std=(1, 1, 1)), heads=(HEAD,))
@@ -50,7 +50,7 @@ class Network(torch.nn.Module):
 
 
 def exported(network, folder):
-    manifest = Manifest(spec=SPEC, student_blocks=None, recipe={}, data_digest="", backbones=[], machine={})
+    manifest = Manifest(spec=SPEC, architecture=Architecture(), recipe={}, data_digest="", backbones=[], machine={})
     artifact = Artifact(folder, manifest)
     export_fp32(network, SPEC, folder / onnx_file("fp32"))
     artifact.register(onnx_file("fp32"))

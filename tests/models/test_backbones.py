@@ -11,25 +11,23 @@ import timm
 import torch
 import transformers
 from PIL import Image
-from potstill.pipeline.plan import make_plan
 
 import potstill
 from potstill.artifact import Artifact
 from potstill.config import TeacherSettings
-from potstill.config.resolve import resolve_recipe
 from potstill.errors import BadInput
 from potstill.export.tracing import export_fp32
 from potstill.models.backbones import Backbone, build_backbone
 from potstill.models.classifier import Classifier, Heads, InferenceModel, load_inference_model
 from potstill.models.sources import fetch
 from potstill.models.text import class_vectors
-from potstill.pipeline.data import read_data
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
-from potstill.spec import Head, ModelSpec
+from potstill.spec import Architecture, Head, ModelSpec
 from potstill.store import Store
 from potstill.teachers.planning import plan_teacher
 from tests.support import ROOT, photo, write_photos
 
+SMALL = Architecture(size=32)
 COLOUR = (90, 200, 10)
 HEAD = Head(name="colour", kind="single", classes=("blue", "red"))
 ONE_EPOCH = {
@@ -77,7 +75,7 @@ def test_a_backbone_gets_what_its_own_processor_gives(folder, stated, nested):
     before = fetch(str(folder)).key
     (folder / name).write_text(json.dumps({"image_processor": stated} if nested else stated))
     expected = processed(transformers.AutoImageProcessor.from_pretrained(folder))
-    assert network_input(build_backbone(folder, 32, None)) == pytest.approx(expected, rel=1e-4, abs=1e-4)
+    assert network_input(build_backbone(folder, SMALL)) == pytest.approx(expected, rel=1e-4, abs=1e-4)
     assert fetch(str(folder)).key != before
 
 
@@ -85,7 +83,7 @@ def test_a_processor_that_no_model_can_hold_is_refused(folder):
     stated = {"image_processor_type": "ViTImageProcessor", "image_std": [0.5, 0.5, -0.5]}
     (folder / "preprocessor_config.json").write_text(json.dumps(stated))
     with pytest.raises(BadInput, match="image processor"):
-        build_backbone(folder, 32, None)
+        build_backbone(folder, SMALL)
 
 
 def test_a_processors_own_code_is_never_run(folder):
@@ -94,7 +92,7 @@ def test_a_processors_own_code_is_never_run(folder):
     transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config)).save_pretrained(folder)
     stated = {"auto_map": {"AutoImageProcessor": "custom.Processor"}, "image_mean": [0.1] * 3, "image_std": [0.2] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(stated))
-    assert network_input(build_backbone(folder, 32, None)) == pytest.approx((np.array(COLOUR) / 255 - 0.1) / 0.2)
+    assert network_input(build_backbone(folder, SMALL)) == pytest.approx((np.array(COLOUR) / 255 - 0.1) / 0.2)
 
 
 def test_reversed_colours_reach_the_onnx_file_the_stored_model_and_the_saved_teacher(folder, recipe, tmp_path):
@@ -125,8 +123,8 @@ def test_no_model_takes_kernels_from_the_hub(backbones, tmp_path, monkeypatch):
 
     monkeypatch.setenv("USE_HUB_KERNELS", "YES")
     monkeypatch.setattr("transformers.modeling_utils.kernelize", forbidden, raising=False)
-    build_backbone(backbones / "dinov2", 32, None).train()
-    build_backbone(backbones / "classifier", 32, None, keep_classifier=True).train()
+    build_backbone(backbones / "dinov2", SMALL).train()
+    build_backbone(backbones / "classifier", SMALL, keep_classifier=True).train()
     monkeypatch.setenv("POTSTILL_STORE", str(tmp_path))
     assert class_vectors(fetch(str(backbones / "whole-siglip")), HEAD, {}, Store()).shape == (2, 32)
 
@@ -142,12 +140,12 @@ def test_a_config_cannot_name_attention_code_on_the_hub(backbones, name, tmp_pat
     for part in (config, config.get("vision_config", {})):
         part["attn_implementation"] = "someone/attention"
     (folder / "config.json").write_text(json.dumps(config))
-    assert build_backbone(folder, 32, None).net.config._attn_implementation == "sdpa"
+    assert build_backbone(folder, SMALL).net.config._attn_implementation == "sdpa"
 
 
 TRAIN_AND_TIME = """
 import json, sys, potstill.student.candidates
-potstill.student.candidates._trial_export = lambda *_: None  # It would take most of this test's time.
+potstill.student.candidates.trial_export = lambda *_: None  # It would take most of this test's time.
 for options in ({"dry_run": True}, {"until": "student"}):
     potstill.run(sys.argv[1], sys.argv[2], overrides=json.loads(sys.argv[3]), **options)
 """
@@ -168,7 +166,7 @@ def test_a_strided_pointwise_stem_trains_as_teacher_and_student_and_is_timed(rec
 def test_a_transformers_swin_exports(tmp_path):
     config = transformers.SwinConfig(image_size=32, embed_dim=16, depths=[1], num_heads=[2], window_size=4)
     transformers.SwinModel(config).save_pretrained(tmp_path)
-    backbone, pixels = build_backbone(tmp_path, 32, None), torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8)
+    backbone, pixels = build_backbone(tmp_path, SMALL), torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8)
     served = InferenceModel(Classifier(backbone, Heads([HEAD], backbone.width)), [HEAD])
     export_fp32(served, ModelSpec(input=backbone.input, heads=(HEAD,)), tmp_path / "swin.onnx")
     scores = OnnxCpuRunner(tmp_path / "swin.onnx", "fp32").run(pixels.numpy())["colour"]
@@ -190,7 +188,7 @@ def test_a_student_that_cannot_be_exported_is_refused_before_training(
     assert not list(Store().root.glob("probes/*"))
 
 
-def test_quick_recipe_takes_convolutional_candidates(backbones, table, store):
+def test_quick_recipe_takes_convolutional_candidates(backbones, table):
     candidates = [{"backbone": backbones / name, "size": 32} for name in ("cnn", "dinov2")]
     overrides = {
         "device": "cpu",
@@ -198,6 +196,6 @@ def test_quick_recipe_takes_convolutional_candidates(backbones, table, store):
         "teachers.dinov2": {"backbone": backbones / "dinov2", "size": 32},
         "student": {"min_images_per_second": 1e-6, "candidates": candidates},
     }
-    recipe = resolve_recipe(ROOT / "configs/quick.yaml", None, "fast", {}, overrides)
-    finalists = [finalist.plan.settings for finalist in make_plan(recipe, read_data(recipe, store), store).students]
+    plan = potstill.prepare(ROOT / "configs/quick.yaml", overrides=overrides)
+    finalists = [student.settings for student in plan.students]
     assert [(one.tuned_blocks, one.store_activations) for one in finalists] == [(None, False), (2, True)]

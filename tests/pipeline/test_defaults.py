@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import yaml
 from PIL import Image, ImageDraw
-from potstill.pipeline.plan import make_plan
 
 import potstill
 from potstill.config.resolve import resolve_recipe
@@ -30,9 +29,8 @@ def small_recipe(folder, rows, backbones):
     return folder / "recipe.yaml"
 
 
-def planned(recipe, store, *overrides):
-    resolved = resolve_recipe(recipe, None, "fast", {}, overrides)
-    return make_plan(resolved, read_data(resolved, store), store)
+def planned(recipe, *overrides):
+    return potstill.prepare(recipe, overrides=overrides)
 
 
 def parts(folder, split, good, broken, first):
@@ -100,14 +98,14 @@ def test_the_resolved_recipe_holds_the_choices_and_trains_nothing(uneven, tmp_pa
     assert again["results"][-1]["heads"] == uneven[1]["results"][-2]["heads"]
 
 
-def test_even_classes_and_stated_settings_are_left_alone(plan, uneven, store):
+def test_even_classes_and_stated_settings_are_left_alone(plan, uneven):
     assert (plan.recipe.student.balance, plan.recipe.augment.flip, plan.context.uneven) == (None, True, ())
-    stated = planned(uneven[0] / "recipe.yaml", store, "student.balance=null", "augment.flip=false").recipe
+    stated = planned(uneven[0] / "recipe.yaml", "student.balance=null", "augment.flip=false").recipe
     assert (stated.student.balance, stated.teachers[0].balance, stated.augment.flip) == (None, "loss", False)
     with pytest.raises(BadInput, match=r"student\.balance_heads names 'stat'"):
-        planned(uneven[0] / "recipe.yaml", store, "student.balance_heads=stat")
+        planned(uneven[0] / "recipe.yaml", "student.balance_heads=stat")
     with pytest.raises(BadInput, match=r"augment\.flip: write true, false or auto"):
-        planned(uneven[0] / "recipe.yaml", store, "augment.flip=sometimes")
+        planned(uneven[0] / "recipe.yaml", "augment.flip=sometimes")
 
 
 def arrows(folder, labels, count=160):
@@ -138,8 +136,8 @@ def arrows(folder, labels, count=160):
     ],
     ids=["twins", "some twins", "a tag", "names", "harmless names", "either way"],
 )
-def test_views_are_mirrored_only_where_that_keeps_the_label(labels, flip, tmp_path, backbones, store):
-    plan = planned(small_recipe(tmp_path, arrows(tmp_path, labels), backbones), store)
+def test_views_are_mirrored_only_where_that_keeps_the_label(labels, flip, tmp_path, backbones):
+    plan = planned(small_recipe(tmp_path, arrows(tmp_path, labels), backbones))
     assert plan.recipe.augment.flip is flip
     assert plan.context.augment.flip is flip
     assert any(f"augment.flip={str(flip).lower()}" in note for note in plan.data.catalog.notes)

@@ -11,15 +11,12 @@ import numpy as np
 import onnx
 import pytest
 import yaml
-from potstill.pipeline.plan import make_plan
 
 import potstill
 from potstill.artifact import Artifact, record_file
-from potstill.config.resolve import resolve_recipe
 from potstill.data.images import decode
 from potstill.errors import BadInput, CheckFailed
 from potstill.export.fp16 import fp16_attempts
-from potstill.pipeline.data import read_data
 from potstill.store import file_sha256
 from tests.support import photo, scramble_heads, write_table
 
@@ -65,20 +62,24 @@ def test_a_changed_student_reuses_all_teacher_work_and_keeps_the_previous_model(
 
 
 def test_a_control_that_wins_on_validation_data_ships(trained, recipe, tmp_path, monkeypatch):
-    from potstill.student.training import train_student
+    from potstill.student.training import StudentTraining
 
-    def spoiled(*arguments):
+    train = StudentTraining.model
+
+    def spoiled(training):
         """Taught by an ensemble that is wrong about everything, and never allowed back to its starting weights."""
-        (plan, ensemble, *rest), epochs = arguments, count()
+        ensemble, epochs = training.ensemble, count()
+        if ensemble is None:
+            return train(training)
         ensemble.factors = {
-            head: {name: -f for name, f in members.items()} for head, members in ensemble.factors.items()
+            head: {name: -factor for name, factor in members.items()} for head, members in ensemble.factors.items()
         }
-        settings = plan.settings.model_copy(update={"alpha": 1, "learning_rate": 0.01})
+        settings = training.settings.model_copy(update={"alpha": 1, "learning_rate": 0.01})
         with monkeypatch.context() as patch:
             patch.setattr("potstill.training.loop.calibrated_loss", lambda *_: -next(epochs))
-            return train_student(replace(plan, settings=settings), ensemble, *rest)
+            return train(replace(training, settings=settings))
 
-    monkeypatch.setattr("potstill.pipeline.fitting.train_student", spoiled)
+    monkeypatch.setattr(StudentTraining, "model", spoiled)
     summary = potstill.run(recipe, tmp_path, until="student")
     assert summary["shipped"] == "control"
     assert "labels alone" in summary["notes"][-1]
@@ -198,7 +199,7 @@ def test_a_folder_that_no_run_made_is_never_overwritten(recipe, tmp_path):
     ],
 )
 def test_bad_input_is_reported_before_training(recipe, tmp_path, cli, monkeypatch, override, message):
-    forbid(monkeypatch, "pipeline.fitting.train_teacher")
+    forbid(monkeypatch, "teachers.training.train_teacher")
     result = cli("run", recipe, "--out", tmp_path / "run", "--set", override)
     assert (result.code, result.out) == (2, "")
     assert message in result.err
@@ -213,7 +214,7 @@ def test_one_class_is_too_few(table, tmp_path, cli):
 
 
 def test_a_dry_run_prints_the_plan_and_trains_nothing(recipe, tmp_path, cli, monkeypatch):
-    forbid(monkeypatch, "pipeline.fitting.train_teacher")
+    forbid(monkeypatch, "teachers.training.train_teacher")
     result = cli("run", recipe, "--out", tmp_path / "run", "--dry-run")
     assert result.code == 0
     assert re.search(r"teacher vit.*lora.*student.*total\s+\d+ (s|min)\s+\d+", result.out, re.DOTALL)
@@ -223,13 +224,13 @@ def test_a_dry_run_prints_the_plan_and_trains_nothing(recipe, tmp_path, cli, mon
 def test_the_student_is_chosen_among_those_within_the_speed_budget(recipe, backbones, tmp_path, cli, monkeypatch):
     from potstill.student import candidates as budget
 
-    time, rates = budget._time, {32: 300, 48: 200, 64: 100}
+    time, rates = budget.measure_speed, {32: 300, 48: 200, 64: 100}
 
     def timed(plan, *rest):
         """Really timed, but reported by a made-up clock, since a test may not depend on the machine's speed."""
         return replace(time(plan, *rest), images_per_second=rates[plan.settings.size])
 
-    monkeypatch.setattr(budget, "_time", timed)
+    monkeypatch.setattr(budget, "measure_speed", timed)
     candidates = [{"backbone": str(backbones / "cnn"), "size": size} for size in rates]
     student = {
         "candidates": candidates,
@@ -249,14 +250,13 @@ def test_the_student_is_chosen_among_those_within_the_speed_budget(recipe, backb
     assert "No student meets the speed budget" in cli("run", recipe, "--out", tmp_path, *options).err
 
 
-def test_untuned_teachers_on_one_backbone_count_once_in_the_time_for_views(recipe, backbones, plan, store, monkeypatch):
+def test_untuned_teachers_on_one_backbone_count_once_in_the_time_for_views(recipe, backbones, plan, monkeypatch):
     monkeypatch.setattr(
-        "potstill.pipeline.plan.forward_throughput", lambda *_: len(plan.data.train) + len(plan.data.extra)
+        "potstill.pipeline.planning.forward_throughput", lambda *_: len(plan.data.train) + len(plan.data.unlabelled)
     )
     teachers = [{"name": m, "mode": m, "backbone": str(backbones / "whole-siglip")} for m in ("frozen", "zero_shot")]
     overrides = {"teachers": teachers, "student": {"view_minutes": 4.5 / 60, "epochs": 9}}
-    resolved = resolve_recipe(recipe, None, "fast", {}, overrides)
-    assert make_plan(resolved, read_data(resolved, store), store).recipe.student.views == 4
+    assert potstill.prepare(recipe, overrides=overrides).recipe.student.views == 4
 
 
 @pytest.mark.parametrize("command", ["run", "audit", "sweep", "label"])
