@@ -42,9 +42,9 @@ def test_a_torchvision_teacher_from_a_state_dict(example):
 
 def test_a_hand_written_student(example):
     names = example("custom_student.py")
-    shipped = names["distilled"].model.module.classifier.backbone.net
-    assert shipped[0][0].weight.shape == names["cnn"][0][0].weight.shape
-    assert not torch.equal(shipped[0][0].weight, names["cnn"][0][0].weight)
+    model = names["distilled"].model
+    assert str(model.module.classifier.backbone.net) == str(names["cnn"])
+    assert len(set(model.history.val_loss)) > 3
 
 
 def test_a_custom_loss_with_randaugment(example):

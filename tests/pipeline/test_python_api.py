@@ -109,7 +109,8 @@ sys.modules["torch"] = None
 import potstill
 model, table = sys.argv[1:]
 assert potstill.export_model(model, "int8")["variants"]["int8"]["parity"]
-print(potstill.gate(model, table, baseline=model, policy={"speed": {"max_slowdown": None}})["verdict"])
+policy = {"speed": {"max_slowdown": None}}
+print(potstill.gate(model, table, baseline=model, policy=policy, precision="fp32")["verdict"])
 """
 
 
