@@ -61,7 +61,7 @@ class HeadLimits(Settings):
     min_coverage: Share | None = None
     """The smallest share of images that must get a label."""
     allow_collapse: bool = False
-    """Skip the check that no class has all but vanished from the answers."""
+    """Skip the checks that no class has all but vanished from the answers, or clearly lost recall."""
     max_unjudged_classes: Share = 0.05
     """The largest share of the classes that may have too few judged images. Beyond it the gate is undecided."""
     trust_rule: bool = False

@@ -6,17 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from potstill.benchmarks.gate.checks import Check
-from potstill.benchmarks.gate.classes import added_class_checks, collapse_check, removal_checks
+from potstill.benchmarks.gate.classes import added_class_checks, collapse_check
 from potstill.benchmarks.gate.drops import Comparison, drop_checks
 from potstill.benchmarks.gate.evidence import class_coverage_check, image_count_check, seen_images_check
 from potstill.benchmarks.gate.floors import floor_checks
 from potstill.benchmarks.gate.limits import allowed_drops, has_floors, has_stated_drops, limits_by_head
+from potstill.benchmarks.gate.outputs import non_finite_checks, removal_checks
+from potstill.benchmarks.gate.recalls import class_recall_check
 from potstill.config.policy import HeadLimits, Policy
 from potstill.data.catalog import Catalog
 from potstill.data.holdout import Holdout
 from potstill.evaluation.metrics import Outcomes
 from potstill.predictions import Predictions
 from potstill.spec import Head
+
+# A floor on one of these limits both misses and false alarms, so it can take the place of an added head's checks.
+_FLOORS_ON_BOTH_ERRORS = ("accuracy", "balanced_accuracy", "micro_f1", "macro_f1")
 
 
 @dataclass(frozen=True)
@@ -37,18 +42,21 @@ def accuracy_checks(
     limits = limits_by_head(policy, candidate.judged.heads, baseline is not None)
     checks = list(removal_checks(candidate.judged, baseline.judged)) if baseline else []
     for head in candidate.judged.heads:
-        has_head = baseline is not None and any(
-            (other.name, other.kind) == (head.name, head.kind) for other in baseline.judged.heads
-        )
-        checks += _head_checks(head, limits[head.name], holdout, candidate, baseline if has_head else None, exact)
+        checks += _head_checks(head, limits[head.name], holdout, candidate, baseline, exact)
     if checks or policy.max_changed is not None or policy.tour.model_fields_set:
         checks.append(image_count_check(holdout, policy.max_unreadable))
+    checks += non_finite_checks([part for part in (candidate.judged, candidate.seen) if part])
     return checks
 
 
 def _head_checks(
     head: Head, limits: HeadLimits, holdout: Holdout, candidate: Answers, baseline: Answers | None, exact: bool
 ) -> Iterator[Check]:
+    is_added = baseline is not None and not any(
+        (other.name, other.kind) == (head.name, head.kind) for other in baseline.judged.heads
+    )
+    if is_added:
+        baseline = None
     if baseline is None and has_stated_drops(limits):
         yield Check(head.name, "undecided", "the policy limits a drop, but the baseline has no such head")
     is_limited = has_floors(limits) or (baseline and (allowed_drops(head, limits) or has_stated_drops(limits)))
@@ -58,6 +66,8 @@ def _head_checks(
             yield Check(head.name, "undecided", "no judged image has a label for this head; add its column or rows")
         return
     yield from floor_checks(head, limits, outcomes)
+    if is_added and limits.min.keys().isdisjoint(_FLOORS_ON_BOTH_ERRORS):
+        yield from added_class_checks(head, None, limits, outcomes)
     if baseline:
         baseline_head = baseline.judged.head(head.name)
         comparison = Comparison(_served(baseline.judged, holdout.judged)[head.name], outcomes, exact)
@@ -65,6 +75,7 @@ def _head_checks(
         yield from drop_checks(head, limits, comparison)
         if not limits.allow_collapse:
             yield collapse_check(head, comparison)
+            yield class_recall_check(head, limits, comparison, len(baseline.judged.heads))
         yield from added_class_checks(head, baseline_head, limits, outcomes)
     if is_limited:
         yield class_coverage_check(head, outcomes, holdout.class_counts[head.name], limits.max_unjudged_classes)

@@ -1,4 +1,4 @@
-"""Checks of single classes, which an average over all images can hide: removed, collapsed and added ones."""
+"""Checks of single classes, which an average over all images can hide: collapsed and added ones."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,6 @@ from potstill.benchmarks.gate.limits import named_class_limits
 from potstill.config.policy import HeadLimits
 from potstill.errors import first_few
 from potstill.evaluation.metrics import Outcomes
-from potstill.predictions import Predictions
 from potstill.spec import Head, name_key
 
 # A class has collapsed when both its true positives and its scores fall to this share of the baseline's.
@@ -20,17 +19,6 @@ _COLLAPSED_SHARE = 0.25
 _WORKING_SHARE = 0.25
 # This many images of one class are beyond chance between two equally good models.
 _IMAGES_BEYOND_CHANCE = 5
-
-
-def removal_checks(candidate: Predictions, baseline: Predictions) -> Iterator[Check]:
-    """A failure for each head of the baseline that the candidate lacks, or has with fewer classes."""
-    for head in baseline.heads:
-        if head.name not in candidate.scores or candidate.head(head.name).kind != head.kind:
-            yield Check(f"{head.name}: head kept", "fail", f"the model has no {head.kind}-label head {head.name!r}")
-            continue
-        kept = candidate.head(head.name).positions()
-        if removed := [name for name in head.classes if name_key(name) not in kept]:
-            yield Check(f"{head.name}: classes kept", "fail", f"the model no longer has: {first_few(removed, 10)}")
 
 
 def collapse_check(head: Head, comparison: Comparison) -> Check:
@@ -61,11 +49,17 @@ def collapse_check(head: Head, comparison: Comparison) -> Check:
     return check.needing(math.ceil(len(candidate) * _IMAGES_BEYOND_CHANCE / max(1, images_lost)), len(candidate))
 
 
-def added_class_checks(head: Head, baseline_head: Head, limits: HeadLimits, outcomes: Outcomes) -> Iterator[Check]:
-    """A line for each class that the baseline lacks. Floors that name the class take its place."""
-    known = baseline_head.positions()
+def added_class_checks(
+    head: Head, baseline_head: Head | None, limits: HeadLimits, outcomes: Outcomes
+) -> Iterator[Check]:
+    """A line for each class that the baseline lacks, which is every class of an added head.
+
+    Floors that name the class take its place, if they limit both its misses and its false alarms.
+    """
+    known = baseline_head.positions() if baseline_head else {}
     for class_name, column in zip(head.classes, outcomes.head.columns(head.classes), strict=True):
-        if name_key(class_name) not in known and not named_class_limits(limits, class_name).min:
+        floors = named_class_limits(limits, class_name).min.keys()
+        if name_key(class_name) not in known and not ("f1" in floors or {"precision", "recall"} <= floors):
             yield _added_class(f"{head.name}: added class {class_name}", outcomes.of_classes([column]))
 
 

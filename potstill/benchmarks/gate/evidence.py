@@ -13,7 +13,7 @@ from potstill.errors import first_few
 from potstill.evaluation.metrics import Outcomes
 from potstill.spec import Head
 
-_LEAST_GROUPS = 5
+LEAST_GROUPS = 5
 _LEAST_IMAGES_OF_A_CLASS = 3
 # A class is thinned when it kept under half of its fair share of images, and chance does that this rarely.
 _THINNING_BY_CHANCE = 0.001
@@ -28,9 +28,9 @@ def image_count_check(holdout: Holdout, max_unreadable: float) -> Check:
         advice = f"Over {max_unreadable:.0%} of the files cannot be read, and they could hide anything. Restore them"
         return Check(name, "undecided", f"{holdout}. {advice}", unreadable, max_unreadable)
     groups = len(np.unique(holdout.judged.groups))
-    if groups < _LEAST_GROUPS:
+    if groups < LEAST_GROUPS:
         check = Check(name, "undecided", f"{holdout}. The judged ones are only {groups} independent photos or groups")
-        return check.needing(math.ceil(images * _LEAST_GROUPS / groups), images)
+        return check.needing(math.ceil(images * LEAST_GROUPS / groups), images)
     return Check(name, "pass", str(holdout), unreadable, max_unreadable)
 
 

@@ -12,14 +12,14 @@ from potstill.artifact import WEIGHTS_FILE, Artifact, onnx_file
 from potstill.benchmarks.evaluate import holdout_for
 from potstill.benchmarks.gate.accuracy import Answers, accuracy_checks
 from potstill.benchmarks.gate.changes import changed_images, changed_share_check, export_changes_check
-from potstill.benchmarks.gate.checks import Check, pass_if, verdict
+from potstill.benchmarks.gate.checks import Check, verdict
 from potstill.benchmarks.gate.drift import drift_checks
 from potstill.benchmarks.gate.limits import has_floors, limits_by_head
 from potstill.benchmarks.gate.speed import TimedModel, speed_checks
+from potstill.benchmarks.gate.tours import tour_checks
 from potstill.benchmarks.results import ChangedImage, CheckResult, GateResult, describe_setup
 from potstill.config.files import read_yaml, validate
-from potstill.config.policy import DEFAULT_MAX_DROP, Policy, TourLimits
-from potstill.data.catalog import Catalog
+from potstill.config.policy import DEFAULT_MAX_DROP, Policy
 from potstill.data.holdout import Holdout
 from potstill.errors import BadInput
 from potstill.evaluation.parity import images_to_rule_out
@@ -30,7 +30,6 @@ from potstill.runtime.opening import RuntimeOptions, open_runner, processor
 from potstill.runtime.predictor import Predictor
 from potstill.runtime.runner import Runner, RuntimeConfig
 from potstill.spec import PRECISIONS, name_key
-from potstill.tours.scoring import tour_error
 
 _IMAGES_TIMED = 32
 
@@ -112,12 +111,13 @@ def gate(
     old = _Side.score(baseline_artifact, baseline_runner, holdout) if baseline_artifact and baseline_runner else None
 
     changed = changed_images(holdout.judged, old.answers.judged, new.answers.judged) if old else []
+    models = [(side.artifact.manifest.spec, side.predictions) for side in (new, old) if side]
     checks = [
         *accuracy_checks(
             rules, holdout, new.answers, old.answers if old else None, exact=_drop_is_exact(new, old, holdout)
         ),
         *_change_checks(rules, new, old, changed),
-        *_tour_checks(rules.tour, new, old, holdout.judged),
+        *tour_checks(rules.tour, models, holdout.judged),
         *_drift_checks(rules, new, old),
         *speed_checks(rules.speed, new.timed, old.timed if old else None),
     ]
@@ -195,24 +195,6 @@ def _change_checks(rules: Policy, new: _Side, old: _Side | None, changed: list[C
         yield export_changes_check(old.predictions, new.predictions, parity.tie_margin, most)
     elif old and rules.max_changed is not None:
         yield changed_share_check(changed, len(new.predictions.ids), rules.max_changed)
-
-
-def _tour_checks(limits: TourLimits, new: _Side, old: _Side | None, catalog: Catalog) -> Iterator[Check]:
-    def check(name: str, limit: float, sides: list[_Side]) -> Check:
-        """On the first side's error, less the second's if there is one."""
-        if any(side.artifact.manifest.spec.same_room is None for side in sides):
-            return Check(name, "undecided", "a model without a same-room embedding makes no tours")
-        measured = [tour_error(side.artifact.manifest.spec, side.predictions, catalog) for side in sides]
-        errors = [error["value"] for error in measured if error]
-        if not errors:
-            return Check(name, "undecided", "the data says of no photo which room it shows; add --rooms COLUMN")
-        value = errors[0] - sum(errors[1:])
-        return Check(name, pass_if(value <= limit), f"{value:.1%} of photos; {limit:.1%} allowed", value, limit)
-
-    if limits.max_error is not None:
-        yield check("tour error", limits.max_error, [new])
-    if limits.max_rise is not None and old:
-        yield check("tour error rise", limits.max_rise, [new, old])
 
 
 def _drift_checks(rules: Policy, new: _Side, old: _Side | None) -> Iterator[Check]:
