@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from potstill.errors import BadInput, CannotMeasure, CheckFailed, PotstillError
+from potstill.errors import BadInput, CannotMeasure, CheckFailed, PotstillError, UnreadableImage
 
 __version__ = "0.3.0"
 
@@ -127,6 +127,7 @@ __all__ = [
     "TourResult",
     "TrainedModel",
     "TrainingStep",
+    "UnreadableImage",
     "audit",
     "bench",
     "build_ensemble",

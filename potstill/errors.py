@@ -28,7 +28,7 @@ class BadInput(PotstillError):
 
 
 class UnreadableImage(BadInput):
-    """One image cannot be decoded. The message gives the cause, and the caller names the image."""
+    """One image cannot be decoded. The message gives the cause, without the image's name."""
 
 
 class CannotMeasure(PotstillError):

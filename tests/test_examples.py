@@ -48,4 +48,6 @@ def test_a_hand_written_student(example):
 
 
 def test_a_custom_loss_with_randaugment(example):
-    assert example("custom_loss.py")["summary"]["shipped"] == "student"
+    summary = example("custom_loss.py")["summary"]
+    assert summary["shipped"] == "student"
+    assert "your own loss" in summary["notes"][-1]

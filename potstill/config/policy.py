@@ -111,5 +111,7 @@ class Policy(Settings):
     it is the precision's parity limit unless given."""
     max_unreadable: Loss = 0.05
     """The largest share of the data's files that may be missing or unreadable. Beyond it the gate is undecided."""
+    allow_lost_embedding: bool = False
+    """Pass a model that lacks the baseline's same-room embedding. Such a model makes no tours."""
     speed: SpeedLimits = SpeedLimits()
     tour: TourLimits = TourLimits()

@@ -55,6 +55,8 @@ def run_into_folder(plan: Plan, out: RunFolder, until: str | None, custom: Custo
     """Run the stages, and then replace the folder's files all together."""
     for student in plan.students:
         custom.check_student(student.settings)
+    if custom.has_code:
+        plan.data.note("The student uses your own loss, transform or callbacks, which the run's recipe does not hold.")
     builder = SummaryBuilder(plan, out.path, started)
     if not plan.context.distributed.is_main_process:
         run_stages(plan, builder, None, until, custom)

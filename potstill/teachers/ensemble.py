@@ -10,6 +10,7 @@ from potstill.predictions import Scores
 from potstill.store import make_key
 from potstill.teachers.teacher import Teacher
 from potstill.training.context import RunContext
+from potstill.training.features import Embedder
 
 ByHeadAndTeacher = dict[str, dict[str, float]]
 
@@ -21,16 +22,16 @@ class Ensemble(nn.Module):
         self, teachers: Sequence[Teacher], factors: ByHeadAndTeacher, shares: ByHeadAndTeacher | None = None
     ) -> None:
         super().__init__()
-        self.teachers = tuple(teachers)
+        self.teachers: tuple[Teacher, ...] = tuple(teachers)
         """All of them, also those that no head has as a member."""
-        self.factors = factors
+        self.factors: ByHeadAndTeacher = factors
         """Each member's weight divided by its temperature."""
-        self.shares = shares or {}
+        self.shares: ByHeadAndTeacher = shares or {}
         """Each member's share of its head's weights."""
         self.repeats: tuple[Ensemble, ...] = ()
         """With a recipe's `seeds`, the ensemble of each further seed's teachers."""
-        self.embedders = list({teacher.embedder.key: teacher.embedder for teacher in teachers}.values())
-        """Teachers may share one, as a probe and the zero-shot scores of one SigLIP model do."""
+        self.embedders: list[Embedder] = list({teacher.embedder.key: teacher.embedder for teacher in teachers}.values())
+        """The networks that give the teachers' features. Untuned teachers on one backbone share one."""
         self.heads = nn.ModuleList(teacher.heads for teacher in teachers).requires_grad_(False)
 
     @property

@@ -181,6 +181,7 @@ def test_an_added_head_must_work_unless_the_policy_sets_its_floor(holdout, tmp_p
 def test_a_model_that_lost_the_embedding_fails(holdout, tmp_path):
     result, checks = gate(handmade(tmp_path / "new"), holdout, with_embedding(handmade(tmp_path / "old")))
     assert (result, list(checks)) == ("fail", ["same_room: embedding kept"])
+    assert gate(tmp_path / "new", holdout, tmp_path / "old", allow_lost_embedding=True)[0] == "pass"
 
 
 def tour_verdict(model, rows, folder, known, listings=8):

@@ -10,7 +10,7 @@ from potstill.predictions import Predictions
 from potstill.spec import EMBEDDING_NAME, name_key
 
 
-def removal_checks(candidate: Predictions, baseline: Predictions) -> Iterator[Check]:
+def removal_checks(candidate: Predictions, baseline: Predictions, allow_lost_embedding: bool) -> Iterator[Check]:
     """A failure for each head or embedding of the baseline that the candidate lacks, or has with fewer classes."""
     for head in baseline.heads:
         if head.name not in candidate.scores or candidate.head(head.name).kind != head.kind:
@@ -19,8 +19,11 @@ def removal_checks(candidate: Predictions, baseline: Predictions) -> Iterator[Ch
         kept = candidate.head(head.name).positions()
         if removed := [name for name in head.classes if name_key(name) not in kept]:
             yield Check(f"{head.name}: classes kept", "fail", f"the model no longer has: {first_few(removed, 10)}")
-    if EMBEDDING_NAME in baseline.scores and EMBEDDING_NAME not in candidate.scores:
-        detail = "the model has no same-room embedding, so it makes no tours. Train it with student.same_room=true"
+    if EMBEDDING_NAME in baseline.scores and EMBEDDING_NAME not in candidate.scores and not allow_lost_embedding:
+        detail = (
+            "the model has no same-room embedding, so it makes no tours. "
+            "Train it with student.same_room=true, or set allow_lost_embedding in the policy"
+        )
         yield Check(f"{EMBEDDING_NAME}: embedding kept", "fail", detail)
 
 
