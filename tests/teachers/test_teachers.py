@@ -7,14 +7,13 @@ from scipy.special import softmax
 
 from potstill.config import TeacherSettings
 from potstill.errors import BadInput
-from potstill.models.backbones import build_backbone
-from potstill.spec import Head
+from potstill.models.backbones import build_backbone, to_images
+from potstill.spec import Architecture, Head
 from potstill.store import Store
 from potstill.teachers.lora import add_adapters, merge_adapters
 from potstill.teachers.planning import plan_teacher
 from potstill.teachers.selection import HeldOutLogits, choose_weights
-from potstill.teachers.tuning import train_teacher
-from potstill.training.augmentation import apply_augmentation
+from potstill.teachers.training import train_teacher
 from potstill.training.loop import fit
 
 HEAD = Head(name="h", kind="single", classes=tuple("abcde"))
@@ -22,7 +21,7 @@ HEAD = Head(name="h", kind="single", classes=tuple("abcde"))
 
 @pytest.mark.parametrize("name", ["vit", "eva", "siglip", "dinov2", "ijepa", "radio"])
 def test_merged_adapters_equal_unmerged_ones_and_touch_only_queries_and_values(backbones, name):
-    backbone, pixels = build_backbone(backbones / name, 112, None), 255 * torch.rand(2, 3, 112, 112)
+    backbone, pixels = build_backbone(backbones / name, Architecture(size=112)), 255 * torch.rand(2, 3, 112, 112)
     before, plain = {key: value.clone() for key, value in backbone.state_dict().items()}, backbone(pixels)
     add_adapters(name, backbone, rank=4, blocks=1)
     tuned = [weight for weight in backbone.parameters() if weight.requires_grad]
@@ -49,7 +48,7 @@ def test_adapters_that_match_no_layer_are_refused_before_training(backbones):
 
 
 def test_adapters_that_get_no_gradient_are_refused(backbones):
-    backbone = build_backbone(backbones / "vit", 32, None)
+    backbone = build_backbone(backbones / "vit", Architecture(size=32))
     backbone.net.blocks[-1].forward = lambda tokens, **_: tokens
     with pytest.raises(BadInput, match="gets no gradient"):
         add_adapters("vit", backbone, rank=4, blocks=None)
@@ -62,9 +61,9 @@ def test_a_reloaded_lora_teacher_scores_as_it_did_when_training_ended(plan, tmp_
     )
     losses = iter([3.0, 2.0, 1.0])
 
-    def fit_and_score(name, model, *rest):
-        fit(name, model, *rest)
-        at_the_end.update(model(apply_augmentation(torch.from_numpy(val.photos.pixels(32, context.store)[:]))))
+    def fit_and_score(name, model, *rest, **options):
+        fit(name, model, *rest, **options)
+        at_the_end.update(model(to_images(torch.from_numpy(val.photos.pixels(32, context.store)[:]))))
 
     monkeypatch.setattr("potstill.training.loop.calibrated_loss", lambda *_: next(losses))
     monkeypatch.setattr("potstill.training.features.fast_dtype", lambda *_: torch.float32)
@@ -80,11 +79,12 @@ def test_a_reloaded_lora_teacher_scores_as_it_did_when_training_ended(plan, tmp_
 
 def test_a_finished_classifier_teaches_with_classes_matched_by_name(plan, backbones):
     settings = TeacherSettings(backbone=str(backbones / "classifier"), mode="ready")
-    teacher, photos = plan_teacher(settings, plan.data.val.heads, Store()).ready, plan.data.val.photos
+    planned, photos = plan_teacher(settings, plan.data.val.heads, Store()), plan.data.val.photos
+    teacher = train_teacher(planned, plan.data.train, plan.data.val, plan.context)
     logits = teacher.logits(photos, plan.context)
     assert list(logits) == ["colour"]
     assert logits["colour"] == pytest.approx(teacher.embedder.features(photos, plan.context)[:][:, [2, 3, 0]])
-    with pytest.raises(BadInput, match="knows all classes of no head"):
+    with pytest.raises(BadInput, match="can teach no head"):
         plan_teacher(settings, (HEAD,), Store())
 
 

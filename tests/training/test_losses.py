@@ -46,8 +46,8 @@ def test_the_transport_cost_and_its_gradient_agree_with_pot(seed, blur):
     random = np.random.default_rng(seed)
     (answer, wanted), costs = random.dirichlet([2] * 5, 2), 0.5 * random.random((5, 5)) * (1 - np.eye(5))
 
-    def by_pot(own):
-        return ot.solve(costs, own, wanted, reg=blur, reg_type="KL", tol=1e-13, max_iter=10**5).value
+    def by_pot(supply):
+        return ot.solve(costs, supply, wanted, reg=blur, reg_type="KL", tol=1e-13, max_iter=10**5).value
 
     tensor = torch.tensor(answer[None], requires_grad=True)
     cost = transport_cost(tensor, torch.tensor(wanted[None]), torch.tensor(costs), blur)

@@ -3,13 +3,15 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
-from potstill.training.objective import Objective
 
 from potstill.config import TrainingSettings
 from potstill.config.models import AuxiliaryTask
 from potstill.models.backbones import build_backbone
-from potstill.models.classifier import Classifier, Heads
+from potstill.models.classifier import Classifier, Heads, build_classifier
 from potstill.models.devices import quick_backward_pass
+from potstill.spec import Architecture
+from potstill.training.criterion import Criterion
+from potstill.training.dataset import TrainSet
 from potstill.training.loop import fit
 from potstill.training.optimising import make_optimiser, make_schedule
 
@@ -20,29 +22,25 @@ def test_sam_takes_the_step_worked_out_by_hand(plan, tmp_path, monkeypatch):
     A radius of 0.5 leads to (3.3, 2.4), where the gradient is (6.6, 9.6). A step of 0.1 from (3, 2) gives (2.34, 1.04).
     """
 
-    class Bowl(Objective):
+    class Bowl(Criterion):
         def forward(self, *_):
             x, y = model.heads.layers[1].bias
             return x**2 + 2 * y**2
 
-    student = plan.students[0].plan
-    model = Classifier(student.backbone(), Heads(plan.data.train.heads, student.embedder.width))
+    student = plan.students[0]
+    model = build_classifier(student.source, student.settings.architecture, plan.data.train.heads)
     model.heads.layers[1].bias.data = torch.tensor([3.0, 2.0])
-    monkeypatch.setattr("potstill.training.loop.make_optimiser", lambda own, *_: torch.optim.SGD(own.parameters(), 0.1))
-    settings = TrainingSettings(epochs=1, batch_size=1000, learning_rate=0.1, sam_radius=0.5)
-    fit(
-        "bowl",
-        model,
-        Bowl(plan.data.train, None, student.embedder, settings, 0, plan.context),
-        plan.data.val,
-        tmp_path,
-        1,
+    monkeypatch.setattr(
+        "potstill.training.lightning_module.make_optimiser", lambda *_: torch.optim.SGD(model.parameters(), 0.1)
     )
+    settings = TrainingSettings(epochs=1, batch_size=1000, learning_rate=0.1, sam_radius=0.5)
+    train_set = TrainSet(plan.data.train, student.embedder, settings, 0, plan.context)
+    fit("bowl", model, train_set, Bowl(train_set), plan.data.val, tmp_path, keep_epoch=1)
     assert model.heads.layers[1].bias.tolist() == pytest.approx([2.34, 1.04])
 
 
 def test_each_block_learns_at_a_share_of_the_one_above(backbones, plan):
-    model = Classifier(build_backbone(backbones / "dinov2", None, None), Heads(plan.data.train.heads, 64))
+    model = Classifier(build_backbone(backbones / "dinov2", Architecture()), Heads(plan.data.train.heads, 64))
     groups = make_optimiser(model, torch.nn.Identity(), TrainingSettings(learning_rate=1, layer_decay=0.5)).param_groups
     rates = {weight: group["lr"] for group in groups for weight in group["params"]}
     net = model.backbone.net
@@ -60,12 +58,12 @@ def test_an_epoch_draws_auxiliary_images_by_their_ratio_and_rare_classes_more_of
     train = deepcopy(plan.data.train)
     colours = train.targets["colour"]
     colours[np.flatnonzero(colours[:, 0] == 1)[5:]] = -1
-    main, embedder = (colours >= 0).any(axis=1), plan.students[0].plan.embedder
+    main, embedder = (colours >= 0).any(axis=1), plan.students[0].embedder
 
     def order(ratio, **settings):
         task = {"tags": AuxiliaryTask(head="tags", ratio=ratio)}
-        objective = Objective(train, None, embedder, TrainingSettings(**settings), 0, plan.context, task)
-        return np.concatenate([objective.order(epoch) for epoch in range(10)])
+        train_set = TrainSet(train, embedder, TrainingSettings(**settings), 0, plan.context, auxiliary=task)
+        return np.concatenate([train_set.order(epoch) for epoch in range(10)])
 
     assert [(~main[order(ratio)]).sum() / main.sum() / 10 for ratio in (0.25, 2)] == pytest.approx([0.25, 2], abs=0.01)
     drawn = order(1, balance="sampling")
@@ -73,7 +71,7 @@ def test_an_epoch_draws_auxiliary_images_by_their_ratio_and_rare_classes_more_of
 
 
 def test_plain_attention_gives_the_fused_kernels_gradients_and_leaves_no_trace(backbones):
-    backbone, pixels = build_backbone(backbones / "vit", 32, None), 255 * torch.rand(4, 3, 32, 32)
+    backbone, pixels = build_backbone(backbones / "vit", Architecture(size=32)), 255 * torch.rand(4, 3, 32, 32)
 
     def gradient(checkpointing):
         with torch.autocast("cpu", torch.bfloat16), quick_backward_pass(32, checkpointing):

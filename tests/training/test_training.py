@@ -5,35 +5,38 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies
-from potstill.training.objective import Objective
 
 from potstill.config import AugmentSettings, TrainingSettings
 from potstill.errors import BadInput, CannotMeasure
-from potstill.models.backbones import build_backbone
-from potstill.models.classifier import Classifier, Heads
+from potstill.models.backbones import build_backbone, to_images
+from potstill.models.classifier import build_classifier
 from potstill.models.sources import fetch
-from potstill.training.augmentation import apply_augmentation, view_parameters
+from potstill.spec import Architecture
+from potstill.training.augmentation import apply_augmentation, draw_views
+from potstill.training.criterion import Criterion
+from potstill.training.dataset import TrainSet
 from potstill.training.loop import History, fit
 
 
 @given(strategies.text(), strategies.integers(1, 1000), strategies.floats(0.05, 1))
 def test_a_view_stays_inside_the_photo(image, number, min_crop):
-    width, height, x, y, *_ = view_parameters([image], [number], AugmentSettings(min_crop=min_crop, flip=False))[0]
-    assert max(abs(x) + width, abs(y) + height) <= 1 + 1e-6
-    assert width * height >= min_crop - 1e-6
+    view = draw_views([image], [number], AugmentSettings(min_crop=min_crop, flip=False))
+    assert max(abs(view.centre_x) + view.width, abs(view.centre_y) + view.height) <= 1 + 1e-6
+    assert view.width * view.height >= min_crop - 1e-6
 
 
 @pytest.mark.parametrize("more", [{}, {"rotation": 30, "perspective": 0.2, "colour": 0.5}])
 def test_view_zero_is_the_photo_itself(more):
     pixels = torch.randint(0, 256, (2, 16, 16, 3), dtype=torch.uint8)
-    views = torch.from_numpy(view_parameters(["a", "b"], [0, 0], AugmentSettings(**more)))
-    assert torch.allclose(apply_augmentation(pixels, views, 16), apply_augmentation(pixels), atol=1e-2)
+    views = draw_views(["a", "b"], [0, 0], AugmentSettings(**more))
+    assert torch.allclose(apply_augmentation(pixels, views, 16), to_images(pixels), atol=1e-2)
 
 
 def test_a_quarter_turn_and_no_saturation_do_what_they_say():
     pixels = torch.randint(0, 256, (1, 8, 8, 3), dtype=torch.uint8)
-    view = torch.tensor([[1, 1, 0, 0, 1, 1, np.pi / 2, 0, 0, 0, 1, 1]])
-    grey = apply_augmentation(pixels).mean(dim=1, keepdim=True).expand(-1, 3, -1, -1)
+    unchanged = draw_views(["a"], [0], AugmentSettings(rotation=90))
+    view = unchanged._replace(angle=torch.tensor([np.pi / 2]), saturation=torch.zeros(1))
+    grey = to_images(pixels).mean(dim=1, keepdim=True).expand(-1, 3, -1, -1)
     assert torch.allclose(apply_augmentation(pixels, view, 8), grey.rot90(1, (2, 3)), atol=1e-2)
 
 
@@ -42,7 +45,9 @@ def test_a_quarter_turn_and_no_saturation_do_what_they_say():
 )
 def test_transformers_of_both_libraries_load_whole_at_any_size_and_depth(backbones, name, width):
     pixels = 255 * torch.rand(2, 3, 48, 48)
-    first, second, cut = (build_backbone(backbones / name, 48, blocks)(pixels) for blocks in (None, None, 1))
+    first, second, cut = (
+        build_backbone(backbones / name, Architecture(size=48, blocks=blocks))(pixels) for blocks in (None, None, 1)
+    )
     assert first.shape == (2, width)
     assert torch.equal(first, second), "some weights were left random"
     assert not torch.allclose(first, cut)
@@ -58,15 +63,14 @@ def test_pickled_weights_are_never_opened(backbones, tmp_path):
 @pytest.fixture
 def train(plan, tmp_path):
     torch.manual_seed(0)
-    start = Classifier(
-        plan.students[0].plan.backbone(), Heads(plan.data.train.heads, plan.students[0].plan.embedder.width)
-    )
+    student = plan.students[0]
+    start = build_classifier(student.source, student.settings.architecture, plan.data.train.heads)
 
-    def call(folder, objective=Objective, rate=0.003, **more):
+    def call(folder, train_set_class=TrainSet, criterion_class=Criterion, rate=0.003, **more):
         (tmp_path / folder).mkdir(exist_ok=True)
         model, settings = deepcopy(start), TrainingSettings(epochs=3, learning_rate=rate, **more)
-        lessons = objective(plan.data.train, None, plan.students[0].plan.embedder, settings, 0, plan.context)
-        fit("model", model, lessons, plan.data.val, tmp_path / folder)
+        train_set = train_set_class(plan.data.train, student.embedder, settings, 0, plan.context)
+        fit("model", model, train_set, criterion_class(train_set), plan.data.val, tmp_path / folder)
         return model.state_dict(), History.read(tmp_path / folder)
 
     return call
@@ -77,7 +81,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(train, more):
     train = partial(train, **more)
     epochs = []
 
-    class Interrupted(Objective):
+    class Interrupted(TrainSet):
         def batch(self, rows, epoch):
             epochs.append(epoch)
             if epochs.count(2) == 2 and epochs[0] == 0:
@@ -110,12 +114,12 @@ def test_the_best_epoch_is_kept_even_if_it_is_the_start(train, monkeypatch):
 
 
 def test_a_diverging_loss_stops_with_advice(train):
-    class Exploding(Objective):
+    class Exploding(Criterion):
         def forward(self, *arguments):
             return super().forward(*arguments) * np.inf
 
     with pytest.raises(CannotMeasure, match=r"diverged in epoch 1.*learning_rate"):
-        train("diverging", Exploding)
+        train("diverging", criterion_class=Exploding)
 
 
 @pytest.mark.parametrize("more", [{"checkpointing": True}, {"batch_size": 29, "accumulate": 2}])
@@ -130,6 +134,9 @@ def test_saving_memory_changes_nothing_that_is_learned(train, more):
 
 @pytest.mark.parametrize(("name", "first_patch"), [("vit", 1), ("siglip", 0), ("dinov2", 1)])
 def test_mean_pooling_averages_the_patch_tokens(backbones, name, first_patch):
-    backbone, normalised = build_backbone(backbones / name, 32, None, "mean"), torch.randn(2, 3, 32, 32)
+    backbone, normalised = (
+        build_backbone(backbones / name, Architecture(size=32, pooling="mean")),
+        torch.randn(2, 3, 32, 32),
+    )
     tokens = backbone.net.forward_features(normalised) if name == "vit" else backbone.net(normalised).last_hidden_state
     assert torch.allclose(backbone.embed(normalised), tokens[:, first_patch:].mean(dim=1))
