@@ -189,7 +189,7 @@ def test_saved_teachers_load_in_plain_timm_and_transformers(planned, plan, exact
     Image.open(photos.paths[0]).resize((40, 30)).save(tmp_path / "photo.png")
     for name, settings in teachers.items():
         teacher_plan = planned(name, save=True, learning_rate=0.003, **settings)
-        teacher = train_teacher(teacher_plan, plan.data.train, plan.data.val, exact)
+        teacher = train_teacher(teacher_plan, plan.data.train.take(np.arange(64)), plan.data.val, exact)
         save_teacher(teacher_plan.settings, teacher_plan.source, teacher, tmp_path, pad=False)
         pixels = np.array(
             Image.open(tmp_path / "photo.png").resize((teacher_plan.embedder.size,) * 2, Image.Resampling.BILINEAR)
