@@ -67,6 +67,12 @@ class FolderSource(Source):
         """Stands for the folder's weights and configuration."""
         return make_key(self.weights_sha256, [path.read_text() for path in self.config_files], PREPROCESSING_VERSION)
 
+    @property
+    def text_key(self) -> str:
+        """Stands for those and for the tokenizer."""
+        files = sorted({path for pattern in _TOKENIZER_FILES for path in self.folder.glob(pattern)})
+        return make_key(self.key, [file_sha256(path) for path in files])
+
     @override
     def key_of(self, backbone: Backbone) -> str:
         return self.key

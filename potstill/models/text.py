@@ -84,13 +84,14 @@ def _scalar(source: Source, name: str) -> Tensor:
 
 
 def _embed(source: FolderSource, texts: list[str], store: Store) -> np.ndarray:
+    source = fetch(source.name, tokenizer=True)
+
     def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
         import transformers
 
-        folder = fetch(source.name, tokenizer=True).folder
         with quiet_transformers():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            tower = load_transformers_model(transformers.SiglipTextModel, folder)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+            tower = load_transformers_model(transformers.SiglipTextModel, source.folder)
         length = tower.config.max_position_embeddings
         for batch in chunks((texts[at] for at in missing), _TEXTS_AT_ONCE):
             # The tower was trained on padded texts, and reads its answer from the last position.
@@ -100,4 +101,4 @@ def _embed(source: FolderSource, texts: list[str], store: Store) -> np.ndarray:
             yield vectors.numpy()
 
     ids = [hashlib.sha256(text.encode()).hexdigest()[:32] for text in texts]
-    return store.rows("texts", source.key, ids, compute, "Reading class names")[:]
+    return store.rows("texts", source.text_key, ids, compute, "Reading class names")[:]

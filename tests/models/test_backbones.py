@@ -129,6 +129,16 @@ def test_no_model_takes_kernels_from_the_hub(backbones, tmp_path, monkeypatch):
     assert class_vectors(fetch(str(backbones / "whole-siglip")), HEAD, {}, Store()).shape == (2, 32)
 
 
+def test_a_changed_tokenizer_gives_new_class_vectors(backbones, tmp_path):
+    folder = shutil.copytree(backbones / "whole-siglip", tmp_path / "siglip")
+    before = class_vectors(fetch(str(folder)), HEAD, {}, Store())
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    words = tokenizer["model"]["vocab"]
+    words["blue"], words["red"] = words["red"], words["blue"]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert class_vectors(fetch(str(folder)), HEAD, {}, Store()) == pytest.approx(before[::-1], abs=1e-5)
+
+
 @pytest.mark.parametrize("name", ["dinov2", "whole-siglip"])
 def test_a_config_cannot_name_attention_code_on_the_hub(backbones, name, tmp_path, monkeypatch):
     def forbidden(*_, **__):
