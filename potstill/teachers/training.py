@@ -49,7 +49,8 @@ def train_teacher(
 ) -> Teacher:
     """One teacher, with one seed."""
     if plan.ready_heads is not None:
-        key = make_key(plan.embedder.key, plan.heads)
+        picked_logits = [layer.get_parameter("weight").argmax(dim=1).tolist() for layer in plan.ready_heads.layers]
+        key = make_key(plan.embedder.key, plan.heads, picked_logits)
         return Teacher(key, plan.embedder, plan.ready_heads, out_of_fold={}, tuned=False)
     settings, head_names = plan.settings, [head.name for head in plan.heads]
     train, val = train.with_heads(head_names).labelled(), val.with_heads(head_names).labelled()

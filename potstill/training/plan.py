@@ -80,7 +80,8 @@ class StudentPlan:
     def title(self) -> str:
         """Its backbone and size, for people."""
         title = f"{Path(self.settings.backbone).name} at {self.settings.size} px"
-        return f"{title}, {self.settings.blocks} blocks" if self.settings.blocks else title
+        blocks = self.settings.blocks
+        return f"{title}, {blocks} {'block' if blocks == 1 else 'blocks'}" if blocks else title
 
 
 @dataclass(frozen=True)

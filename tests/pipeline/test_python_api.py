@@ -146,6 +146,14 @@ def test_a_teachers_changed_weights_or_code_give_new_answers(recipe, store, monk
     assert set(store.root.glob("features/*")) == stored
 
 
+def test_a_finished_teacher_whose_classes_are_corrected_teaches_anew(recipe):
+    def teacher_key(*classes):
+        plan = potstill.prepare(recipe, teachers=[potstill.Network(MeanColour(), classes=classes, size=32)])
+        return potstill.train_teachers(plan)[0].key
+
+    assert teacher_key("red", "green", "blue") != teacher_key("blue", "green", "red")
+
+
 def test_a_users_backbone_is_tuned_as_a_teacher_with_their_loss_transform_and_callbacks(recipe):
     plan = potstill.prepare(recipe, teachers=[potstill.Network(Cnn(), size=32, mode="full", epochs=2)])
     steps, seen, epochs = [], [], Epochs()
