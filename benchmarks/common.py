@@ -1,15 +1,16 @@
-"""What the benchmark scripts share: the data folder, and printing a table for docs/performance.md."""
+"""What the benchmark scripts share: the data folder, the first stages, and printing a table for docs/performance.md."""
 
 import argparse
 import os
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+import potstill
 from potstill import machine
-from potstill.config.resolve import resolve_recipe
 from potstill.report.tables import Table
 from potstill.runtime.timing import take_turns
 from potstill.store import Store
@@ -17,6 +18,8 @@ from potstill.store import Store
 DATA = Path(os.environ.get("POTSTILL_DATA", Path(__file__).parents[2] / "shared" / "data"))
 CONFIGS, RUNS = Path(__file__).parents[1] / "configs", Path(__file__).parents[1] / "runs"
 ROUNDS = 5
+STUDENT_ALONE = {"student.control_rates": [], "student.same_room": False}
+"""With these overrides, `distill` trains the student and nothing else."""
 
 
 def publish(title, header, rows):
@@ -44,14 +47,27 @@ def per_second(work, count):
     return count / timed(work)[1]
 
 
-def planned(source, overrides):
+def planned(source, overrides) -> "potstill.Plan":
     """The `fast` preset's plan for this data."""
-    from potstill.pipeline.plan import make_plan
+    return potstill.prepare(source, preset="fast", overrides=overrides)
 
-    from potstill.pipeline.data import read_data
 
-    recipe, store = resolve_recipe(source, "fast", "fast", {}, overrides), Store()
-    return make_plan(recipe, read_data(recipe, store), store)
+def taught(plan) -> "potstill.Ensemble":
+    """The ensemble of the plan's teachers."""
+    return potstill.build_ensemble(plan, potstill.train_teachers(plan))
+
+
+def with_first_images(plan: "potstill.Plan", train, val=None) -> "potstill.Plan":
+    """The plan with only so many training images, and validation images if `val` is given."""
+    data = replace(plan.data, train=plan.data.train.take(np.arange(train)))
+    if val is not None:
+        data = replace(data, val=data.val.take(np.arange(val)))
+    return replace(plan, data=data)
+
+
+def with_store(plan: "potstill.Plan", folder) -> "potstill.Plan":
+    """The plan with its store in this folder."""
+    return replace(plan, context=replace(plan.context, store=Store(Path(folder))))
 
 
 def compare_serving(title, predictor, paths, peers):

@@ -12,60 +12,105 @@ fast       the `fast` run on places16, from an empty store
 import os
 import tempfile
 import time
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import torch
-from common import CONFIGS, DATA, RUNS, compare_serving, planned, publish, run_parts, timed
-from potstill.modeling import training
-from potstill.pipeline.fitting import train_teachers
+from common import (
+    CONFIGS,
+    DATA,
+    RUNS,
+    STUDENT_ALONE,
+    compare_serving,
+    planned,
+    publish,
+    run_parts,
+    taught,
+    timed,
+    with_first_images,
+    with_store,
+)
+from pytorch_lightning import Callback
 from usual_serving import siglip_server
 
 import potstill
 from potstill.data.images import find_images
 from potstill.evaluation.metrics import Outcomes
-from potstill.store import Store
-from potstill.student.training import plan_student, train_student
-from potstill.teachers.selection import choose_ensemble
 
 PLACES = DATA / "places16/labels.csv"
 UNLABELLED = {"data.unlabelled": DATA / "places16/unlabelled"}
 SIZES = (98, 168)
+FROZEN_TEACHERS = STUDENT_ALONE | {"teachers.dinov2.mode": "frozen"}
+WITH_CONTROL = {"student.control_rates": [1]}
+# One teacher, and a student that trains in a minute.
+SMALL = {"teachers": [{"backbone": "facebook/dinov2-small", "size": 168}], "student": {"epochs": 3, "size": 96}}
+SMALL_JOBS = {
+    "places16": (PLACES, UNLABELLED),
+    "objects": (DATA / "objects/labels.csv", {"data.labels": ["scene", "objects"], "data.empty": "unknown"}),
+}
 
 
-def taught(plan):
-    return choose_ensemble(train_teachers(plan), plan.data.train, plan.data.val, plan.context)[0]
+class LoopTimes(Callback):
+    """Adds up the seconds inside epochs, without validation, and in the backbone's forward and the backward pass."""
+
+    def __init__(self):
+        self.seconds = dict.fromkeys(("epochs", "forward", "backward"), 0.0)
+        self.started = {}
+
+    def now(self):
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def start(self, part):
+        self.started[part] = self.now()
+
+    def stop(self, part):
+        self.seconds[part] += self.now() - self.started.pop(part)
+
+    def on_train_epoch_start(self, trainer, module):
+        backbone = module.model.backbone
+        self.hooks = [
+            backbone.register_forward_pre_hook(lambda *_: self.start("forward")),
+            backbone.register_forward_hook(lambda *_: self.stop("forward")),
+        ]
+        self.start("epochs")
+
+    def on_before_backward(self, trainer, module, loss):
+        self.start("backward")
+
+    def on_after_backward(self, trainer, module):
+        self.stop("backward")
+
+    def on_train_epoch_end(self, trainer, module):
+        # Lightning calls this before the module validates.
+        self.stop("epochs")
+        for hook in self.hooks:
+            hook.remove()
 
 
-def student(plan, ensemble, seed=0, **settings):
-    own, data = plan_student(plan.recipe.student.model_copy(update=settings)), plan.data
-    return train_student(own, ensemble, data.train, data.extra if ensemble else None, data.val, seed, plan.context)
-
-
-def small_plans():
-    """For places16 and objects, with one teacher and a student that trains in a minute."""
-    small = {"teachers": [{"backbone": "facebook/dinov2-small", "size": 168}], "student": {"epochs": 3, "size": 96}}
-    objects = {"data.labels": ["scene", "objects"], "data.empty": "unknown"}
-    return [planned(PLACES, small | UNLABELLED), planned(DATA / "objects/labels.csv", small | objects)]
+def small_plan(job, changes) -> potstill.Plan:
+    source, data = SMALL_JOBS[job]
+    return planned(source, SMALL | STUDENT_ALONE | data | changes)
 
 
 def ablation():
-    plans = small_plans()
     variants = {
-        "labels alone": None,
-        "soft labels": {"embedding_weight": 0},
+        "labels alone": WITH_CONTROL,
+        "soft labels": {"student.embedding_weight": 0},
         "and embeddings": {},
         "the same with another seed": {"seed": 1},
-        "and two stored views": {"views": 2},
+        "and two stored views": {"student.views": 2},
     }
-    rows = [
-        [name, *(f"{student(plan, None if own is None else taught(plan), **own or {}).val_loss:.3f}" for plan in plans)]
-        for name, own in variants.items()
-    ]
-    publish("Validation loss of MobileNetV3-L at 96 px after 3 epochs", ["learns from", "places16", "objects"], rows)
+
+    def val_loss(job, changes):
+        plan = small_plan(job, changes)
+        student = potstill.distill(plan, taught(plan))
+        return (student.control[0] if changes is WITH_CONTROL else student.model).val_loss
+
+    rows = [[name, *(f"{val_loss(job, changes):.3f}" for job in SMALL_JOBS)] for name, changes in variants.items()]
+    publish("Validation loss of MobileNetV3-L at 96 px after 3 epochs", ["learns from", *SMALL_JOBS], rows)
 
 
 def finalists(sizes=SIZES):
@@ -81,10 +126,10 @@ def finalists(sizes=SIZES):
 
 
 def objects():
-    plan, rows = small_plans()[1], []
-    test = plan.data.test
-    for name, ensemble in (("student", taught(plan)), ("control", None)):
-        outcomes = Outcomes.by_head(student(plan, ensemble).predict(test.photos, plan.context), test)
+    plan, rows = small_plan("objects", WITH_CONTROL), []
+    student, test = potstill.distill(plan, taught(plan)), plan.data.test
+    for name, model in (("student", student.finalists[0][0]), ("control", student.control[0])):
+        outcomes = Outcomes.by_head(model.predict(test.photos, plan.context), test)
         tags = outcomes["objects"].details()["metrics"]
         scores = outcomes["scene"].counted("accuracy"), tags["micro_f1"], tags["map"]
         rows.append([name, *(f"{100 * score:.1f}" for score in scores)])
@@ -101,79 +146,37 @@ def speed():
             )
 
 
-def online():
+def online(images=400):
     """Both sides pay for the teachers' clean pass, which their heads are fitted on, in the totals only."""
-    plan = planned(PLACES, {"teachers.dinov2.mode": "frozen"})
-    plan = replace(plan, data=replace(plan.data, train=plan.data.train.take(np.arange(400))))
+    plan = with_first_images(planned(PLACES, FROZEN_TEACHERS), images)
     ensemble, rows, epochs = taught(plan), [], plan.recipe.student.epochs
+    variants = {"stored": {}, "one stored view": {"student.views": 1}, "online": {"student.online": True}}
     with tempfile.TemporaryDirectory() as scratch:
-        empty = replace(plan.context, store=Store(Path(scratch)))
-        one_pass = timed(lambda: [own.features(plan.data.train.photos, empty) for own in ensemble.embedders])[1]
-        for name, settings in (("stored", {}), ("one stored view", {"views": 1}), ("online", {"online": True})):
-            own = replace(plan, context=empty)
-            with _loop_times() as spent:
-                trained, seconds = timed(partial(student, own, ensemble, **settings))
-            test = Outcomes.by_head(trained.predict(plan.data.test.photos, plan.context), plan.data.test)["scene"]
-            total = seconds + one_pass * (name != "online")
-            scores = (
-                f"{100 * trained.val_score:.1f}",
-                f"{trained.val_loss:.3f}",
-                f"{100 * test.counted('accuracy'):.1f}",
-            )
-            rows.append([name, f"{spent['epochs'] / epochs:.2f}", f"{total:.0f}", *scores])
-            print(name, np.round(trained.history.val_loss, 3))
+        empty = with_store(plan, scratch).context
+        one_pass = timed(lambda: [teacher.features(plan.data.train.photos, empty) for teacher in ensemble.embedders])[1]
+        for name, changes in variants.items():
+            variant = with_store(with_first_images(planned(PLACES, FROZEN_TEACHERS | changes), images), scratch)
+            times = LoopTimes()
+            student, seconds = timed(partial(potstill.distill, variant, ensemble, callbacks=[times]))
+            model = student.model
+            test = Outcomes.by_head(model.predict(plan.data.test.photos, plan.context), plan.data.test)["scene"]
+            total = seconds if name == "online" else seconds + one_pass
+            scores = f"{100 * model.val_score:.1f}", f"{model.val_loss:.3f}", f"{100 * test.counted('accuracy'):.1f}"
+            rows.append([name, f"{times.seconds['epochs'] / epochs:.2f}", f"{total:.0f}", *scores])
+            print(name, np.round(model.history.val_loss, 3))
     header = ["teachers", "seconds an epoch", "in all", "validation %", "validation loss", "test %"]
-    publish(f"400 images, {epochs} epochs; a teacher pass takes {one_pass:.0f} s", header, rows)
+    publish(f"{images} images, {epochs} epochs; a teacher pass takes {one_pass:.0f} s", header, rows)
 
 
-class _loop_times:
-    """Seconds inside epochs, without validation, and in the backbone's forward and the backward pass."""
-
-    def __enter__(self):
-        self.spent, started, module = dict.fromkeys(("epochs", "forward", "backward"), 0.0), {}, training._Training
-
-        def start(part):
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            started[part] = time.perf_counter()
-
-        def stop(part):
-            began = started.pop(part, None)
-            start("now")
-            self.spent[part] += started["now"] - began if began and "epochs" in (part, *started) else 0
-
-        def begin_epoch(own, original=module.on_train_epoch_start):
-            original(own)
-            if own.current_epoch == 0:
-                own.model.backbone.register_forward_pre_hook(lambda *_: start("forward"))
-                own.model.backbone.register_forward_hook(lambda *_: stop("forward"))
-            start("epochs")
-
-        hooks = {
-            "on_train_epoch_start": begin_epoch,
-            "on_train_epoch_end": lambda own: (stop("epochs"), own.validate()),
-            "on_before_backward": lambda *_: start("backward"),
-            "on_after_backward": lambda _: stop("backward"),
-        }
-        self.patches = patch.multiple(module, **hooks)
-        self.patches.start()
-        return self.spent
-
-    def __exit__(self, *_):
-        self.patches.stop()
-
-
-def loop():
-    plan = planned(PLACES, {"teachers.dinov2.mode": "frozen"})
+def loop(images=800):
+    plan = planned(PLACES, FROZEN_TEACHERS)
     ensemble, rows = taught(plan), []
-    small = replace(plan.data, train=plan.data.train.take(np.arange(800)), val=plan.data.val.take(np.arange(32)))
-    dinov2 = {"backbone": "facebook/dinov2-small", "size": 98, "learning_rate": None}
-    for name, settings in (("MobileNetV3-L, 144 px", {}), ("DINOv2-S, 98 px", dinov2)):
-        with _loop_times() as spent:
-            student(replace(plan, data=small), ensemble, seed=time.time_ns() % 1000, epochs=1, **settings)
-        rows.append(
-            [name, f"{800 / spent['epochs']:.0f}", f"{(spent['forward'] + spent['backward']) / spent['epochs']:.0%}"]
-        )
+    dinov2 = {"student.backbone": "facebook/dinov2-small", "student.size": 98}
+    for name, changes in (("MobileNetV3-L, 144 px", {}), ("DINOv2-S, 98 px", dinov2)):
+        variant, times = planned(PLACES, FROZEN_TEACHERS | changes | {"student.epochs": 1}), LoopTimes()
+        potstill.distill(with_first_images(variant, images, 32), ensemble, callbacks=[times])
+        epoch, passes = times.seconds["epochs"], times.seconds["forward"] + times.seconds["backward"]
+        rows.append([name, f"{images / epoch:.0f}", f"{passes / epoch:.0%}"])
     publish(f"The training loop on {plan.context.device}", ["student", "images/s", "forward and backward"], rows)
 
 
@@ -183,7 +186,7 @@ def fast():
         def clean_pass():
             plan = planned(PLACES, UNLABELLED)
             for teacher in plan.teachers:
-                teacher.embedder.features(plan.data.catalog.photos + plan.data.extra, plan.context)
+                teacher.embedder.features(plan.data.catalog.photos + plan.data.unlabelled, plan.context)
 
         first = timed(clean_pass)[1]
         summary, second = timed(

@@ -15,8 +15,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from common import DATA, publish
+from common import DATA, STUDENT_ALONE, planned, publish, taught
 
+import potstill
 from potstill.artifact import Artifact, onnx_file
 from potstill.benchmarks.gate.accuracy import Answers, accuracy_checks
 from potstill.benchmarks.gate.checks import verdict
@@ -85,24 +86,21 @@ def latency(model):
 
 def retrained_students():
     """Test predictions of students that were really trained anew, from labels alone to keep this short."""
-    from potstill.config.resolve import resolve_recipe
-    from potstill.models.devices import choose_device
-    from potstill.pipeline.data import read_data
-    from potstill.store import Store
-    from potstill.student.training import plan_student, train_student
-    from potstill.training.features import RunContext
-
-    overrides = {"student.epochs": 2, "student.balance": None, "augment.flip": True}
-    recipe = resolve_recipe(DATA / "places16/labels.csv", "fast", "fast", {}, overrides)
-    data, context = read_data(recipe, Store()), RunContext(Store(), choose_device("auto"), recipe.augment)
+    # With both weights at 0 the student learns nothing from the teacher, so a cheap one will do.
+    labels_alone = {"alpha": 0, "embedding_weight": 0, "epochs": 2, "balance": None}
+    teacher = {"backbone": "facebook/dinov2-small", "size": 56}
+    overrides = {"teachers": [teacher], "student": labels_alone, "augment.flip": True} | STUDENT_ALONE
+    teacher_plan = planned(DATA / "places16/labels.csv", overrides)
+    ensemble, data = taught(teacher_plan), teacher_plan.data
 
     def trained(seed, size=128, without_first_class=False):
-        train, val = (
-            part.take(np.flatnonzero(part.targets["scene"][:, 0] <= (not without_first_class)))
-            for part in (data.train, data.val)
-        )
-        plan = plan_student(recipe.student.model_copy(update={"size": size}))
-        return train_student(plan, None, train, None, val, seed, context).predict(data.test.photos, context)
+        plan = planned(DATA / "places16/labels.csv", overrides | {"seed": seed, "student.size": size})
+        if without_first_class:
+            train, val = (
+                part.take(np.flatnonzero(part.targets["scene"][:, 0] == 0)) for part in (data.train, data.val)
+            )
+            plan = replace(plan, data=replace(data, train=train, val=val))
+        return potstill.distill(plan, ensemble).model.predict(data.test.photos, plan.context)
 
     return (
         data.test,

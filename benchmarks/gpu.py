@@ -23,12 +23,12 @@ import potstill
 from potstill.artifact import Artifact
 from potstill.benchmarks.bench import from_files, model_alone
 from potstill.data.tables import read_table
-from potstill.errors import CheckFailed, PotstillError
+from potstill.errors import CannotMeasure, CheckFailed, PotstillError
 from potstill.models.classifier import load_inference_model
 from potstill.runtime.backends.table import BACKENDS
 from potstill.runtime.opening import RuntimeOptions, open_runner
 from potstill.runtime.predictor import Predictor
-from potstill.runtime.self_check import carried_images, compare_on_sample
+from potstill.runtime.self_check import carried_images, self_check
 from potstill.runtime.timing import call_times
 
 HOST_CORES = 4
@@ -48,7 +48,7 @@ def train(arguments):
 def measure_backends(artifact, paths, device):
     pixels, rows, measured = carried_images(artifact)[0], [], {}
     for backend in (row.name for row in BACKENDS if row.device == device):
-        for precision in ("fp32", "fp16", *["int8"] * (backend == "tensorrt")):
+        for precision in ("fp32", "fp16", "int8") if backend == "tensorrt" else ("fp32", "fp16"):
             try:
                 runner = open_runner(artifact, RuntimeOptions(backend, precision, device).resolve(artifact))
             except PotstillError as error:
@@ -62,7 +62,8 @@ def measure_backends(artifact, paths, device):
                     "value"
                 ],
             }
-            parity = f"passed, scores within {compare_on_sample(artifact, runner).max_score_difference:.1g}"
+            check = self_check(artifact, runner, artifact.parity_limits(precision))
+            parity = f"passed, scores within {check.max_score_difference:.1g}"
             rows.append(
                 [
                     backend,
@@ -112,7 +113,7 @@ def main():
         return 3
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:HOST_CORES])
     model, gigabytes = (arguments.model, None) if arguments.model else train(arguments)
-    with suppress(CheckFailed):  # A rejected INT8 file shows in the table.
+    with suppress(CheckFailed, CannotMeasure):  # A rejected or undecided INT8 file shows in the table.
         potstill.export_model(model, "int8", data=arguments.data, group=arguments.group, labels=arguments.label)
     artifact, paths = Artifact.open(model), read_table(arguments.data).paths
     measured = measure_backends(artifact, paths, "cuda")

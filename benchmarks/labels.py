@@ -50,7 +50,7 @@ def swaps():
             judges, targets = make_judges(plan.teachers, head, catalog.photos, plan.context), catalog.targets[head.name]
             scores = cross_predict(head, judges, targets, folds_of(catalog.groups, FOLDS))[0]
             issues = find_label_issues(targets.argmax(axis=1), scores, n_jobs=1)
-            theirs = {str(catalog.photos.paths[row]) for row in np.flatnonzero(issues)}
+            theirs = {str(catalog.photos.paths[row]) for row in np.flatnonzero(issues).tolist()}
             sides = (found(result, WRONG), found(result, WRONG, NO_CLASS), theirs)
             rows.append([seed, *(share for flagged in sides for share in shares(flagged & training, planted))])
         command = [sys.executable, "-m", "potstill", "audit", table, "--out", RUNS / "places16-audit"]

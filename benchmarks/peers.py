@@ -106,9 +106,9 @@ def compare(name, catalog):
     seconds = {side: float((HOME / name / side / SECONDS).read_text()) for side in SIDES}
     test, files = catalog.split("test"), catalog.photos.paths[:512]
     with ExitStack() as running:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        start = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         servers = {
-            side: running.enter_context(subprocess.Popen(command(tool, "serve", HOME / name / side), **pipes))
+            side: running.enter_context(start(command(tool, "serve", HOME / name / side)))
             for side, (tool, *_) in SIDES.items()
         }
         turns = take_turns({s: partial(per_second, partial(ask, own, files), len(files)) for s, own in servers.items()})

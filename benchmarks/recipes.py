@@ -10,30 +10,21 @@ lora      LoRA from stored activations beside plain peft
 
 import argparse
 import tempfile
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
+import time
 
 import numpy as np
 import torch
-from common import CONFIGS, DATA, RUNS, planned, publish, timed
-from potstill.pipeline.fitting import prepare, train_teachers
-from potstill.training.objective import Objective
+from common import CONFIGS, DATA, RUNS, planned, publish, taught, timed, with_first_images, with_store
+from pytorch_lightning import Callback
 from tables import TABLES, write_all
 
 import potstill
 from potstill.evaluation.calibration import calibrate, predictions_from
 from potstill.evaluation.metrics import Outcomes, share_estimate
-from potstill.models.classifier import Classifier, Heads
+from potstill.models.classifier import build_classifier
 from potstill.models.devices import autocast, fast_dtype, reusing_memory
 from potstill.report.tables import results_table, with_interval
-from potstill.store import Store
-from potstill.student.training import train_student
-from potstill.teachers.selection import choose_ensemble
-from potstill.teachers.tuning import train_teacher
 from potstill.training.augmentation import apply_augmentation
-from potstill.training.features import pretrained_backbone
-from potstill.training.loop import fit
 
 PLACES, OBJECTS, SWAPPED = DATA / "places16/labels.csv", DATA / "objects/labels.csv", TABLES / "places16-swapped.csv"
 SMALL = {"backbone": "facebook/dinov2-small", "size": 84}
@@ -118,11 +109,11 @@ def methods(names):
     rows = []
     for name in names or METHODS:
         source, teacher, changes = METHODS[name]
-        plan = prepare(planned(source, {"teachers": [teacher], "student": STUDENT} | changes))
+        plan = planned(source, {"teachers": [teacher], "student": STUDENT, "seeds": 3} | changes)
         head, data, context = plan.recipe.student.heads[-1], plan.data, plan.context
         val, test, outcomes = data.val.with_heads([head]).labelled(), data.test.with_heads([head]).labelled(), []
-        for seed in range(3 if plan.teachers[0].settings.tuned else 1):
-            trained = train_teacher(plan.teachers[0], data.train, data.val, context, seed)
+        (first_seed,) = potstill.train_teachers(plan)
+        for trained in (first_seed, *first_seed.repeats):
             heads = calibrate(val.heads, trained.logits(val.photos, context), val.targets)
             answers = predictions_from(test.photos.ids, heads, trained.logits(test.photos, context))
             outcomes.append(Outcomes.by_head(answers, test)[head])
@@ -142,7 +133,7 @@ def dependent(_):
     for name, rules in (("dependent", {"room": {"parent": "place", "when": "inside"}}), ("independent", {})):
         changes = {"teachers": [SMALL], "student": STUDENT, "data.labels": ["place", "room"], "heads": rules}
         plan = planned(TABLES / "places16-by-place.csv", changes)
-        test, teacher = plan.data.test, train_teacher(plan.teachers[0], plan.data.train, plan.data.val, plan.context)
+        test, teacher = plan.data.test, potstill.train_teachers(plan)[0]
         answers = {head: logits.argmax(axis=1) for head, logits in teacher.logits(test.photos, plan.context).items()}
         place, room = (test.targets[head][np.arange(len(test)), answers[head]] != 0 for head in ("place", "room"))
         inside = test.targets["place"][:, test.heads[0].positions()["inside"]] == 1
@@ -152,39 +143,52 @@ def dependent(_):
 
 
 def refit(_):
-    plan = planned(CONFIGS / "quick.yaml", {})
-    (train, val), test, context, scores = plan.lessons, plan.data.test, plan.context, []
-    ensemble = choose_ensemble(train_teachers(plan), train, val, context)[0]
+    scores = []
     for seed in range(3):
-        learn = partial(train_student, plan.students[0].plan, ensemble, train, None, val, seed, context)
-        first = learn()
-        outcomes = (Outcomes.by_head(own.predict(test.photos, context), test) for own in (first, learn(first)))
+        plan = planned(CONFIGS / "quick.yaml", {"seed": seed, "student.refit": True})
+        student, test = potstill.distill(plan, taught(plan)), plan.data.test
+        first_fit, refitted = student.finalists[0][0], student.model
+        outcomes = (Outcomes.by_head(model.predict(test.photos, plan.context), test) for model in (first_fit, refitted))
         scores.append([100 * own["scene"].counted("accuracy") for own in outcomes])
     cells = [f"{own.mean():.1f} ± {own.std(ddof=1):.1f}" for own in np.transpose(scores)]
     publish("The quick recipe's student on test images, in %", ["first fit", "refit"], [cells])
 
 
+class FitTime(Callback):
+    """The seconds of the epochs, with a validation before the first and after each."""
+
+    def on_fit_start(self, trainer, module):
+        self.started = time.perf_counter()
+        module.validation_loss()  # Stands for the first validation, which comes before any callback is called.
+
+    def on_fit_end(self, trainer, module):
+        self.seconds = time.perf_counter() - self.started
+
+
 def lora(_, images=320, epochs=5, blocks=2):
-    """Every side has the same images, precision and batches, and validates before and after each epoch."""
+    """Every side has the same images, precision and batches, and validates before and after each epoch.
+
+    potstill's time is that of storing the activations and of the epochs. The heads that it fits first are left out,
+    since the other sides fit none.
+    """
     from peft import LoraConfig, get_peft_model
 
-    teacher = {"backbone": "facebook/dinov2-small", "size": 168, "mode": "lora", "epochs": epochs, "batch_size": 16}
-    plan = planned(PLACES, {"teachers": [teacher | {"tuned_blocks": blocks, "store_activations": True}]})
-    own, train, val = (
-        plan.teachers[0],
-        plan.data.train.take(np.arange(images)),
-        plan.data.val.take(np.arange(images // 4)),
-    )
+    settings = {"backbone": "facebook/dinov2-small", "size": 168, "mode": "lora", "epochs": epochs, "batch_size": 16}
+    plan = planned(PLACES, {"teachers": [settings | {"tuned_blocks": blocks, "store_activations": True}]})
+    plan = with_first_images(plan, images, images // 4)
+    teacher, train, val = plan.teachers[0], plan.data.train, plan.data.val
     pixels, held_out = (torch.from_numpy(part.photos.pixels(168, plan.context.store)[:]) for part in (train, val))
     labels = torch.from_numpy(train.targets["scene"].argmax(axis=1))
 
-    def stored(model, embedder, rows=None):
-        lessons, judging = (part if rows is None else part.take(rows) for part in (train, val))
+    def stored_seconds(plan: potstill.Plan):
         with tempfile.TemporaryDirectory() as scratch:
-            context = replace(plan.context, store=Store(Path(scratch)))
-            fit("LoRA", model, Objective(lessons, None, embedder, own.settings, 0, context), judging, Path(scratch))
+            plan, fit_time = with_store(plan, scratch), FitTime()
+            photos = plan.data.train.photos + plan.data.val.photos
+            first_pass = timed(lambda: teacher.training_embedder.inputs(photos, plan.context))[1]
+            potstill.train_teachers(plan, callbacks=[fit_time])
+        return first_pass + fit_time.seconds
 
-    def plain(model, layers):
+    def tune_with_peft(model, layers):
         names = "|".join(map(str, layers))
         get_peft_model(
             model.backbone.net, LoraConfig(r=8, lora_alpha=16, target_modules=rf".*\.({names})\..*[qv]_proj")
@@ -198,27 +202,25 @@ def lora(_, images=320, epochs=5, blocks=2):
                 for rows in torch.randperm(images).split(16) if epoch else ():
                     with autocast(device, fast_dtype(model, device)):
                         loss = torch.nn.functional.cross_entropy(
-                            model(apply_augmentation(pixels[rows]))["scene"], labels[rows]
+                            model(apply_augmentation(pixels[rows], None, 168))["scene"], labels[rows]
                         )
                     optimiser.zero_grad()
                     loss.backward()
                     optimiser.step()
                 with torch.no_grad(), autocast(device, fast_dtype(model, device)):
-                    [model(apply_augmentation(batch)) for batch in held_out.split(16)]
+                    [model(apply_augmentation(batch, None, 168)) for batch in held_out.split(16)]
 
-    def fresh(backbone=None):
-        return Classifier(
-            backbone or pretrained_backbone(own.source, own.settings), Heads(train.heads, own.embedder.width)
-        )
+    def peft_seconds(layers):
+        model = build_classifier(teacher.source, teacher.settings.architecture, train.heads)
+        return timed(lambda: tune_with_peft(model, layers))[1]
 
-    sides = {
-        f"potstill, last {blocks} blocks": (stored, fresh(own.trainable()), own.training_embedder),
-        f"peft, last {blocks} blocks": (plain, fresh(), range(12 - blocks, 12)),
-        "peft, all blocks": (plain, fresh(), range(12)),
-    }
     # The first training in a process pays for imports and for compiling kernels, whichever side it is.
-    stored(fresh(own.trainable()), own.training_embedder, np.arange(16))
-    seconds = {name: timed(lambda side=side: side[0](*side[1:]))[1] for name, side in sides.items()}
+    stored_seconds(with_first_images(plan, 16, min(16, len(val))))
+    seconds = {
+        f"potstill, last {blocks} blocks": stored_seconds(plan),
+        f"peft, last {blocks} blocks": peft_seconds(range(12 - blocks, 12)),
+        "peft, all blocks": peft_seconds(range(12)),
+    }
     rows = [[name, f"{value:.1f}", f"{value / min(seconds.values()):.2f}"] for name, value in seconds.items()]
     publish(f"{epochs} epochs of LoRA on DINOv2-S at 168 px, {images} images", ["tuned by", "seconds", "ratio"], rows)
 

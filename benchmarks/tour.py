@@ -42,7 +42,7 @@ def view(image, corner, random):
         for row in ([x, y, 1, 0, 0, 0, -u * x, -u * y], [0, 0, 0, x, y, 1, -v * x, -v * y])
     ]
     seen = image.transform(
-        tuple(size), Image.Transform.PERSPECTIVE, np.linalg.solve(equations, quad.ravel()), Image.BICUBIC
+        tuple(size), Image.Transform.PERSPECTIVE, np.linalg.solve(equations, quad.ravel()), Image.Resampling.BICUBIC
     )
     for change, most in ((ImageEnhance.Brightness, 0.3), (ImageEnhance.Contrast, 0.2)):
         seen = change(seen).enhance(random.uniform(1 - most, 1 + most))
