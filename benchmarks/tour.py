@@ -6,6 +6,7 @@ Each room is one photo, and its views are synthetic: parts that overlap little, 
 
 import argparse
 import io
+import sys
 from contextlib import redirect_stderr
 from pathlib import Path
 
@@ -16,9 +17,9 @@ from tables import write
 
 import potstill
 from potstill.artifact import Artifact
-from potstill.config import DataSettings
 from potstill.data.catalog import split_catalog
 from potstill.data.fingerprints import copy_sets
+from potstill.export.data_sources import run_data
 from potstill.store import Store
 from potstill.tours.corrections import corrections
 
@@ -50,7 +51,10 @@ def view(image, corner, random):
 
 
 def write_listings(model, split):
-    catalog = split_catalog(DataSettings(**Artifact.open(model).manifest.recipe["data"]), Store()).split(split)
+    found = run_data(Artifact.open(model), Store())
+    if found is None:
+        sys.exit(f"The photos that {model} was trained on are not on this machine. Give a model that was made here.")
+    catalog = split_catalog(found[0], Store()).split(split)
     catalog = catalog.take(np.unique(copy_sets(catalog.photos.fingerprints), return_index=True)[1])
     head, random, folder, rows = catalog.heads[0], np.random.default_rng(0), RUNS / f"listings-{split}", []
     folder.mkdir(parents=True, exist_ok=True)
