@@ -6,6 +6,7 @@ Each room is one photo, and its views are synthetic: parts that overlap little, 
 
 import argparse
 import io
+import sys
 from contextlib import redirect_stderr
 from pathlib import Path
 
@@ -16,9 +17,9 @@ from tables import write
 
 import potstill
 from potstill.artifact import Artifact
-from potstill.config import DataSettings
 from potstill.data.catalog import split_catalog
 from potstill.data.fingerprints import copy_sets
+from potstill.export.data_sources import run_data
 from potstill.store import Store
 from potstill.tours.corrections import corrections
 
@@ -42,7 +43,7 @@ def view(image, corner, random):
         for row in ([x, y, 1, 0, 0, 0, -u * x, -u * y], [0, 0, 0, x, y, 1, -v * x, -v * y])
     ]
     seen = image.transform(
-        tuple(size), Image.Transform.PERSPECTIVE, np.linalg.solve(equations, quad.ravel()), Image.BICUBIC
+        tuple(size), Image.Transform.PERSPECTIVE, np.linalg.solve(equations, quad.ravel()), Image.Resampling.BICUBIC
     )
     for change, most in ((ImageEnhance.Brightness, 0.3), (ImageEnhance.Contrast, 0.2)):
         seen = change(seen).enhance(random.uniform(1 - most, 1 + most))
@@ -50,7 +51,10 @@ def view(image, corner, random):
 
 
 def write_listings(model, split):
-    catalog = split_catalog(DataSettings(**Artifact.open(model).manifest.recipe["data"]), Store()).split(split)
+    found = run_data(Artifact.open(model), Store())
+    if found is None:
+        sys.exit(f"The photos that {model} was trained on are not on this machine. Give a model that was made here.")
+    catalog = split_catalog(found[0], Store()).split(split)
     catalog = catalog.take(np.unique(copy_sets(catalog.photos.fingerprints), return_index=True)[1])
     head, random, folder, rows = catalog.heads[0], np.random.default_rng(0), RUNS / f"listings-{split}", []
     folder.mkdir(parents=True, exist_ok=True)
