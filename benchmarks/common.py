@@ -76,8 +76,8 @@ def compare_serving(title, predictor, paths, peers):
     turns = take_turns({name: partial(per_second, *side) for name, side in sides.items()})
     speeds = np.array([[turn[name] for name in sides] for turn in (next(turns) for _ in range(ROUNDS))])
     rows = [
-        [name, f"{np.median(own):,.1f}", f"{np.median(ratio):.2f} ({ratio.min():.2f}–{ratio.max():.2f})"]
-        for name, own, ratio in zip(sides, speeds.T, (speeds[:, :1] / speeds).T, strict=True)
+        [name, f"{np.median(rates):,.1f}", f"{np.median(ratio):.2f} ({ratio.min():.2f}–{ratio.max():.2f})"]
+        for name, rates, ratio in zip(sides, speeds.T, (speeds[:, :1] / speeds).T, strict=True)
     ]
     size = np.mean([path.stat().st_size for path in paths]) / 1e3
     publish(

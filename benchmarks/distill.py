@@ -119,8 +119,8 @@ def finalists(sizes=SIZES):
         summary = potstill.run(CONFIGS / "places16.yaml", RUNS / f"places16-{size}", overrides=overrides)
         scores = [(row["name"], row["heads"]["scene"]) for row in summary["results"]]
         rows = [
-            [name, f"{100 * own['value']:.1f}", np.round(own.get("seeds", {}).get("values", []), 3)]
-            for name, own in scores
+            [name, f"{100 * score['value']:.1f}", np.round(score.get("seeds", {}).get("values", []), 3)]
+            for name, score in scores
         ]
         publish(f"places16 test accuracy, student at {size} px", ["model", "%", "by seed"], rows)
 

@@ -42,7 +42,7 @@ def swaps():
     with tempfile.TemporaryDirectory() as scratch:
         for seed in (10, 11, 12):
             noisy = swapped(clean, 0.1, seed)
-            planted = {row["path"] for row, own in zip(clean, noisy, strict=True) if row != own}
+            planted = {row["path"] for row, changed in zip(clean, noisy, strict=True) if row != changed}
             table = write("labels", noisy, folder=scratch)
             result = potstill.audit(table, Path(scratch) / "audit")
             plan = planned(table, {})
@@ -50,8 +50,8 @@ def swaps():
             judges, targets = make_judges(plan.teachers, head, catalog.photos, plan.context), catalog.targets[head.name]
             scores = cross_predict(head, judges, targets, folds_of(catalog.groups, FOLDS))[0]
             issues = find_label_issues(targets.argmax(axis=1), scores, n_jobs=1)
-            theirs = {str(catalog.photos.paths[row]) for row in np.flatnonzero(issues).tolist()}
-            sides = (found(result, WRONG), found(result, WRONG, NO_CLASS), theirs)
+            by_cleanlab = {str(catalog.photos.paths[row]) for row in np.flatnonzero(issues).tolist()}
+            sides = (found(result, WRONG), found(result, WRONG, NO_CLASS), by_cleanlab)
             rows.append([seed, *(share for flagged in sides for share in shares(flagged & training, planted))])
         command = [sys.executable, "-m", "potstill", "audit", table, "--out", RUNS / "places16-audit"]
         seconds = timed(lambda: subprocess.run(command, check=True, capture_output=True))[1]
@@ -63,8 +63,8 @@ def two_rooms(houses, random, folder, count=40):
     """Each is half of one photo beside half of another room's, under the first one's label."""
     rows = []
     for at, row in enumerate(random.choice(houses, count, False)):
-        other = random.choice([own for own in houses if own["room"] != row["room"]])
-        image, beside = (Image.open(own["path"]).resize((640, 480)) for own in (row, other))
+        other = random.choice([photo for photo in houses if photo["room"] != row["room"]])
+        image, beside = (Image.open(photo["path"]).resize((640, 480)) for photo in (row, other))
         image.paste(beside.crop((160, 0, 480, 480)), (320 * (at % 2), 0))
         rows.append(row | {"path": str(folder / f"two-{at}.jpg")})
         image.save(rows[-1]["path"])
@@ -118,8 +118,8 @@ def zero():
                 [row for row in truth if row.get("split", "test") == "test"],
             )
             labelled = [
-                potstill.label(DATA / name / "images", classes, f"{scratch}/{own}.csv", refine=own)
-                for own in (False, True)
+                potstill.label(DATA / name / "images", classes, f"{scratch}/{refine}.csv", refine=refine)
+                for refine in (False, True)
             ]
             rows.append([name, len(scored), *(agreement(result, scored, column) for result in labelled)])
     publish("Labels from bare class names: accuracy in %", ["data", "images scored", "zero-shot", "self-trained"], rows)

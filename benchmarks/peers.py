@@ -72,19 +72,19 @@ def train_all(names):
     """Records the seconds from the start of each side's process to its saved model."""
     cores, free = sorted(os.sched_getaffinity(0)), queue.SimpleQueue()
     half = max(1, len(cores) // 2)
-    for own in {tuple(cores[:half]), tuple(cores[-half:])}:
-        free.put(",".join(map(str, own)))
+    for core_list in {tuple(cores[:half]), tuple(cores[-half:])}:
+        free.put(",".join(map(str, core_list)))
 
     def train(folder, training):
         shutil.rmtree(folder, ignore_errors=True)
-        own = free.get()
+        core_list = free.get()
         try:
             with folder.with_suffix(".log").open("w") as log:
-                print(f"Training on cores {own}: see {log.name}", flush=True)
-                pinned = ["taskset", "--cpu-list", own, "env", f"OMP_NUM_THREADS={half}", *training]
+                print(f"Training on cores {core_list}: see {log.name}", flush=True)
+                pinned = ["taskset", "--cpu-list", core_list, "env", f"OMP_NUM_THREADS={half}", *training]
                 seconds = timed(partial(subprocess.run, pinned, stdout=log, stderr=log, check=True))[1]
         finally:
-            free.put(own)
+            free.put(core_list)
         (folder / SECONDS).write_text(str(seconds))
 
     jobs = {
@@ -111,7 +111,9 @@ def compare(name, catalog):
             side: running.enter_context(start(command(tool, "serve", HOME / name / side)))
             for side, (tool, *_) in SIDES.items()
         }
-        turns = take_turns({s: partial(per_second, partial(ask, own, files), len(files)) for s, own in servers.items()})
+        turns = take_turns(
+            {s: partial(per_second, partial(ask, server, files), len(files)) for s, server in servers.items()}
+        )
         speeds = [next(turns) for _ in range(ROUNDS)]
         right = {side: np.equal(ask(server, test.photos.paths), labels_of(test)) for side, server in servers.items()}
     groups = np.unique(test.groups, return_inverse=True)[1]

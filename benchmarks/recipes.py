@@ -117,11 +117,14 @@ def methods(names):
             heads = calibrate(val.heads, trained.logits(val.photos, context), val.targets)
             answers = predictions_from(test.photos.ids, heads, trained.logits(test.photos, context))
             outcomes.append(Outcomes.by_head(answers, test)[head])
-        scores, first = [100 * own.counted(own.head.main_metric) for own in outcomes], outcomes[0].headline()
+        scores, first = (
+            [100 * of_seed.counted(of_seed.head.main_metric) for of_seed in outcomes],
+            outcomes[0].headline(),
+        )
         spread = (
             f"± {np.std(scores, ddof=1):.1f}" if scores[1:] else f"({100 * first['low']:.1f}–{100 * first['high']:.1f})"
         )
-        others = np.mean([[own.counted("macro_f1"), 1 - own.coverage()] for own in outcomes], axis=0)
+        others = np.mean([[of_seed.counted("macro_f1"), 1 - of_seed.coverage()] for of_seed in outcomes], axis=0)
         rows.append([name, f"{np.mean(scores):.1f} {spread}", *(f"{100 * value:.1f}" for value in others)])
         print(*rows[-1], sep=" | ", flush=True)
     publish("One teacher on test images, in %", ["method", "accuracy or micro-F1", "macro-F1", "without a label"], rows)
@@ -149,8 +152,8 @@ def refit(_):
         student, test = potstill.distill(plan, taught(plan)), plan.data.test
         first_fit, refitted = student.finalists[0][0], student.model
         outcomes = (Outcomes.by_head(model.predict(test.photos, plan.context), test) for model in (first_fit, refitted))
-        scores.append([100 * own["scene"].counted("accuracy") for own in outcomes])
-    cells = [f"{own.mean():.1f} ± {own.std(ddof=1):.1f}" for own in np.transpose(scores)]
+        scores.append([100 * of_seed["scene"].counted("accuracy") for of_seed in outcomes])
+    cells = [f"{column.mean():.1f} ± {column.std(ddof=1):.1f}" for column in np.transpose(scores)]
     publish("The quick recipe's student on test images, in %", ["first fit", "refit"], [cells])
 
 

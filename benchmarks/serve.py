@@ -119,17 +119,17 @@ def compare(model):
         return (speed, *np.percentile(times, [50, 99])), answers
 
     with (
-        running("-m", "potstill", "serve", model, "--precision", "fp32") as (own, _),
+        running("-m", "potstill", "serve", model, "--precision", "fp32") as (served, _),
         running(__file__, "plain", model, "--threads", 1) as (narrow, _),
         running(__file__, "plain", model, "--threads", 0) as (wide, _),
     ):
-        for at, _, body, _ in turn(own)[1]:
+        for at, _, body, _ in turn(served)[1]:
             (row,) = json.loads(body)["predictions"]
             for key, value in expected[at].items():
                 assert key == "path" or (
                     abs(row[key] - value) < 1e-5 if isinstance(value, float) else row[key] == value
                 )
-        sides = {"potstill": own, "plain, one model thread": narrow, "plain, a thread per core": wide}
+        sides = {"potstill": served, "plain, one model thread": narrow, "plain, a thread per core": wide}
         rounds = np.array([[turn(port)[0] for port in sides.values()] for _ in range(1 + ROUNDS)][1:])
     ratios = rounds[:, :1, 0] / rounds[:, :, 0]
     rows = [

@@ -73,15 +73,15 @@ def with_counts(model, table, rows):
     """Each listing is told its true numbers of rooms."""
     moved = 0
     for listing in range(LISTINGS):
-        own = [row for row in rows if row["listing"] == listing]
-        counts = {kind: len({row["room_id"] for row in own if kind in row.values()}) for kind in ROOMS}
+        of_listing = [row for row in rows if row["listing"] == listing]
+        counts = {kind: len({row["room_id"] for row in of_listing if kind in row.values()}) for kind in ROOMS}
         with redirect_stderr(io.StringIO()):
-            photos = potstill.tour(model, write("one", own, folder=table.parent), counts=counts)["listings"][0][
+            photos = potstill.tour(model, write("one", of_listing, folder=table.parent), counts=counts)["listings"][0][
                 "photos"
             ]
         names = sorted({photo["room"] for photo in photos} - {"Unassigned"})
         toured = [names.index(photo["room"]) if photo["room"] in names else -1 for photo in photos]
-        moved += corrections(np.array(toured), np.array([row["room_id"] for row in own]))
+        moved += corrections(np.array(toured), np.array([row["room_id"] for row in of_listing]))
     return moved / len(rows)
 
 

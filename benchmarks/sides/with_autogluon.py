@@ -7,8 +7,8 @@ from protocol import main
 
 def train(table, folder):
     rows = pandas.read_csv(table)
-    lessons, judging = (rows[rows.split == split][["path", "label"]] for split in ("train", "val"))
-    MultiModalPredictor(label="label", path=str(folder), presets="medium_quality").fit(lessons, tuning_data=judging)
+    train_data, val_data = (rows[rows.split == split][["path", "label"]] for split in ("train", "val"))
+    MultiModalPredictor(label="label", path=str(folder), presets="medium_quality").fit(train_data, tuning_data=val_data)
 
 
 def load(folder):

@@ -42,18 +42,18 @@ def train(table, folder):
     config = timm.data.resolve_model_data_config(model)
 
     def loader(split):
-        own, learning = [row for row in rows if row["split"] == split], split == "train"
+        of_split, learning = [row for row in rows if row["split"] == split], split == "train"
         transform = timm.data.create_transform(**config, is_training=learning, scale=CROPS)
-        files = Files([row["path"] for row in own], [classes.index(row["label"]) for row in own], transform)
+        files = Files([row["path"] for row in of_split], [classes.index(row["label"]) for row in of_split], transform)
         return DataLoader(files, BATCH, shuffle=learning, drop_last=learning)
 
-    lessons, judging = loader("train"), loader("val")
+    train_data, val_data = loader("train"), loader("val")
     optimiser = create_optimizer_v2(model, "adamw", RATE, weight_decay=0.05)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, RATE, EPOCHS * len(lessons), pct_start=0.15)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, RATE, EPOCHS * len(train_data), pct_start=0.15)
     most_right, best = -1, None
     for epoch in range(1, 1 + EPOCHS):
         model.train()
-        for pixels, labels in lessons:
+        for pixels, labels in train_data:
             logits = model(pixels.contiguous(memory_format=torch.channels_last))
             optimiser.zero_grad()
             torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1).backward()
@@ -61,8 +61,8 @@ def train(table, folder):
             schedule.step()
         model.eval()
         with torch.no_grad():
-            right = sum(int((model(pixels).argmax(1) == labels).sum()) for pixels, labels in judging)
-        print(f"epoch {epoch} of {EPOCHS}: {right / len(judging.dataset):.1%} on validation images", flush=True)
+            right = sum(int((model(pixels).argmax(1) == labels).sum()) for pixels, labels in val_data)
+        print(f"epoch {epoch} of {EPOCHS}: {right / len(val_data.dataset):.1%} on validation images", flush=True)
         if right >= most_right:
             most_right, best = right, deepcopy(model)
     folder.mkdir()

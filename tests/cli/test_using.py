@@ -100,7 +100,7 @@ def test_evaluate_matches_folders_by_name_when_a_class_is_absent(trained, tmp_pa
         (tmp_path / folder).mkdir(exist_ok=True)
         photo(2000 + number, colour).save(tmp_path / folder / f"{number}.jpg")
     result = potstill.evaluate(trained.model, tmp_path)
-    recalls = {name: own["recall"] for name, own in result["heads"]["colour"]["classes"].items()}
+    recalls = {name: figures["recall"] for name, figures in result["heads"]["colour"]["classes"].items()}
     assert recalls == {"blue": None, "green": 1, "red": 1, "purple": 0}
     assert "count as errors: purple" in result["notes"][0]
 

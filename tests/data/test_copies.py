@@ -132,7 +132,7 @@ def test_a_newly_found_copy_moves_only_the_groups_that_it_links(links):
 def test_shots_from_an_inspection_line_are_no_copies(wobble, tmp_path, store):
     paths = save_copies(tmp_path, (part(seed, wobble) for seed in range(140)))
     assert shares(splits_by_photo(paths, store)) == pytest.approx([0.7, 0.15, 0.15], abs=0.12)
-    seen, new = (scan(some, store)[0].fingerprints for some in (paths[:100], paths[100:]))
+    seen, new = (scan(part, store)[0].fingerprints for part in (paths[:100], paths[100:]))
     assert copies_any(new, seen).mean() < 0.25
     assert copies_any(scan(paths[:40], store)[0].fingerprints, seen).all()
 

@@ -89,7 +89,7 @@ def test_one_calibration_gives_both_int8_files_as_their_own_would(first, trained
 
     def weights(pixels, for_tensorrt, scratch):
         quantised = next(int8_attempts(model, pixels, for_tensorrt, scratch))[0]
-        return {own.name: onnx.numpy_helper.to_array(own).tobytes() for own in quantised.graph.initializer}
+        return {weight.name: onnx.numpy_helper.to_array(weight).tobytes() for weight in quantised.graph.initializer}
 
     weights(pixels, first, tmp_path)
     # Black images would give other scales, if they were looked at.
@@ -121,7 +121,7 @@ def test_a_near_tie_may_turn_but_nan_never_passes(after, failed):
 
 @pytest.mark.parametrize("student", ["dinov2", "siglip", "vit"])
 def test_a_transformers_embedding_is_exported_with_its_early_layers(recipe, backbones, tmp_path, student):
-    own = {"backbone": str(backbones / student), "epochs": 1, "control_rates": [], "pooling": "mean"}
-    summary = potstill.run(recipe, tmp_path, overrides={"student": own})
+    settings = {"backbone": str(backbones / student), "epochs": 1, "control_rates": [], "pooling": "mean"}
+    summary = potstill.run(recipe, tmp_path, overrides={"student": settings})
     assert summary["passed"]
     assert potstill.load(tmp_path, backend="torch", device="cpu").spec.same_room.layers

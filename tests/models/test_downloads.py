@@ -25,8 +25,8 @@ def hub(backbones, tmp_path, monkeypatch):
         def do_GET(self):
             state.requests += 1
             name = self.path.rpartition("/")[2]
-            tree = [{"type": "file", "path": own, "size": len(files[own]), "oid": COMMIT} for own in files]
-            model = {"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": own} for own in files]}
+            tree = [{"type": "file", "path": file, "size": len(files[file]), "oid": COMMIT} for file in files]
+            model = {"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
             body = files.get(name) or json.dumps(tree if "/tree/" in self.path else model).encode()
             etag = hashlib.sha256(body).hexdigest()
             lost = state.cut_off and self.command == "GET" and name.endswith(".safetensors")

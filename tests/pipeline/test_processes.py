@@ -33,12 +33,12 @@ def test_two_processes_give_the_metrics_of_one_and_count_each_image_once(trained
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone", "--local-addr", "127.0.0.1"]
     assert finish(start(recipe, tmp_path, launcher=torchrun)).count("Results on") == 1
     together = json.loads((tmp_path / "run/summary.json").read_text())
-    for own, alone in zip(together["results"], trained.summary["results"], strict=True):
-        for head, score in alone["heads"].items():
-            assert own["heads"][head]["images"] == score["images"]
-            assert own["heads"][head]["value"] == pytest.approx(score["value"], abs=0.05)
-        if alone["history"]:
-            assert own["history"]["val_loss"] == pytest.approx(alone["history"]["val_loss"], rel=0.15, abs=0.02)
+    for row, single in zip(together["results"], trained.summary["results"], strict=True):
+        for head, score in single["heads"].items():
+            assert row["heads"][head]["images"] == score["images"]
+            assert row["heads"][head]["value"] == pytest.approx(score["value"], abs=0.05)
+        if single["history"]:
+            assert row["history"]["val_loss"] == pytest.approx(single["history"]["val_loss"], rel=0.15, abs=0.02)
     for folder in (tmp_path / "store/features").iterdir():
         ids = [image for listing in folder.glob("*.ids") for image in listing.read_text().split()]
         assert len(ids) == len(set(ids))

@@ -22,11 +22,11 @@ def tiny(backbones, table):
     """The overrides that shrink a recipe. `teachers` names each teacher's tiny backbone."""
 
     def overrides(teachers, frozen=(), **more):
-        own = {f"teachers.{name}": {"backbone": backbones / net, "size": 32} for name, net in teachers.items()}
-        own |= {f"teachers.{name}.epochs": 1 for name in teachers if name not in frozen}
+        shrunk = {f"teachers.{name}": {"backbone": backbones / net, "size": 32} for name, net in teachers.items()}
+        shrunk |= {f"teachers.{name}.epochs": 1 for name in teachers if name not in frozen}
         student = {"backbone": backbones / "cnn", "size": 32, "epochs": 2, "views": 1, "control_rates": []}
         shared = {"student": student, "export.precisions": "fp32", "device": "cpu", "augment.min_crop": 0.9}
-        return own | shared | {"data.source": table} | more
+        return shrunk | shared | {"data.source": table} | more
 
     return overrides
 
@@ -52,7 +52,7 @@ def test_short_stay(tiny, other_photos, backbones, tmp_path):
     }
     overrides = tiny({"staged": "dinov2", "with-objects": "vit"}, **changes)
     summary = potstill.run(ROOT / "configs/short-stay.yaml", tmp_path / "run", overrides=overrides)
-    heads = {name: list(own) for name, own in rows_of(summary).items()}
+    heads = {name: list(scores) for name, scores in rows_of(summary).items()}
     assert (heads["teacher staged"], heads["teacher with-objects"]) == (["scene"], ["scene", "objects"])
     assert heads["ONNX fp32"] == ["scene"]
     assert [point["share"] for point in summary["learning_curve"]["scene"]] == [0.0625, 0.125, 0.25, 0.5, 1]
@@ -70,7 +70,7 @@ def test_property_portal(tiny, tmp_path):
     changes = {"data.labels": "tags", "heads.tags.threshold": 0.4}
     overrides = tiny({"siglip": "ijepa", "dinov2": "radio", "lora": "radio"}, ["siglip", "dinov2"], **changes)
     summary = potstill.run(ROOT / "configs/property-portal.yaml", tmp_path, overrides=overrides)
-    assert all(own["tags"]["value"] > 0.8 for own in rows_of(summary).values())
+    assert all(scores["tags"]["value"] > 0.8 for scores in rows_of(summary).values())
     assert potstill.load(tmp_path).spec.heads[0].threshold == 0.4
 
 
@@ -83,11 +83,11 @@ def test_a_sweep_prunes_resumes_shares_the_store_and_writes_the_best_recipe(tiny
     overrides |= {"teachers.lora.epochs": 2, "sweep.sampler": "random"}
     recipe, loss, started = ROOT / "configs/property-portal.yaml", search._loss, []
 
-    def interrupted(own, *rest):
-        started.append(own.teachers[2])
+    def interrupted(trial_recipe, *rest):
+        started.append(trial_recipe.teachers[2])
         if len(started) == 2:
             raise KeyboardInterrupt
-        return loss(own, *rest)
+        return loss(trial_recipe, *rest)
 
     monkeypatch.setattr(search, "_loss", interrupted)
     with pytest.raises(KeyboardInterrupt):
@@ -165,7 +165,9 @@ def test_rental_search(tiny, other_photos, tmp_path):
     changes = {"data.labels": "colour", "data.others.0": {"source": other_photos, "labels": "tags"}}
     overrides = tiny({"vit": "vit", "efficientnet": "cnn"}, **changes)
     summary = potstill.run(ROOT / "configs/rental-search.yaml", tmp_path, overrides=overrides)
-    assert all(list(own) == ["colour", "tags"] and own["colour"]["value"] > 0.9 for own in rows_of(summary).values())
+    assert all(
+        list(scores) == ["colour", "tags"] and scores["colour"]["value"] > 0.9 for scores in rows_of(summary).values()
+    )
     (row,) = potstill.load(tmp_path, backend="torch", device="cpu").predict(photo(1, "green"))
     assert row["colour"] == "green"
     assert potstill.export_model(tmp_path, "fp16")["variants"]["fp16"]["parity"]["val"]["heads"].keys() == {

@@ -75,8 +75,8 @@ def test_answers_equal_those_of_predict_and_a_bad_image_fails_alone(url, trained
         potstill.load(trained.model, device="cpu").predict(images),
     )
     assert [bool(row["error"]) for row in rows] == [False, True, False, True, True]
-    for at, (row, own) in enumerate(zip(rows, expected, strict=True)):
-        assert row == {key: pytest.approx(value, abs=1e-6) for key, value in own.items()} | {"path": f"{at}.jpg"}
+    for at, (row, wanted) in enumerate(zip(rows, expected, strict=True)):
+        assert row == {key: pytest.approx(value, abs=1e-6) for key, value in wanted.items()} | {"path": f"{at}.jpg"}
     assert post(f"{url}/predict", body=images[0]).json()["predictions"][0]["colour"] == "blue"
 
 
@@ -116,28 +116,28 @@ def test_bad_requests_get_a_status_and_a_reason(url, table, monkeypatch):
 
 
 def test_waiting_requests_are_batched_a_full_queue_answers_503_and_shutdown_finishes_the_rest(trained):
-    with serving(trained.model, queue=5) as own, ThreadPoolExecutor(5) as clients:
-        own.gate.clear()
-        waiting = [clients.submit(post, f"{own.url}/predict", jpeg())]
-        wait_for(lambda: own.batches)
-        waiting += [clients.submit(post, f"{own.url}/predict", jpeg(seed, "blue")) for seed in range(4)]
-        wait_for(lambda: metric(own.url, "queued_images") == 5)
-        refused = post(f"{own.url}/predict", jpeg())
+    with serving(trained.model, queue=5) as instance, ThreadPoolExecutor(5) as clients:
+        instance.gate.clear()
+        waiting = [clients.submit(post, f"{instance.url}/predict", jpeg())]
+        wait_for(lambda: instance.batches)
+        waiting += [clients.submit(post, f"{instance.url}/predict", jpeg(seed, "blue")) for seed in range(4)]
+        wait_for(lambda: metric(instance.url, "queued_images") == 5)
+        refused = post(f"{instance.url}/predict", jpeg())
         assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
-        own.server.should_exit = True
-        wait_for(lambda: not own.server.servers[0].is_serving())
-        own.gate.set()
+        instance.server.should_exit = True
+        wait_for(lambda: not instance.server.servers[0].is_serving())
+        instance.gate.set()
         assert [reply.result().json()["predictions"][0]["colour"] for reply in waiting] == ["red"] + ["blue"] * 4
-        assert own.batches == [1, 4]
+        assert instance.batches == [1, 4]
 
 
 def test_a_failing_model_answers_500_and_the_server_goes_on(trained):
-    with serving(trained.model) as own:
-        run, own.predictor.runner.run = own.predictor.runner.run, None
-        answer = post(f"{own.url}/predict", jpeg())
+    with serving(trained.model) as instance:
+        run, instance.predictor.runner.run = instance.predictor.runner.run, None
+        answer = post(f"{instance.url}/predict", jpeg())
         assert (answer.status, answer.headers["Connection"], "log" in answer.json()["detail"]) == (500, "close", True)
-        own.predictor.runner.run = run
-        assert post(f"{own.url}/predict", jpeg()).status == 200
+        instance.predictor.runner.run = run
+        assert post(f"{instance.url}/predict", jpeg()).status == 200
 
 
 def test_the_server_tours_as_the_command_does(url, trained, tmp_path):
@@ -151,8 +151,8 @@ def test_the_server_tours_as_the_command_does(url, trained, tmp_path):
 
 
 def test_the_page_shows_the_tags_and_rooms_of_dropped_photos(trained, page):
-    with serving(trained.model, token="sesame") as own:
-        page.goto(own.url)
+    with serving(trained.model, token="sesame") as instance:
+        page.goto(instance.url)
         page.fill("#token", "sesame")
         dropped = """bytes => {
             const dataTransfer = new DataTransfer();
@@ -165,7 +165,7 @@ def test_the_page_shows_the_tags_and_rooms_of_dropped_photos(trained, page):
         assert page.inner_text("#results h3") == "Green"
         page.set_input_files("#files", [{"name": "a.jpg", "mimeType": "image/jpeg", "buffer": jpeg(2, "blue")}])
         page.wait_for_selector("text=Blue")
-        assert all(address.startswith(own.url) for address in page.requests)
+        assert all(address.startswith(instance.url) for address in page.requests)
 
 
 def test_the_command_listens_on_loopback_asks_for_its_token_and_ends_cleanly(trained):
@@ -187,7 +187,12 @@ def test_the_command_listens_on_loopback_asks_for_its_token_and_ends_cleanly(tra
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0]
             tokens = [{"Authorization": given} for given in ("", "Bearer wrong", "Bearer sésame", "bearer sesame")]
-            assert [post(f"{url}/predict", jpeg(), headers=own).status for own in tokens] == [401, 401, 401, 200]
+            assert [post(f"{url}/predict", jpeg(), headers=headers).status for headers in tokens] == [
+                401,
+                401,
+                401,
+                200,
+            ]
             assert [urllib3.request("GET", f"{url}/{path}").status for path in ("health", "model", "metrics")] == [
                 200,
                 401,
