@@ -79,7 +79,8 @@ def int8_parity(
     """Parity that a lucky draw of images does not pass, and the scores for `val`.
 
     FP32 and FP16 move each score so little that a few images show it. INT8 turns some decisions, and how many can only
-    be counted. It passes when the count rules out the limit. Where `val` does not settle that, `more` is added.
+    be counted. It passes when the images rule out both limits, on changes and on each metric's loss. Where `val` does
+    not settle that, `more` is added.
     """
     parity, predictions = val.check(runner, limits)
     # A student is surer of photos that it has learned from, so those must not outvote a failure on `val`.
@@ -96,6 +97,11 @@ def int8_parity(
         parity.failures.append(
             f"{parity.changed_beyond_ties:.1%} of decisions changed on {parity.images:,} images, which does not rule "
             f"out the limit of {limits.max_changed:.1%}"
+        )
+    if not parity.failures and parity.heads and _largest_likely_loss(parity) > limits.max_metric_drop:
+        parity.failures.append(
+            f"on {parity.images:,} images, a loss of {100 * _largest_likely_loss(parity):.2f} points cannot be ruled "
+            f"out (limit {100 * limits.max_metric_drop:g})"
         )
     return parity, predictions
 
@@ -120,7 +126,11 @@ def _chance_of_as_many(parity: Parity, limits: ParityLimits) -> float:
 
 def _is_clear(parity: Parity, limits: ParityLimits) -> bool:
     """Whether both the changed decisions and the loss of each metric are within their limits beyond chance."""
+    return _chance_of_as_few(parity, limits) <= RISK and _largest_likely_loss(parity) <= limits.max_metric_drop
+
+
+def _largest_likely_loss(parity: Parity) -> float:
+    """The upper 95% bound on the loss of the head that lost most."""
     # Each changed decision is a gain or a loss of one image.
     doubt = _STANDARD_ERRORS * math.sqrt(parity.changed / parity.images)
-    loss = max((-head.metric_change for head in parity.heads.values()), default=0)
-    return _chance_of_as_few(parity, limits) <= RISK and loss + doubt <= limits.max_metric_drop
+    return max((-head.metric_change for head in parity.heads.values()), default=0) + doubt

@@ -91,7 +91,8 @@ def _first_to_pass(
         layers = sorted({layer_of(node) for node in kept})
         if not checks["val"][0].failures:
             break
-        say(f"  {name} with {len(layers)} layers kept in float: {'; '.join(checks['val'][0].failures)}")
+        count = "1 layer" if len(layers) == 1 else f"{len(layers)} layers"
+        say(f"  {name} with {count} kept in float: {'; '.join(checks['val'][0].failures)}")
     checks |= {split: _worst(held_out, runners, limits) for split, held_out in splits.items() if split != "val"}
     parity = {split: check[0] for split, check in checks.items()}
     variant = Variant(precision=precision, bytes=len(content), kept_in_float=layers, parity=parity, machine=describe())

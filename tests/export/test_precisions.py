@@ -1,5 +1,7 @@
 """Faults that lower precision brings out, planted in a network small enough to know every layer of."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -10,12 +12,13 @@ from potstill.artifact import Artifact, Manifest, onnx_file
 from potstill.config import ExportSettings
 from potstill.export.fp16 import rounded_like_a_gpu, to_fp16
 from potstill.export.int8 import int8_attempts
-from potstill.export.parity_images import HeldOut
+from potstill.export.parity_images import HeldOut, int8_parity
 from potstill.export.tracing import export_fp32
 from potstill.export.variants import add_variants
 from potstill.predictions import Predictions
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 from potstill.spec import Architecture, Head, InputSpec, ModelSpec
+from tests.support import labelled
 
 HEAD = Head(name="room", kind="single", classes=tuple("abcd"))
 SPEC = ModelSpec(input=InputSpec(size=4, mean=(0, 0, 0), std=(1, 1, 1)), heads=(HEAD,))
@@ -107,6 +110,21 @@ def test_a_variant_that_cannot_meet_its_budget_is_rejected_with_the_reason(tmp_p
     variant = exported(Network(), tmp_path)("int8", max_score_difference=1e-6)
     assert "a score moved by" in variant.parity["val"].failures[0]
     assert not (tmp_path / onnx_file("int8")).exists()
+
+
+@pytest.mark.parametrize(("lost", "gained", "passes"), [(5, 4, True), (13, 6, False)])
+def test_int8_passes_only_when_a_loss_beyond_the_limit_is_ruled_out(lost, gained, passes):
+    """Only near-ties turn, and the measured loss is within the limit of 1 point both times."""
+    catalog = labelled("ab", ["a"] * 1000)
+    before = np.tile([0.9, 0.1], (1000, 1))
+    before[:lost], before[lost : lost + gained] = (0.51, 0.49), (0.49, 0.51)
+    after = before.copy()
+    after[: lost + gained] = before[: lost + gained, ::-1]
+    val = HeldOut(PIXELS, Predictions(catalog.photos.ids, catalog.heads, {"room": before}), catalog)
+    runner = SimpleNamespace(run_all=lambda _: {"room": after}, setup=SimpleNamespace(precision="int8"))
+    parity, _ = int8_parity(val, None, runner, LIMITS["int8"])
+    assert parity.heads["room"].metric_change == pytest.approx((gained - lost) / 1000)
+    assert (not parity.failures) == passes
 
 
 @pytest.mark.parametrize(("after", "failed"), [([0.499, 0.501], False), ([np.nan, np.nan], True)])
