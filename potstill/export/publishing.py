@@ -43,11 +43,13 @@ def publish(out: RunFolder, staged: Path, teachers: Sequence[str] = ()) -> None:
     check_run_folder(out, teachers)
     trash, model, previous = out.staging("replaced"), out.path / MODEL, out.path / PREVIOUS
     companions = [name for name in COMPANIONS if (staged / name).exists()]
+    replaces_model = (staged / MODEL).exists() and model.exists()
+    is_repeat = replaces_model and _contents(model) == _contents(staged / MODEL)
     # The old companions leave first and the new ones come last, so that none ever lies beside another model.
-    moves = [(out.path / name, trash / name) for name in companions if (out.path / name).exists()]
-    if (staged / MODEL).exists() and model.exists():
+    outdated = COMPANIONS if (staged / MODEL).exists() and not is_repeat else companions
+    moves = [(out.path / name, trash / name) for name in outdated if (out.path / name).exists()]
+    if replaces_model:
         _keep_engine_verdicts(model, staged / MODEL)
-        is_repeat = _contents(model) == _contents(staged / MODEL)
         if is_repeat and previous.exists():
             # Repeating a run must not push out the last model that was really different.
             moves.append((model, trash / MODEL))

@@ -47,11 +47,12 @@ def test_two_processes_give_the_metrics_of_one_and_count_each_image_once(trained
 
 def test_runs_killed_in_each_stage_end_in_the_unbroken_runs_model(trained, recipe, tmp_path):
     """Also Ctrl-C, and at the end two runs at once on the one store."""
+    unfinished = "run/.potstill/outputs/.potstill/outputs"
     stops = [
         ("store/features/*/*.ids", signal.SIGKILL),
         ("store/teachers/*.partial/last.ckpt", signal.SIGKILL),
         ("store/students/*.partial/last.ckpt", signal.SIGINT),
-        ("run/.potstill/outputs/model/model.fp32.onnx", signal.SIGKILL),
+        (f"{unfinished}/model/model.fp32.onnx", signal.SIGKILL),
     ]
     for sign, how in stops:
         process = start(recipe, tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
@@ -61,7 +62,7 @@ def test_runs_killed_in_each_stage_end_in_the_unbroken_runs_model(trained, recip
         process.send_signal(how)
         assert "Traceback" not in process.communicate()[1]
         assert process.returncode == (130 if how == signal.SIGINT else -how)
-        for folder in (tmp_path / "run", tmp_path / "run/.potstill/outputs"):
+        for folder in (tmp_path / "run", tmp_path / unfinished):
             with pytest.raises(BadInput, match="not a potstill model"):
                 Artifact.open(folder)
     for process in [start(recipe, tmp_path, out) for out in ("run", "other")]:

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import shutil
 import subprocess
 import sys
 import warnings
@@ -88,6 +89,16 @@ def test_the_stages_called_by_hand_make_the_runs_model(trained, plan, tmp_path):
     assert Artifact.open(exported.folder).manifest.files == Artifact.open(trained.model).manifest.files
 
 
+def test_an_export_into_a_runs_folder_leaves_no_summary_of_the_replaced_model(trained, taught, tmp_path):
+    out = shutil.copytree(trained.out, tmp_path / "run")
+    potstill.export_student(taught[0], potstill.distill(*taught).model, out)
+    (kept,) = (out / "history").iterdir()
+    assert Artifact.open(kept).id == Artifact.open(trained.model).id != Artifact.open(out).id
+    for name in ("recipe.yaml", "summary.json", "report.html"):
+        assert (kept / name).read_bytes() == (trained.out / name).read_bytes()
+        assert not (out / name).exists()
+
+
 def test_a_recipe_may_be_a_file_an_object_or_a_dict(plan, recipe, table):
     values = yaml.safe_load(recipe.read_text())
     values["data"]["source"] = table
@@ -148,7 +159,8 @@ def test_a_teachers_changed_weights_or_code_give_new_answers(recipe, store, monk
 
 def test_a_finished_teacher_whose_classes_are_corrected_teaches_anew(recipe):
     def teacher_key(*classes):
-        plan = potstill.prepare(recipe, teachers=[potstill.Network(MeanColour(), classes=classes, size=32)])
+        teacher = potstill.Network(MeanColour(), classes=classes, size=32)
+        plan = potstill.prepare(recipe, teachers=[teacher], labels="colour")
         return potstill.train_teachers(plan)[0].key
 
     assert teacher_key("red", "green", "blue") != teacher_key("blue", "green", "red")
