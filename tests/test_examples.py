@@ -21,6 +21,7 @@ def example(recipe, tmp_path, monkeypatch, capsys):
     values |= {"report": {"learning_curve": []}, "export": {"precisions": ["fp32"]}}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(values))
     monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
 
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, "recipe.yaml", *arguments])
@@ -33,7 +34,6 @@ def example(recipe, tmp_path, monkeypatch, capsys):
 
 
 def test_a_torchvision_teacher_from_a_state_dict(example):
-    torch.manual_seed(0)
     network = resnet18(num_classes=3)
     torch.save(network.state_dict(), "resnet18.pt")
     teacher = example("torchvision_teacher.py", "resnet18.pt", "red", "green", "blue")["summary"]["results"][0]
@@ -44,7 +44,7 @@ def test_a_hand_written_student(example):
     names = example("custom_student.py")
     model = names["distilled"].model
     assert str(model.module.classifier.backbone.net) == str(names["cnn"])
-    assert len(set(model.history.val_loss)) > 3
+    assert min(model.history.val_loss) < model.history.val_loss[0] / 2
 
 
 def test_a_custom_loss_with_randaugment(example):

@@ -131,6 +131,12 @@ class TransformersBackbone(Backbone):
         return states[:, 0] if has_class_token else states.mean(dim=1)
 
 
+def lacks_batch_statistics(module: nn.Module) -> bool:
+    """Whether it has a batch-norm layer that has never seen data."""
+    layers = [layer for layer in module.modules() if isinstance(layer, BATCH_NORMS)]
+    return any(layer.running_mean is not None and not layer.running_mean.any() for layer in layers)
+
+
 def build_backbone(
     folder: Path,
     architecture: Architecture,

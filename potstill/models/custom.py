@@ -17,7 +17,7 @@ from typing_extensions import override
 
 from potstill.errors import BadInput, first_line
 from potstill.host import quiet_loggers
-from potstill.models.backbones import BATCH_NORMS, Backbone
+from potstill.models.backbones import Backbone, lacks_batch_statistics
 from potstill.models.sources import PYTHON_PREFIX, Source
 from potstill.spec import Architecture, InputSpec
 from potstill.store import make_key
@@ -66,8 +66,7 @@ class Network:
             raise BadInput("A student gets its heads from potstill, so its Network takes no `classes`. Leave them out.")
         usual: dict[str, Any] = {"backbone": self._backbone_name}
         # Batch statistics are kept as they are by default, which suits only a network that has some.
-        layers = [layer for layer in self.module.modules() if isinstance(layer, BATCH_NORMS)]
-        if any(layer.running_mean is not None and not layer.running_mean.any() for layer in layers):
+        if lacks_batch_statistics(self.module):
             usual["update_batch_norm"] = True
         return usual | self.settings
 

@@ -16,7 +16,8 @@ from potstill.data.photos import Photos
 from potstill.evaluation.balance import headline_metric
 from potstill.evaluation.calibration import calibrate, calibrated_loss, predictions_from
 from potstill.evaluation.metrics import Outcomes
-from potstill.models.classifier import Classifier, InferenceModel, build_classifier, save_weights
+from potstill.models.backbones import lacks_batch_statistics
+from potstill.models.classifier import Classifier, Heads, InferenceModel, build_classifier, save_weights
 from potstill.spec import InputSpec
 from potstill.store import make_key
 from potstill.student.dataset import DistillationSet, OnlineDistillationSet
@@ -104,9 +105,7 @@ class StudentTraining:
 
     def _train(self, folder: Path) -> None:
         classifier = self._classifier()
-        # Starting from fitted heads spares the backbone the noise of random ones.
-        probe = fit_probe(self.plan.embedder, self.train, self.val, self.settings, self.context)
-        classifier.heads.load_state_dict(probe.heads.state_dict())
+        classifier.heads.load_state_dict(self._starting_heads(classifier).state_dict())
         train_set, criterion = self._train_set_and_criterion()
         fit(
             self._name(),
@@ -119,6 +118,13 @@ class StudentTraining:
             callbacks=self.custom.callbacks,
         )
         save_weights(classifier, folder / WEIGHTS_FILE)
+
+    def _starting_heads(self, classifier: Classifier) -> Heads:
+        """Fitted heads spare the backbone the noise of random ones, unless its features are about to change scale."""
+        if self.settings.update_batch_norm and lacks_batch_statistics(classifier.backbone):
+            torch.manual_seed(self.seed)
+            return Heads(self.train.heads, classifier.backbone.width, self.settings.hidden)
+        return fit_probe(self.plan.embedder, self.train, self.val, self.settings, self.context).heads
 
     def _train_set_and_criterion(self) -> tuple[TrainSet, Criterion]:
         labelled = join(self.train, self.val) if self.refit_epochs else self.train
