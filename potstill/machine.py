@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 _LIBRARIES = ("numpy", "pillow", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt", "cuda-bindings", "torch")
+_DRIVER_FOR_CUDA = {12: 525, 13: 580}
 
 
 def usable_cores() -> int:
@@ -42,6 +43,17 @@ def gpus() -> list[dict[str, str]]:
     answer = subprocess.run(query, capture_output=True, text=True, check=False)
     lines = answer.stdout.splitlines() if answer.returncode == 0 else []
     return [dict(zip(("name", "driver", "memory"), line.split(", "), strict=False)) for line in lines]
+
+
+def old_driver_message(cuda_major: int = 13) -> str | None:
+    """What to tell the user if the NVIDIA driver is too old for this release of CUDA, and otherwise None."""
+    needed = _DRIVER_FOR_CUDA.get(cuda_major)
+    if not (gpus() and needed) or int(gpus()[0]["driver"].partition(".")[0]) >= needed:
+        return None
+    return (
+        f"Driver {gpus()[0]['driver']} found; CUDA {cuda_major} needs {needed} or later. Update the NVIDIA driver, "
+        "or hide the GPU to use the CPU: export CUDA_VISIBLE_DEVICES=-1"
+    )
 
 
 def library_versions() -> dict[str, str]:

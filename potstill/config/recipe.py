@@ -116,6 +116,9 @@ class Recipe(Settings):
     """Train the tuned teachers and the student this many times, and report the spread. The first student ships."""
     device: Device = "auto"
     """Where to train: `auto`, `cpu`, `cuda` or `cuda:N`."""
+    training_precision: Annotated[Literal["auto", "fp32", "fp16", "bf16"], AnyCase] = "auto"
+    """What teachers and students compute in during a run. `auto` takes the device's fastest, which is FP16 on a T4.
+    Choose `fp32` for a backbone whose values overflow in FP16."""
     data: DataSettings
     heads: dict[str, HeadSettings] = {}
     """Rules for heads, by name."""

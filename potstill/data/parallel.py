@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
-from typing import TypeVar
+from itertools import islice, repeat, takewhile
+from typing import TypeVar, cast
 
 from potstill.machine import usable_cores
 
@@ -19,6 +19,13 @@ def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     stream = iter(items)
     while chunk := list(islice(stream, size)):
         yield chunk
+
+
+def prefetched(items: Iterable[Item]) -> Iterator[Item]:
+    """The same items, none of which may be None, drawn a few ahead by one other thread."""
+    stream = iter(items)
+    ahead = parallel_map(lambda _: next(stream, None), repeat(None), threads=1)
+    return cast(Iterator[Item], takewhile(lambda item: item is not None, ahead))
 
 
 def parallel_map(work: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None) -> Iterator[Result]:

@@ -62,7 +62,9 @@ def untuned_teachers(recipe: Recipe, heads: tuple[Head, ...], store: Store) -> t
         for teacher in recipe.teachers
         if teacher.mode != "ready"
     ]
-    context = RunContext(store, choose_device(recipe.device), AugmentSettings(flip=False))
+    context = RunContext(
+        store, choose_device(recipe.device), AugmentSettings(flip=False), precision=recipe.training_precision
+    )
     return [plan_teacher(teacher, heads, store, words) for teacher in settings], context
 
 

@@ -10,7 +10,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from potstill.errors import CannotMeasure
-from potstill.machine import gpus, usable_cores
+from potstill.machine import gpus, old_driver_message, usable_cores
+
+GPU_TYPE = "cuda"
+"""PyTorch's name for the kind of GPU. Training asks only whether a device is the CPU, so tests can put another here."""
 
 _LARGEST_SIZE_FOR_PLAIN_ATTENTION = 256
 # As many as the widest vector register holds.
@@ -22,22 +25,28 @@ _GLIBC_USUAL = {_M_TRIM_THRESHOLD: 64 * 2**20, _M_MMAP_THRESHOLD: 32 * 2**20, _M
 
 def choose_device(wanted: str, local_rank: int = 0) -> torch.device:
     """The device for `auto`, `cpu`, `cuda` or `cuda:N`. A GPU that is there but does not work is an error."""
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available() and not (torch.version.cuda and gpus())):
+    gpu_module = torch.get_device_module(GPU_TYPE)
+    if wanted == "cpu" or (wanted == "auto" and not gpu_module.is_available() and not (torch.version.cuda and gpus())):
         return torch.device("cpu")
-    device = torch.device("cuda", int(wanted.partition(":")[2] or local_rank))
-    if device.index >= torch.cuda.device_count():
+    device = torch.device(GPU_TYPE, int(wanted.partition(":")[2] or local_rank))
+    # `device_count` alone also counts a card that CUDA cannot start.
+    usable = gpu_module.device_count() if gpu_module.is_available() else 0
+    if not usable and torch.version.cuda and (message := old_driver_message(int(torch.version.cuda.split(".")[0]))):
+        raise CannotMeasure(message)
+    if device.index >= usable:
         raise CannotMeasure(
-            f"PyTorch {torch.__version__} cannot use {device}: it finds {torch.cuda.device_count()} usable GPUs. "
+            f"PyTorch {torch.__version__} cannot use {device}: it finds {usable} usable GPUs. "
             "Run `potstill doctor` for the cause, or add --device cpu."
         )
-    torch.cuda.set_device(device)
+    gpu_module.set_device(device)
     return device
 
 
 def fast_dtype(model: nn.Module, device: torch.device) -> torch.dtype:
     """The precision in which this model computes fastest on this device."""
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    if device.type != "cpu":
+        has_bfloat16 = torch.get_device_module(device).get_device_capability(device) >= (8, 0)
+        return torch.bfloat16 if has_bfloat16 else torch.float16
     # On a CPU, bfloat16 pays only with hardware support, and not for depthwise convolutions.
     depthwise = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in model.modules())
     return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") and not depthwise else torch.float32

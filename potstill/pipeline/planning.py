@@ -8,7 +8,6 @@ import numpy as np
 from potstill.config import HeadSettings, Recipe, StudentSettings, TeacherSettings
 from potstill.errors import BadInput
 from potstill.labelling.suspects import NO_CLASS, WRONG, find_suspects
-from potstill.models.devices import choose_device
 from potstill.pipeline.defaults import with_balance, with_flip
 from potstill.pipeline.networks import Networks
 from potstill.progress import say
@@ -32,8 +31,10 @@ def make_plan(
 ) -> Plan:
     """Fetch and try each backbone, and fill in the recipe's defaults. No teacher makes a pass over the data yet."""
     distributed, networks = distributed or DistributedContext(), networks or Networks()
-    device = choose_device(recipe.device, distributed.local_rank)
-    context = RunContext(store, device, distributed=distributed, uneven=data.uneven)
+    device = distributed.device(recipe.device)
+    context = RunContext(
+        store, device, distributed=distributed, uneven=data.uneven, precision=recipe.training_precision
+    )
     teacher_settings = [_with_head_names(teacher, data) for teacher in recipe.teachers]
     recipe = recipe.model_copy(update={"heads": data.rules(recipe), "teachers": teacher_settings})
     main_heads = _main_heads(recipe, data)

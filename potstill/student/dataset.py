@@ -39,7 +39,8 @@ class DistillationSet(TrainSet):
         super().__init__(labelled, student, settings, seed, context, unlabelled=unlabelled, transform=transform)
         self.teachers = ensemble.embedders
         views = range(1 if settings.online else 1 + settings.views)
-        self.features = [[teacher.features(self.photos, context, view) for view in views] for teacher in self.teachers]
+        loaded = (teacher.loaded_once() for teacher in self.teachers)
+        self.features = [[teacher.features(self.photos, context, view) for view in views] for teacher in loaded]
         """By teacher and view."""
 
     def mean_features(self) -> list[Tensor]:
@@ -92,4 +93,4 @@ class OnlineDistillationSet(DistillationSet):
 
     @cached_property
     def _running(self) -> list[EmbedFunction]:
-        return [teacher.start(self.context.device) for teacher in self.teachers]
+        return [teacher.start(self.context) for teacher in self.teachers]

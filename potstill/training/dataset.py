@@ -59,7 +59,8 @@ class TrainSet:
         self.transform = transform
         # Activations are stored for each view. Fresh views are all cut from the same pixels.
         views = range(1 + settings.views) if embedder.frozen_prefix else [_VIEWS_PER_SEED]
-        self.inputs = [embedder.inputs(self.photos, context, view) for view in views]
+        loaded = embedder.loaded_once()
+        self.inputs = [loaded.inputs(self.photos, context, view) for view in views]
 
     def order(self, epoch: int) -> np.ndarray:
         """The rows that an epoch shows. All epochs have as many."""

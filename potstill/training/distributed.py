@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from potstill.errors import BadInput
+from potstill.models.devices import choose_device
 from potstill.store import Store
 
 Value = TypeVar("Value")
@@ -45,6 +47,15 @@ class DistributedContext:
     def is_main_process(self) -> bool:
         """Whether this is the process that decides, exports and writes."""
         return self.rank == 0
+
+    def device(self, wanted: str) -> torch.device:
+        """This process's device, for the recipe's `device`."""
+        if ":" in wanted and self.local_world_size > 1:
+            raise BadInput(
+                f"With `device: {wanted}`, all {self.local_world_size} processes would share one GPU. "
+                "Use `cuda`, and choose the cards with CUDA_VISIBLE_DEVICES."
+            )
+        return choose_device(wanted, self.local_rank)
 
     def gather(self, value: Value) -> list[Value]:
         """Each process's value, by rank."""

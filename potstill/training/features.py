@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from potstill.data.photos import Photos
 from potstill.errors import CannotMeasure
 from potstill.models.backbones import Backbone
 from potstill.models.blocks import FrozenPrefix, run_from_block
-from potstill.models.devices import autocast, fast_dtype, reusing_memory
+from potstill.models.devices import autocast, reusing_memory
 from potstill.models.sources import Source
 from potstill.predictions import Scores, join_scores
 from potstill.spec import Architecture
@@ -54,6 +55,11 @@ class Embedder:
         """The same features, without stored activations."""
         return replace(self, frozen_prefix=None)
 
+    def loaded_once(self) -> "Embedder":
+        """A copy for several passes, such as one per view. Its network stays loaded for as long as the copy lives."""
+        prefix = self.frozen_prefix.loaded_once() if self.frozen_prefix else None
+        return replace(self, load=cache(self.load), frozen_prefix=prefix)
+
     def load_backbone(self) -> Backbone:
         """The network of an embedder that is a plain backbone."""
         backbone = self.load()
@@ -72,10 +78,11 @@ class Embedder:
             return run_from_block(net, self.first_block, inputs.float(), self.size)
         return net(apply_augmentation(inputs, views, self.size))
 
-    def start(self, device: torch.device) -> EmbedFunction:
-        """Load the network onto a device, in its fastest precision."""
+    def start(self, context: RunContext) -> EmbedFunction:
+        """Load the network onto the run's device, in the run's precision."""
+        device = context.device
         net = self.load().eval().requires_grad_(False).to(device)
-        dtype = fast_dtype(net, device)
+        dtype = context.dtype(net)
         for backbone in (part for part in net.modules() if isinstance(part, Backbone)):
             backbone.keep_linear_layers_in(dtype)
 
@@ -94,14 +101,14 @@ class Embedder:
             wanted = photos.take(missing)
             batches = self.inputs(wanted, context, view).batches(context.batch_size)
             views = draw_views(wanted.ids, [view] * len(wanted), context.augment).batches(context.batch_size)
-            embed = self.start(context.device)
+            embed = self.start(context)
             with reusing_memory():
-                for batch, batch_views in zip(batches, views, strict=True):
+                for batch, batch_views in zip(context.read_ahead(batches), views, strict=True):
                     features = embed(torch.from_numpy(batch), None if is_whole else batch_views).cpu().numpy()
                     self._require_finite(features, context.device)
                     yield features
 
-        key = make_key(self.key, photos.decoding, view, None if is_whole else context.augment)
+        key = make_key(self.key, photos.decoding, view, None if is_whole else context.augment, context.precision)
         label = f"{self.name} on photos" if is_whole else f"{self.name} on view {view}"
         return context.store.rows("features", key, photos.ids, compute, label)
 
@@ -111,7 +118,8 @@ class Embedder:
 
     def _require_finite(self, features: np.ndarray, device: torch.device) -> None:
         if not np.isfinite(features).all():
-            cure = "Turn off `store_activations`" if features.dtype == np.float16 else "Use another backbone"
+            is_stored_activation = features.dtype == np.float16
+            cure = "Turn off `store_activations`" if is_stored_activation else "Add --set training_precision=fp32"
             raise CannotMeasure(f"{self.name} gives NaN or infinity on {device}. {cure}.")
 
 

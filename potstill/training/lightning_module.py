@@ -1,7 +1,7 @@
 """The one Lightning module, for teachers and students. It keeps the weights of its best epoch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers import Logger
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 from typing_extensions import override
 
 from potstill.errors import BadInput, CannotMeasure
@@ -21,7 +20,7 @@ from potstill.training.dataset import Batch, TrainSet
 from potstill.training.optimising import make_optimiser, make_schedule, sam_ascent_step
 
 
-class EpochBatches(Dataset[Batch]):
+class EpochBatches:
     """This process's part of each of an epoch's batches."""
 
     def __init__(self, train_set: TrainSet, epoch: int) -> None:
@@ -39,9 +38,10 @@ class EpochBatches(Dataset[Batch]):
     def __len__(self) -> int:
         return len(self.rows)
 
-    @override
-    def __getitem__(self, step: int) -> Batch:
-        return self.train_set.batch(self.rows[step], self.epoch)
+    def __iter__(self) -> Iterator[Batch]:
+        batches = (self.train_set.batch(rows, self.epoch) for rows in self.rows)
+        # A generator, so that nothing is read before Lightning has seeded the epoch and asks for its first batch.
+        yield from self.train_set.context.read_ahead(batches)
 
 
 def set_training(model: nn.Module, update_batch_norm: bool) -> None:
@@ -97,7 +97,7 @@ class ClassifierModule(pl.LightningModule):
         if not math.isfinite(loss):
             raise CannotMeasure(
                 f"Training diverged in epoch {epoch}: the model gives NaN or infinity. "
-                f"Set a `learning_rate` below {self.settings.learning_rate:g}."
+                f"Set a `learning_rate` below {self.settings.learning_rate:g}, or `training_precision: fp32`."
             )
         self.val_losses.append(loss)
         if self.best_epoch == epoch:
@@ -106,9 +106,8 @@ class ClassifierModule(pl.LightningModule):
             logger.log_metrics({"val_loss": loss, "epoch": epoch}, epoch * self.steps_per_epoch)
 
     @override
-    def train_dataloader(self) -> DataLoader[Batch]:
-        batches = EpochBatches(self.train_set, self.finished_epochs)
-        return DataLoader(batches, batch_size=None, pin_memory=self.device.type == "cuda")
+    def train_dataloader(self) -> EpochBatches:
+        return EpochBatches(self.train_set, self.finished_epochs)
 
     @override
     def configure_optimizers(self) -> Any:

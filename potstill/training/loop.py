@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from zipfile import is_zipfile
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.plugins import MixedPrecision, Precision
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
-from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from typing_extensions import override
@@ -22,7 +22,7 @@ from potstill.data.catalog import Catalog
 from potstill.evaluation.calibration import calibrated_loss
 from potstill.host import quiet_loggers
 from potstill.models.classifier import Classifier
-from potstill.models.devices import autocast, fast_dtype, move_for_training, reusing_memory
+from potstill.models.devices import autocast, move_for_training, reusing_memory
 from potstill.predictions import join_scores
 from potstill.progress import progress, say
 from potstill.store import replacing
@@ -32,11 +32,9 @@ from potstill.training.features import run_batches
 from potstill.training.lightning_module import ClassifierModule
 
 _HISTORY_FILE, _CHECKPOINT_FILE = "history.json", "last.ckpt"
-_PRECISIONS: dict[torch.dtype, Any] = {
-    torch.float32: "32-true",
-    torch.bfloat16: "bf16-mixed",
-    torch.float16: "16-mixed",
-}
+# PyTorch's loss scale starts at 65,536, and a step is skipped each time that it has to halve. A short training would
+# lose much of its warm-up that way, so the scale starts low and grows sooner.
+_FIRST_LOSS_SCALE, _STEPS_PER_DOUBLING = 128.0, 200
 _SIGTERM_EXIT_CODE = 143
 
 
@@ -70,7 +68,7 @@ def fit(
     `folder` gets the history. It holds a checkpoint meanwhile, from which a second call goes on.
     """
     context, settings = train_set.context, train_set.settings
-    dtype, epochs = fast_dtype(model, context.device), keep_epoch or settings.epochs
+    dtype, epochs = context.dtype(model), keep_epoch or settings.epochs
     validation_loss = _validation(model, train_set, val, dtype)
     move_for_training(model, context.device)
     if settings.checkpointing:
@@ -132,6 +130,15 @@ class _AtomicCheckpoint(pl.callbacks.Checkpoint):
             trainer.save_checkpoint(partial, weights_only=False)
 
 
+def _precision(dtype: torch.dtype, device: torch.device) -> Precision:
+    if dtype == torch.float32:
+        return Precision()
+    if dtype == torch.bfloat16:
+        return MixedPrecision("bf16-mixed", device.type)
+    scaler = torch.GradScaler(device.type, _FIRST_LOSS_SCALE, growth_interval=_STEPS_PER_DOUBLING)
+    return MixedPrecision("16-mixed", device.type, scaler)
+
+
 def _run_trainer(
     module: ClassifierModule, epochs: int, dtype: torch.dtype, callbacks: list[pl.Callback], resume_from: Path | None
 ) -> None:
@@ -141,13 +148,15 @@ def _run_trainer(
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
         trainer = pl.Trainer(
             accelerator=device.type,
-            devices=[device.index] if device.type == "cuda" and not is_distributed else distributed.local_world_size,
+            devices=distributed.local_world_size,
             num_nodes=distributed.world_size // distributed.local_world_size,
             # Backbones hold weights that classification never uses, such as a mask token.
-            strategy=DDPStrategy(find_unused_parameters=True) if is_distributed else "auto",
-            plugins=[TorchElasticEnvironment() if is_distributed else LightningEnvironment()],
+            strategy=DDPStrategy(find_unused_parameters=True) if is_distributed else SingleDeviceStrategy(device),
+            plugins=[
+                TorchElasticEnvironment() if is_distributed else LightningEnvironment(),
+                _precision(dtype, device),
+            ],
             use_distributed_sampler=False,
-            precision=_PRECISIONS[dtype],
             max_epochs=epochs,
             accumulate_grad_batches=module.settings.accumulate,
             reload_dataloaders_every_n_epochs=1,

@@ -8,7 +8,7 @@ import torch
 from potstill.config import TrainingSettings
 from potstill.data.photos import Photos
 from potstill.models.backbones import Backbone
-from potstill.models.devices import autocast, fast_dtype, move_for_training, quick_backward_pass, reusing_memory
+from potstill.models.devices import autocast, move_for_training, quick_backward_pass, reusing_memory
 from potstill.runtime.timing import call_times, filled
 from potstill.training.context import RunContext
 from potstill.training.features import Embedder
@@ -22,7 +22,7 @@ def forward_throughput(embedder: Embedder, photos: Photos, context: RunContext) 
     pixels = photos.first_pixels(context.batch_size, embedder.size, context.store)
     batch, embed = (
         torch.from_numpy(filled(pixels, context.batch_size)),
-        embedder.from_pixels().start(context.device),
+        embedder.from_pixels().start(context),
     )
     return _images_per_second(lambda: embed(batch, None).cpu(), len(batch))
 
@@ -32,12 +32,14 @@ def training_throughput(
 ) -> float:
     """Images per second through the forward and the backward pass."""
     inputs = torch.zeros(settings.batch_size, embedder.size, embedder.size, 3, dtype=torch.uint8, device=context.device)
-    inputs = embedder.frozen_prefix.start(context.device)(inputs, None) if embedder.frozen_prefix else inputs
+    inputs = embedder.frozen_prefix.start(context)(inputs, None) if embedder.frozen_prefix else inputs
     move_for_training(backbone, context.device)
+    if settings.checkpointing:
+        backbone.save_memory()
     set_training(backbone, update_batch_norm=False)
 
     def step() -> float:
-        precision = autocast(context.device, fast_dtype(backbone, context.device))
+        precision = autocast(context.device, context.dtype(backbone))
         with precision, quick_backward_pass(embedder.size, settings.checkpointing):
             loss = embedder.apply(backbone, inputs, None).float().mean()
         loss.backward()

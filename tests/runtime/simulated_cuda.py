@@ -5,12 +5,13 @@ Work is put off for as long as CUDA's ordering rules allow, so a missing wait gi
 
 import ctypes
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 from cuda.bindings import runtime
 
-from potstill.runtime.backends.cuda import CudaRunner
+from potstill.runtime.backends.cuda import CudaRunner, check
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 
 OK = runtime.cudaError_t.cudaSuccess
@@ -19,6 +20,7 @@ OK = runtime.cudaError_t.cudaSuccess
 class SimulatedCuda:
     def __init__(self):
         self.memory, self.streams, self.done, self.lock = {}, [], [], threading.RLock()
+        self.recordings, self.replays = {}, 0
 
     def __getattr__(self, name):
         if callable(value := getattr(runtime, name)) and not isinstance(value, type):
@@ -27,7 +29,7 @@ class SimulatedCuda:
 
     def queue(self, stream, work):
         with self.lock:
-            self.streams[stream].append(work)
+            self.recordings.get(stream, self.streams[stream]).append(work)
 
     def run_until(self, stream, length):
         with self.lock:
@@ -39,7 +41,7 @@ class SimulatedCuda:
     def cudaSetDevice(self, _):
         return (OK,)
 
-    cudaStreamDestroy = cudaEventDestroy = cudaSetDevice
+    cudaStreamDestroy = cudaEventDestroy = cudaGraphDestroy = cudaGraphExecDestroy = cudaSetDevice
 
     def cudaGetDeviceProperties(self, _):
         return OK, SimpleNamespace(name=b"Simulated GPU")
@@ -81,27 +83,57 @@ class SimulatedCuda:
     def cudaEventSynchronize(self, event):
         return self.run_until(*event.mark)
 
+    def cudaStreamBeginCapture(self, stream, _):
+        self.recordings[stream] = []
+        return (OK,)
+
+    def cudaStreamEndCapture(self, stream):
+        graph = self.recordings.pop(stream)
+        return (runtime.cudaError_t.cudaErrorStreamCaptureInvalidated, None) if None in graph else (OK, graph)
+
+    def cudaGetLastError(self):
+        return (OK,)
+
+    def cudaGraphInstantiate(self, graph, _):
+        return OK, graph
+
+    def cudaGraphLaunch(self, graph, stream):
+        self.replays += 1
+        for work in graph:
+            self.queue(stream, work)
+        return (OK,)
+
     def cudaStreamSynchronize(self, stream):
+        if stream in self.recordings:
+            self.recordings[stream].append(None)
+            return (runtime.cudaError_t.cudaErrorStreamCaptureUnsupported,)
         return self.run_until(stream, len(self.streams[stream]))
 
 
 class SimulatedRunner(CudaRunner):
     """The real plumbing, around a model that runs on the simulated device's memory."""
 
-    def __init__(self, cuda, model, setup, signature, max_batch):
+    def __init__(self, cuda, model, setup, signature, max_batch, waits_for_device=False):
         super().__init__(setup, signature, max_batch)
-        self.cuda, self.model = cuda, OnnxCpuRunner(model, setup.precision, 1)
-
-    def launch(self, slot, count):
-        def on_device(buffer):
-            return self.cuda.memory[buffer.address].view(buffer.host.dtype).reshape(buffer.host.shape)[:count]
-
-        def compute():
-            scores = self.model.run(on_device(slot.input))
-            for output in slot.outputs:
-                on_device(output)[:] = scores[output.port.name]
-
-        self.cuda.queue(self.stream, compute)
+        self.model = OnnxCpuRunner(model, setup.precision, 1)
+        for size in self.sizes:
+            compute = partial(_compute, self.model, cuda.memory, self.input, self.outputs, size)
+            self.launches[size] = self.as_graph(partial(_launch, cuda, self.stream, compute, waits_for_device))
 
     def trace(self, pixels, calls):
         return self.model.trace(pixels, calls)
+
+
+def _launch(cuda, stream, compute, waits_for_device):
+    cuda.queue(stream, compute)
+    if waits_for_device:
+        check(cuda.cudaStreamSynchronize(stream))
+
+
+def _compute(model, memory, pixels, outputs, size):
+    def on_device(buffer):
+        return memory[buffer.address].view(buffer.port.dtype).reshape(-1, *buffer.port.shape)[:size]
+
+    scores = model.run(on_device(pixels))
+    for output in outputs:
+        on_device(output)[:] = scores[output.port.name]

@@ -11,11 +11,11 @@ from potstill.artifact import SELF_CHECK_FILE, Artifact, speed_key
 from potstill.errors import CannotMeasure, CheckFailed
 from potstill.machine import cpu_name, gpus, usable_cores
 from potstill.runtime import opening
-from potstill.runtime.backends.table import BACKENDS
+from potstill.runtime.backends.table import BACKENDS, find_backend
 from potstill.runtime.opening import RuntimeOptions, open_runner
 from potstill.runtime.runner import RuntimeConfig
 from potstill.runtime.signature import Signature
-from potstill.runtime.timing import filled
+from potstill.selftest.backends import absence, check_contract
 from tests.runtime.simulated_cuda import SimulatedRunner
 from tests.support import rewrite_onnx, scramble_heads
 
@@ -34,35 +34,35 @@ def runner(request, trained):
         return SimulatedRunner(
             cuda, trained.model / "model.fp32.onnx", RuntimeConfig(backend, precision, device, 2), signature, 64
         )
-    if (backend, device) == ("torch", "cuda") and not torch.cuda.is_available():
-        pytest.skip("PyTorch has no GPU")
-    try:
-        setup = RuntimeOptions(backend, precision, device).resolve(artifact)
-    except CannotMeasure as error:
-        pytest.skip(str(error).partition(".")[0])
-    return open_runner(artifact, setup)
+    if reason := absence(find_backend(backend, device)):
+        pytest.skip(reason)
+    return open_runner(artifact, RuntimeOptions(backend, precision, device).resolve(artifact))
 
 
 def test_the_contract_of_every_runner(runner, trained):
     pixels, expected = Artifact.open(trained.model).arrays(SELF_CHECK_FILE, "pixels")
-    tolerance = 1e-4 if runner.setup.precision == "fp32" else 0.03
+    assert check_contract(runner, pixels, expected) < (1e-4 if runner.setup.precision == "fp32" else 0.03)
+    assert {values.dtype for values in runner.run(pixels).values()} == {np.dtype(np.float32)}
 
-    def check(size, exclusive=False):
-        shift = size % len(pixels)
-        scores = runner.run(filled(np.roll(pixels, shift, 0), size), exclusive)
-        runner.run(pixels[::-1])  # What was returned must not change with later calls.
-        assert list(scores) == ["colour", "tags", "same_room"]
-        for head, values in scores.items():
-            assert values.dtype == np.float32
-            assert values == pytest.approx(filled(np.roll(expected[head], shift, 0), size), abs=tolerance)
 
-    for size in (1, 2, 7, 64, 150):
-        check(size, exclusive=True)
-    with ThreadPoolExecutor(6) as pool:
-        list(pool.map(check, range(1, 25)))
-    if (runner.setup.backend, runner.setup.device) != ("onnxruntime", "cuda"):
-        kernels, seconds = runner.trace(pixels[:2], 3)
-        assert 0 < sum(kernel.seconds for kernel in kernels) <= seconds
+@pytest.mark.parametrize("waits_for_device", [False, True])
+def test_a_gpu_pads_batches_to_a_few_sizes_and_replays_graphs_where_it_can(trained, simulated_cuda, waits_for_device):
+    artifact, setup = Artifact.open(trained.model), RuntimeConfig("s", "fp32", "cuda", 1)
+    pixels, expected = artifact.arrays(SELF_CHECK_FILE, "pixels")
+    signature = Signature.of(artifact.manifest.spec)
+    runner = SimulatedRunner(simulated_cuda, trained.model / "model.fp32.onnx", setup, signature, 12, waits_for_device)
+    sizes, run = [], runner.model.run
+    runner.model.run = lambda batch: sizes.append(len(batch)) or run(batch)
+    for count in (1, 3, 9, 13):
+        assert runner.run(pixels[:count])["colour"] == pytest.approx(expected["colour"][:count], abs=1e-4)
+    assert sizes == [1, 4, 12, 12, 1]
+    assert simulated_cuda.replays == (0 if waits_for_device else 5)
+
+
+def test_only_fp32_files_go_without_tensor_cores():
+    from potstill.runtime.backends.onnxruntime_cuda import provider_options
+
+    assert [provider_options(precision, 0)["use_tf32"] for precision in ("fp32", "fp16")] == [0, 1]
 
 
 @pytest.mark.parametrize("device", ["cpu", None])

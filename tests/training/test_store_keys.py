@@ -111,6 +111,7 @@ CANDIDATE = {"student.candidates": [{"backbone": "vit", "size": 32}]}
 AUGMENT = {"min_crop": 0.8, "flip": True, "jitter": 0.1, "colour": 0.1, "rotation": 10, "perspective": 0.1}
 
 CHANGES = {
+    "training_precision": Change("bf16", EVERYTHING),
     "seed": Change(1, STUDENTS),
     "seeds": Change(2, TUNED | STUDENTS),
     "data.source": Change("more/labels.csv", TRAINED),

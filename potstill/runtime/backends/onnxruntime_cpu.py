@@ -18,8 +18,13 @@ from potstill.runtime.runner import Kernel, Runner, RuntimeConfig
 from potstill.runtime.signature import Signature
 
 
-def open_session(model: Path | bytes, provider: Any, threads: int, trace: Path | None = None) -> Any:
-    """Open a session on exactly this execution provider. `trace` is the prefix of a profile to write."""
+def open_session(
+    model: Path | bytes, provider: Any, threads: int, trace: Path | None = None, batch_size: int | None = None
+) -> Any:
+    """Open a session on exactly this execution provider. `trace` is the prefix of a profile to write.
+
+    With `batch_size`, the graph is optimised for that size alone.
+    """
     require_extra("cpu", "onnxruntime")
     import onnxruntime
 
@@ -28,6 +33,8 @@ def open_session(model: Path | bytes, provider: Any, threads: int, trace: Path |
     options.log_severity_level = 3
     # Idle workers would otherwise spin on after a call, and take their cores from decoding or from another model.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if batch_size:
+        options.add_free_dimension_override_by_name("batch", batch_size)
     if trace:
         options.enable_profiling = True
         options.profile_file_prefix = str(trace)
@@ -44,13 +51,8 @@ def cpu_session(model: Path | bytes, threads: int | None = None, trace: Path | N
     return open_session(model, "CPUExecutionProvider", threads or usable_cores(), trace)
 
 
-def trace_session(
-    open_traced: Callable[[Path], Any], pixels: np.ndarray, calls: int, category: str
-) -> tuple[list[Kernel], float]:
-    """Do `Runner.trace` with a session that `open_traced` opens for a profile prefix.
-
-    `category` is `Node` for operators on a CPU, and `Kernel` for a GPU's kernels.
-    """
+def trace_session(open_traced: Callable[[Path], Any], pixels: np.ndarray, calls: int) -> tuple[list[Kernel], float]:
+    """Do `Runner.trace` with a session that `open_traced` opens for a profile prefix."""
     with tempfile.TemporaryDirectory() as scratch:
         session = open_traced(Path(scratch) / "trace")
         feed = {session.get_inputs()[0].name: pixels}
@@ -63,13 +65,10 @@ def trace_session(
     warm_up = next(event for event in events if event["name"] == "model_run")
     kernels = [
         Kernel(
-            event["args"].get("parent_name", event["name"]).removesuffix("_kernel_time"),
-            event["args"]["op_name"] if category == "Node" else event["name"],
-            event["ts"] / 1e6,
-            event["dur"] / 1e6,
+            event["name"].removesuffix("_kernel_time"), event["args"]["op_name"], event["ts"] / 1e6, event["dur"] / 1e6
         )
         for event in events
-        if event["cat"] == category and event["ts"] > warm_up["ts"] + warm_up["dur"]
+        if event["cat"] == "Node" and event["ts"] > warm_up["ts"] + warm_up["dur"]
     ]
     return kernels, seconds
 
@@ -95,7 +94,7 @@ class OnnxCpuRunner(Runner):
 
     @override
     def trace(self, pixels: np.ndarray, calls: int) -> tuple[list[Kernel], float]:
-        return trace_session(lambda prefix: cpu_session(self.model, self.setup.threads, prefix), pixels, calls, "Node")
+        return trace_session(lambda prefix: cpu_session(self.model, self.setup.threads, prefix), pixels, calls)
 
 
 def open_file(path: Path, setup: RuntimeConfig, signature: Signature, max_batch: int) -> Runner:

@@ -1,5 +1,6 @@
 """ONNX Runtime on a GPU."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,58 +9,70 @@ import onnxruntime
 from typing_extensions import override
 
 from potstill.errors import CannotMeasure
-from potstill.runtime.backends.cuda import CudaRunner, InFlightSlot
-from potstill.runtime.backends.onnxruntime_cpu import open_session, trace_session
+from potstill.runtime.backends.cuda import CudaRunner, Launch
+from potstill.runtime.backends.onnxruntime_cpu import open_session
 from potstill.runtime.runner import Kernel, Runner, RuntimeConfig
 from potstill.runtime.signature import Signature
 
 PROVIDER = "CUDAExecutionProvider"
 
 
+def provider_options(precision: str, device_index: int) -> dict[str, Any]:
+    """The CUDA provider's settings for a file of this precision."""
+    return {
+        "device_id": device_index,
+        # TF32 would round an FP32 file's products. Turning it off also takes tensor cores from FP16 convolutions.
+        "use_tf32": int(precision != "fp32"),
+        # The default would try every algorithm for each convolution and batch size.
+        "cudnn_conv_algo_search": "HEURISTIC",
+    }
+
+
+def cuda_session(model: Path, options: dict[str, Any], batch_size: int, trace: Path | None = None) -> Any:
+    """Open a session on the GPU for one batch size. Raises `CannotMeasure` rather than run on the CPU."""
+    advice = "Run `potstill doctor`, or add --device cpu."
+    onnxruntime.preload_dlls()
+    try:
+        session = open_session(model, (PROVIDER, options), 1, trace, batch_size)
+    except Exception as error:  # Its errors share no base class.
+        raise CannotMeasure(f"ONNX Runtime's CUDA provider failed: {error} {advice}") from error
+    # When the provider's libraries do not load, ONNX Runtime only logs it and runs on the CPU.
+    if session.get_providers()[0] != PROVIDER:
+        raise CannotMeasure(f"ONNX Runtime's CUDA provider did not load; its log above gives the cause. {advice}")
+    return session
+
+
 class OnnxCudaRunner(CudaRunner):
-    """Runs ONNX Runtime's CUDA provider on the shared buffers and stream."""
+    """Runs ONNX Runtime's CUDA provider on the shared buffers and stream.
+
+    Each batch size has its own session, since a session plans every convolution anew whenever the size changes.
+    """
 
     def __init__(self, model: Path, setup: RuntimeConfig, signature: Signature, max_batch: int) -> None:
         super().__init__(setup, signature, max_batch)
         self.model = model
-        self.session = self._open()
-        self._options = onnxruntime.RunOptions()
-        self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-
-    @override
-    def launch(self, slot: InFlightSlot, count: int) -> None:
-        binding = self.session.io_binding()
-        for buffer in (slot.input, *slot.outputs):
-            bind = binding.bind_input if buffer is slot.input else binding.bind_output
-            port = buffer.port
-            bind(port.name, "cuda", self.device_index, port.dtype.type, [count, *port.shape], buffer.address)
-        self.session.run_with_iobinding(binding, self._options)
+        self.options = provider_options(setup.precision, self.device_index)
+        for size in self.sizes:
+            self.launches[size] = self._prepare(size)
 
     @override
     def trace(self, pixels: np.ndarray, calls: int) -> tuple[list[Kernel], float]:
-        kernels, seconds = trace_session(self._open, pixels, calls, "Kernel")
-        if not kernels:
-            raise CannotMeasure("This build of ONNX Runtime records no GPU kernels. Use --backend tensorrt or torch.")
-        return kernels, seconds
+        from potstill.runtime.backends.onnxruntime_cuda_trace import trace_in_own_process
 
-    def _open(self, trace: Path | None = None) -> Any:
-        options = {
-            "device_id": self.device_index,
-            "user_compute_stream": str(int(self.stream)),
-            "use_tf32": 0,
-            # The default searches all convolution algorithms again for each new batch size.
-            "cudnn_conv_algo_search": "HEURISTIC",
-        }
-        advice = "Run `potstill doctor`, or add --device cpu."
-        onnxruntime.preload_dlls()
-        try:
-            session = open_session(self.model, (PROVIDER, options), 1, trace)
-        except Exception as error:  # Its errors share no base class.
-            raise CannotMeasure(f"ONNX Runtime's CUDA provider failed: {error} {advice}") from error
-        # When the provider's libraries do not load, ONNX Runtime only logs it and runs on the CPU.
-        if session.get_providers()[0] != PROVIDER:
-            raise CannotMeasure(f"ONNX Runtime's CUDA provider did not load; its log above gives the cause. {advice}")
-        return session
+        return trace_in_own_process(self.model, self.options, pixels, calls)
+
+    def _prepare(self, size: int) -> Launch:
+        session = cuda_session(self.model, self.options | {"user_compute_stream": str(int(self.stream))}, size)
+        binding = session.io_binding()
+        for buffer in (self.input, *self.outputs):
+            bind = binding.bind_input if buffer is self.input else binding.bind_output
+            port = buffer.port
+            bind(port.name, "cuda", self.device_index, port.dtype.type, [size, *port.shape], buffer.address)
+        without_waiting = onnxruntime.RunOptions()
+        without_waiting.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        launch = partial(session.run_with_iobinding, binding, without_waiting)
+        launch()  # The first call plans the convolutions.
+        return launch
 
 
 def open_file(path: Path, setup: RuntimeConfig, signature: Signature, max_batch: int) -> Runner:

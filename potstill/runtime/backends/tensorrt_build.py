@@ -14,7 +14,8 @@ from potstill.store import Store, file_sha256, make_key, replacing
 
 ENGINE_FILE = "model.plan"
 
-_BUILD_VERSION = 1
+_BUILD_VERSION = 2
+_LARGEST_SMALL_BATCH = 4
 _TYPICAL_BATCH = 32
 
 
@@ -38,6 +39,17 @@ class _Log(trt.ILogger):
 
 LOG = _Log()
 """TensorRT keeps the first logger that it is given for the whole process."""
+
+
+def batch_profiles(max_batch: int) -> list[tuple[int, int, int]]:
+    """The least, typical and most images of each optimisation profile.
+
+    Kernels that are quickest for a server's single photos are not those that are quickest for a folder's batches.
+    """
+    small = (1, 1, min(_LARGEST_SMALL_BATCH, max_batch))
+    if max_batch <= _LARGEST_SMALL_BATCH:
+        return [small]
+    return [small, (_LARGEST_SMALL_BATCH + 1, min(_TYPICAL_BATCH, max_batch), max_batch)]
 
 
 def cached_engine(model: Path, signature: Signature, max_batch: int, gpu: str, store: Store) -> Path:
@@ -67,20 +79,20 @@ def build_engine(
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, LOG)
     LOG.messages.clear()
-    # A parser warning means that the engine would not compute what the file says.
-    if not parser.parse_from_file(str(model)) or LOG.problems():
+    if not parser.parse_from_file(str(model)):
         raise LOG.failure(f"cannot parse {model}")
+    # Most warnings are harmless, and the parity check finds those that are not.
+    for warning in dict.fromkeys(LOG.problems()):
+        say(f"  TensorRT warns: {warning}")
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.clear_flag(trt.BuilderFlag.TF32)
-    if signature.fixed_batch is None:
+    for sizes in batch_profiles(max_batch) if signature.fixed_batch is None else ():
         profile = builder.create_optimization_profile()
-        port = signature.input
-        least, typical, most = (trt.Dims([n, *port.shape]) for n in (1, min(_TYPICAL_BATCH, max_batch), max_batch))
-        profile.set_shape(port.name, least, typical, most)
+        least, typical, most = (trt.Dims([size, *signature.input.shape]) for size in sizes)
+        profile.set_shape(signature.input.name, least, typical, most)
         config.add_optimization_profile(profile)
-    timings = config.create_timing_cache(timing_cache.read_bytes() if timing_cache.exists() else b"")
-    config.set_timing_cache(timings, ignore_mismatch=False)
+    timings = _use_timing_cache(config, timing_cache)
     adjust(config)
     plan = builder.build_serialized_network(network, config)
     if plan is None:
@@ -88,6 +100,15 @@ def build_engine(
     with replacing(timing_cache) as partial:
         partial.write_bytes(_as_bytes(timings.serialize()))
     return _as_bytes(plan)
+
+
+def _use_timing_cache(config: trt.IBuilderConfig, path: Path) -> trt.ITimingCache:
+    """Give the builder the kernel timings of earlier builds, or none if their file is absent or damaged."""
+    timings = config.create_timing_cache(path.read_bytes()) if path.exists() else None
+    if timings is None or not config.set_timing_cache(timings, ignore_mismatch=False):
+        timings = config.create_timing_cache(b"")
+        config.set_timing_cache(timings, ignore_mismatch=False)
+    return timings
 
 
 def _as_bytes(host_memory: Any) -> bytes:

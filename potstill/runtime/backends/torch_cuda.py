@@ -1,5 +1,6 @@
 """PyTorch on a GPU, replaying one CUDA graph per batch size instead of launching each kernel from Python."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,16 +10,16 @@ from typing_extensions import override
 
 from potstill.artifact import Artifact
 from potstill.models.devices import choose_device
-from potstill.runtime.backends.cuda import Buffer, CudaRunner, InFlightSlot
+from potstill.runtime.backends.cuda import Buffer, CudaRunner
 from potstill.runtime.backends.torch_cpu import MatrixProducts, trace_module
-from potstill.runtime.runner import Kernel, Runner, RuntimeConfig
+from potstill.runtime.runner import Kernel, Runner, RuntimeConfig, end_to_end
 from potstill.runtime.signature import Signature
 
 _WARM_UP_CALLS = 3
 
 
 class TorchCudaRunner(CudaRunner):
-    """Runs a PyTorch module on the shared buffers and stream, as CUDA graphs for a few batch sizes."""
+    """Runs a PyTorch module on the shared buffers and stream."""
 
     def __init__(self, model: nn.Module, setup: RuntimeConfig, signature: Signature, max_batch: int) -> None:
         super().__init__(setup, signature, max_batch)
@@ -29,27 +30,19 @@ class TorchCudaRunner(CudaRunner):
             if setup.precision == "fp16" and isinstance(layer, nn.Linear | nn.Conv2d) and ".heads." not in path:
                 layer.half()
         self._stream = torch.cuda.ExternalStream(int(self.stream), self.device)
-        self._tensors: dict[int, Tensor] = {}
-        dtype = torch.from_numpy(np.empty(0, signature.input.dtype)).dtype
-        self._input = torch.zeros(max_batch, *signature.input.shape, dtype=dtype, device=self.device)
         torch.cuda.synchronize(self.device)
-        # All are captured now: a capture fails if another thread uses the GPU meanwhile.
-        sizes = sorted({max_batch, *(2**power for power in range(max_batch.bit_length()))})
-        self._graphs = {size: self._capture(size) for size in sizes}
+        # The graphs run one after another, so they can share their memory. The largest goes first to set its size.
+        pool = torch.cuda.graph_pool_handle()
+        for size in reversed(self.sizes):
+            self.launches[size] = partial(_replay, self._capture(size, pool), self._stream)
 
     @override
-    def launch(self, slot: InFlightSlot, count: int) -> None:
-        graph, outputs = next(captured for size, captured in self._graphs.items() if size >= count)
-        with torch.cuda.stream(self._stream):
-            self._input[:count].copy_(self._tensor(slot.input)[:count])
-            graph.replay()
-            for buffer, scores in zip(slot.outputs, outputs, strict=True):
-                self._tensor(buffer)[:count].copy_(scores[:count])
-
     def trace(self, pixels: np.ndarray, calls: int) -> tuple[list[Kernel], float]:
-        """Trace eager calls. Their kernels are the same, and a replay cannot say which layer each belongs to."""
+        # Eager calls have the same kernels, and a replay cannot say which layer each belongs to.
         batch = torch.tensor(pixels, device=self.device)
-        return trace_module(self.model, lambda: self._forward(batch), calls, on_gpu=True)
+        kernels, seconds = trace_module(self.model, lambda: self._forward(batch), calls, on_gpu=True)
+        # The profiler's start times are those of the launches, on the CPU.
+        return end_to_end((kernel.name, kernel.operator, kernel.seconds) for kernel in kernels), seconds
 
     @torch.no_grad()
     def _forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
@@ -57,22 +50,32 @@ class TorchCudaRunner(CudaRunner):
         with half, torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
             return self.model(pixels)
 
-    def _capture(self, size: int) -> tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]:
+    def _capture(self, size: int, pool: tuple[int, int]) -> torch.cuda.CUDAGraph:
+        pixels, outputs = self._tensor(self.input, size), [self._tensor(buffer, size) for buffer in self.outputs]
         with torch.cuda.stream(self._stream):
             for _ in range(_WARM_UP_CALLS):
-                self._forward(self._input[:size])
+                self._forward(pixels)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=self._stream):
-            outputs = self._forward(self._input[:size])
-        return graph, outputs
+        # In the default mode, a capture fails if another thread of the host program uses the GPU meanwhile.
+        recording = torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
+        with torch.cuda.device(self.device), recording:
+            for output, scores in zip(outputs, self._forward(pixels), strict=True):
+                output.copy_(scores)
+        return graph
 
-    def _tensor(self, buffer: Buffer) -> Tensor:
-        """The slot's device memory, seen as a tensor."""
-        if buffer.address not in self._tensors:
-            layout = {"shape": buffer.host.shape, "typestr": buffer.host.dtype.str, "data": (buffer.address, False)}
-            memory = SimpleNamespace(__cuda_array_interface__=layout | {"version": 2})
-            self._tensors[buffer.address] = torch.as_tensor(memory, device=self.device)
-        return self._tensors[buffer.address]
+    def _tensor(self, buffer: Buffer, size: int) -> Tensor:
+        """The first `size` rows of a buffer, seen as a tensor."""
+        layout = {
+            "shape": (size, *buffer.port.shape),
+            "typestr": buffer.port.dtype.str,
+            "data": (buffer.address, False),
+        }
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout | {"version": 2}), device=self.device)
+
+
+def _replay(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
+    with torch.cuda.stream(stream):
+        graph.replay()
 
 
 def open_weights(artifact: Artifact, setup: RuntimeConfig, signature: Signature, max_batch: int) -> Runner:

@@ -1,0 +1,1 @@
+"""`potstill doctor --selftest`: proving a machine with tiny models, without a network or any data."""
