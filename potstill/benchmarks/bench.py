@@ -1,7 +1,7 @@
 """`potstill.bench`: a model's latency, throughput, memory and cost."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle, islice, product
 from pathlib import Path
@@ -26,12 +26,14 @@ from potstill.progress import progress
 from potstill.runtime.opening import RuntimeOptions
 from potstill.runtime.predictor import Predictor
 from potstill.runtime.runner import Runner, RuntimeConfig
-from potstill.runtime.timing import TURN_SECONDS, call_times, filled, quantile_interval, throughput_trial
+from potstill.runtime.timing import TURN_SECONDS, call_times, filled, quantile_interval, throughput_trial, values_needed
 
 _WARM_UP_SECONDS = 0.2
 _LEAST_CALLS = 10
-# Six is the fewest values whose extremes are a 95% interval for the median.
-_LEAST_TRIALS = 6
+_PERCENTILES = (50, 95, 99)
+_LEAST_TRIALS = values_needed(0.5)
+# Few and long, since a device is not fully used while each trial's first batch arrives and its last one leaves.
+_TRIALS_IN_TIME = 8
 _MOST_FILES = 2048
 _USUAL_BATCH_SIZES = (1, 8, 32)
 
@@ -75,10 +77,11 @@ def model_alone(runner: Runner, pixels: np.ndarray, batch_size: int, seconds: fl
     batch = filled(pixels, batch_size)
     call = partial(runner.run, batch, exclusive=True)
     call_times(call, _WARM_UP_SECONDS, least=2)
-    milliseconds = 1e3 * call_times(call, seconds, _LEAST_CALLS)
+    milliseconds = _latencies(call, seconds)
     throughput_trial(runner, batch)  # To warm up.
-    trials = max(_LEAST_TRIALS, round(seconds / TURN_SECONDS))
-    speeds = [throughput_trial(runner, batch) for _ in range(trials)]
+    speeds: list[float] = []
+    trial_seconds = max(TURN_SECONDS, seconds / _TRIALS_IN_TIME)
+    call_times(lambda: speeds.append(throughput_trial(runner, batch, trial_seconds)), seconds, _LEAST_TRIALS)
     return {
         "batch_size": batch_size,
         "calls": len(milliseconds),
@@ -106,9 +109,15 @@ def from_files(predictor: Predictor, paths: Sequence[Path], seconds: float) -> F
     chosen = [paths[at] for at in np.linspace(0, len(paths) - 1, min(len(paths), count, _MOST_FILES)).astype(int)]
     files_per_second(predictor, chosen, count)  # To warm up.
     speeds = [files_per_second(predictor, chosen, count) for _ in range(_LEAST_TRIALS)]
-    # The first call for a single file is dropped, since it may open a session of its own.
-    milliseconds = [1e3 / files_per_second(predictor, [path], 1) for path in islice(cycle(chosen), least + 1)][1:]
-    return {"files": len(chosen), "latency_ms": _percentiles(milliseconds), "images_per_second": _quantile(speeds, 0.5)}
+    files_per_second(predictor, chosen, 1)  # A call for a single file may open a session of its own.
+    in_turn = cycle(chosen)
+    milliseconds = _latencies(lambda: files_per_second(predictor, [next(in_turn)], 1), seconds)
+    return {
+        "files": len(chosen),
+        "calls": len(milliseconds),
+        "latency_ms": _percentiles(milliseconds),
+        "images_per_second": _quantile(speeds, 0.5),
+    }
 
 
 def _bench_setup(
@@ -143,8 +152,22 @@ def _quantile(values: Sequence[float] | np.ndarray, quantile: float) -> Measurem
     return {"value": value, "low": low, "high": high}
 
 
-def _percentiles(values: Sequence[float] | np.ndarray) -> dict[str, Measurement]:
-    return {f"p{percentile}": _quantile(values, percentile / 100) for percentile in (50, 95, 99)}
+def _latencies(call: Callable[[], object], seconds: float) -> np.ndarray:
+    """The milliseconds of each call. Calls go on for a little longer where that supports another percentile."""
+    times = call_times(call, seconds, _LEAST_CALLS)
+    affordable = max(2 * seconds, 1) / float(np.median(times))
+    missing = [values_needed(percentile / 100) - len(times) for percentile in _PERCENTILES]
+    more = max((count for count in missing if 0 < count <= affordable), default=0)
+    return 1e3 * np.concatenate([times, call_times(call, 0, more)])
+
+
+def _percentiles(values: np.ndarray) -> dict[str, Measurement | None]:
+    """Each percentile, or None for one that so few values cannot bound."""
+    quantiles = {f"p{percentile}": percentile / 100 for percentile in _PERCENTILES}
+    return {
+        name: _quantile(values, quantile) if len(values) >= values_needed(quantile) else None
+        for name, quantile in quantiles.items()
+    }
 
 
 def _cost_per_million(images_per_second: Measurement, price_per_hour: float | None) -> float | None:

@@ -139,8 +139,8 @@ class BatchTiming(TypedDict):
     """Images per call."""
     calls: int
     """The number of calls that the latency was measured on."""
-    latency_ms: dict[str, Measurement]
-    """The milliseconds for one call, under `p50`, `p95` and `p99`."""
+    latency_ms: dict[str, Measurement | None]
+    """The milliseconds for one call, under `p50`, `p95` and `p99`. The last two are None below 72 and 368 calls."""
     images_per_second: Measurement
     """The median throughput on all threads."""
     cost_per_million: NotRequired[float | None]
@@ -152,8 +152,10 @@ class FileTiming(TypedDict):
 
     files: int
     """The number of different files that were used."""
-    latency_ms: dict[str, Measurement]
-    """The milliseconds for one file, under `p50`, `p95` and `p99`."""
+    calls: int
+    """The number of calls that the latency was measured on."""
+    latency_ms: dict[str, Measurement | None]
+    """The milliseconds for one file, under `p50`, `p95` and `p99`. The last two are None below 72 and 368 calls."""
     images_per_second: Measurement
     """The median throughput on all threads."""
     cost_per_million: NotRequired[float | None]

@@ -34,7 +34,7 @@ def evaluation_tables(result: Result) -> Iterator[Table]:
 def bench_tables(result: Result) -> Iterator[Table]:
     """For each setup that was timed, its latency and throughput at each batch size, and from files."""
     priced = result["price_per_hour"] is not None
-    header = ["", "p50 ms", "p95 ms", "p99 ms", "images/s"]
+    header = ["", "calls", "p50 ms", "p95 ms", "p99 ms", "images/s"]
     if priced:
         header.append("cost per million")
     for run in result["runs"]:
@@ -45,15 +45,18 @@ def bench_tables(result: Result) -> Iterator[Table]:
         peak = f"{memory['host_mb']:,.0f} MB"
         if memory["gpu_mb"] is not None:
             peak += f", and {memory['gpu_mb']:,.0f} MB on the GPU"
-        yield Table(f"{RuntimeConfig(**run['setup'])}. Peak memory {peak}. With 95% intervals.", header, rows)
+        title = f"{RuntimeConfig(**run['setup'])}. Peak memory {peak}. With 95% intervals."
+        if any("" in row for row in rows):
+            title += " An empty percentile needs more calls: raise --seconds."
+        yield Table(title, header, rows)
 
 
 def _timing_row(name: str, timing: Result, priced: bool) -> list[str]:
     def with_range(estimate: Result, form: str) -> str:
         return f"{estimate['value']:{form}} ({estimate['low']:{form}}–{estimate['high']:{form}})"
 
-    latencies = [with_range(latency, ".2f") for latency in timing["latency_ms"].values()]
-    row = [name, *latencies, with_range(timing["images_per_second"], ",.0f")]
+    latencies = [with_range(latency, ".2f") if latency else "" for latency in timing["latency_ms"].values()]
+    row = [name, f"{timing['calls']:,}", *latencies, with_range(timing["images_per_second"], ",.0f")]
     if priced:
         row.append(f"{timing['cost_per_million']:.3f}")
     return row

@@ -1,6 +1,7 @@
 """Timing after warm-up, with rivals taking turns so that a slow moment of the machine hits them alike."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -15,6 +16,7 @@ Trial = Callable[[], float]
 """Takes one measurement."""
 
 TURN_SECONDS = 0.05
+_THREAD_START_SECONDS = 60
 
 
 def call_times(call: Callable[[], object], seconds: float, least: int = 1) -> np.ndarray:
@@ -34,14 +36,36 @@ def latency_trial(runner: Runner, pixels: np.ndarray, percentile: float = 50) ->
     return float(np.percentile(times, percentile))
 
 
-def throughput_trial(runner: Runner, pixels: np.ndarray) -> float:
-    """Images per second, with as many callers at once as the file pipeline uses."""
+def throughput_trial(runner: Runner, pixels: np.ndarray, seconds: float = TURN_SECONDS) -> float:
+    """Images per second, with as many callers at once as the file pipeline uses.
 
-    def one_caller(_: int) -> float:
-        times = call_times(partial(runner.run, pixels), TURN_SECONDS, least=2)
-        return len(pixels) * len(times) / times.sum()
+    All their images count over one wall time, from the first call's start to the last one's end. Callers that queue
+    for one device finish at different times, so the sum of their own rates would be more than the device can do.
+    """
+    callers = runner.callers
+    all_ready = threading.Barrier(callers, timeout=_THREAD_START_SECONDS)
+    counting = threading.Lock()
+    starts: list[float] = []
 
-    return sum(parallel_map(one_caller, range(runner.callers), runner.callers))
+    def may_call() -> bool:
+        with counting:
+            now = time.perf_counter()
+            # Only whole rounds are made, or most cores would stand idle during the last calls.
+            if len(starts) >= 2 * callers and len(starts) % callers == 0 and now - starts[0] >= seconds:
+                return False
+            starts.append(now)
+            return True
+
+    def keep_calling(_: int) -> float:
+        all_ready.wait()
+        finished = -math.inf
+        while may_call():
+            runner.run(pixels)
+            finished = time.perf_counter()
+        return finished
+
+    last_end = max(parallel_map(keep_calling, range(callers), callers))
+    return len(pixels) * len(starts) / (last_end - starts[0])
 
 
 def take_turns(trials: Mapping[str, Trial]) -> Iterator[dict[str, float]]:
@@ -54,10 +78,15 @@ def take_turns(trials: Mapping[str, Trial]) -> Iterator[dict[str, float]]:
         names.reverse()
 
 
+def values_needed(quantile: float, confidence: float = 0.95) -> int:
+    """The fewest values whose extremes bound a quantile: 6 for the median, 72 for p95 and 368 for p99."""
+    return math.ceil(math.log((1 - confidence) / 2) / math.log(max(quantile, 1 - quantile)))
+
+
 def quantile_interval(values: np.ndarray, quantile: float, confidence: float = 0.95) -> tuple[float, float, float]:
     """The quantile and its bounds, from order statistics, which assume nothing about outliers.
 
-    With too few values for the confidence, a bound is the most extreme one seen.
+    With fewer than `values_needed`, a bound is the most extreme value seen, and falls short of the confidence.
     """
     ordered = np.sort(values)
     tail = (1 - confidence) / 2

@@ -1,4 +1,6 @@
 import json
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -8,10 +10,55 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import potstill
 from potstill.artifact import Artifact
+from potstill.benchmarks.bench import model_alone
 from potstill.export.tracing import export_fp32
 from potstill.models.classifier import load_inference_model
 from potstill.runtime.runner import end_to_end
-from potstill.runtime.timing import quantile_interval
+from potstill.runtime.timing import median_throughputs, quantile_interval, values_needed
+
+
+class CappedDevice:
+    """Computes one batch at a time, at 4,000 images a second on a clock of its own."""
+
+    batch_size = 32
+
+    def __init__(self, monkeypatch, callers):
+        self.callers, self.now, self.busy = callers, 0.0, threading.Lock()
+        monkeypatch.setattr("potstill.runtime.timing.time", self)
+
+    def perf_counter(self):
+        return self.now
+
+    def run(self, pixels, exclusive=False):
+        with self.busy:
+            time.sleep(0)  # So that the other callers queue up.
+            self.now += len(pixels) / 4000
+
+
+@pytest.mark.parametrize("callers", [1, 6, 18])
+@pytest.mark.parametrize("batch_size", [1, 32, 256])
+def test_callers_that_queue_for_a_device_get_its_throughput_and_no_more(monkeypatch, callers, batch_size):
+    device, pixels = CappedDevice(monkeypatch, callers), np.zeros(1)
+    assert model_alone(device, pixels, batch_size, 0.05)["images_per_second"]["value"] == pytest.approx(4000)
+    assert median_throughputs({"": device}, pixels, 1, batch_size)[""] == pytest.approx(4000)
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "supported"), [(4, ["p50", "p95", "p99"]), (40, ["p50", "p95"]), (400, ["p50"])]
+)
+def test_bench_gives_only_the_percentiles_that_its_calls_support(monkeypatch, batch_size, supported):
+    timing = model_alone(CappedDevice(monkeypatch, 1), np.zeros(1), batch_size, 0.1)
+    assert list(timing["latency_ms"]) == ["p50", "p95", "p99"]
+    assert [name for name, latency in timing["latency_ms"].items() if latency] == supported
+
+
+@pytest.mark.parametrize("quantile", [0.5, 0.95, 0.99])
+def test_the_values_needed_are_the_fewest_for_which_scipy_has_an_interval(quantile):
+    def is_bounded(count):
+        return np.isfinite(stats.quantile_test(np.arange(count), p=quantile).confidence_interval(0.95)).all()
+
+    assert is_bounded(values_needed(quantile))
+    assert not is_bounded(values_needed(quantile) - 1)
 
 
 @pytest.mark.parametrize(("count", "quantile"), [(12, 0.5), (100, 0.5), (400, 0.95)])
@@ -43,8 +90,9 @@ def test_bench_covers_each_backend_and_batch_size(trained, table, cli):
         assert [row["batch_size"] for row in run["model_alone"]] == [1, 5]
         assert run["peak_memory"]["host_mb"] > 20
         for row in (*run["model_alone"], run["from_files"]):
-            p50, p95, p99 = row["latency_ms"].values()
-            assert 0 < p50["low"] <= p50["value"] <= p95["value"] <= p99["value"] <= p99["high"]
+            shown = [latency for latency in row["latency_ms"].values() if latency]
+            assert len(shown) == 1 + (row["calls"] >= 72) + (row["calls"] >= 368)
+            assert 0 < shown[0]["low"] <= shown[0]["value"] <= shown[-1]["value"] <= shown[-1]["high"]
             assert row["cost_per_million"] == pytest.approx(100 / row["images_per_second"]["value"])
 
 
