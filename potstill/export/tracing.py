@@ -11,22 +11,24 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from potstill.errors import CannotMeasure, first_line
 from potstill.host import quiet_loggers
 from potstill.models.classifier import InferenceModel
+from potstill.models.folding import fold_branches
 from potstill.spec import INPUT_NAME, METADATA_KEY, ModelSpec, layer_name
 
 OPSET = 20
-TRACING_VERSION = 1
+TRACING_VERSION = 2
 """Part of the store key. Raise it when the same student would be exported differently."""
 
 
 def export_fp32(module: InferenceModel, spec: ModelSpec, path: Path) -> None:
     """Write the ONNX file, for any batch size and with `spec` inside. Raises `CannotMeasure` if PyTorch cannot."""
+    folded = fold_branches(module, spec.input.size)
     try:
-        model = _traced(module, spec.input.size)
+        model = _traced(folded, spec.input.size)
     except CannotMeasure:
         # Fused attention is traced with one memory layout and exported with another, which breaks a later `view`, as
         # in transformers' Swin. Plain attention has no such trouble, but is second choice since its graph is longer.
         with sdpa_kernel(SDPBackend.MATH):
-            model = _traced(module, spec.input.size)
+            model = _traced(folded, spec.input.size)
     assert model.graph.inputs[0].shape is not None
     if isinstance(model.graph.inputs[0].shape[0], int):
         raise CannotMeasure("This student's code fixes the batch size when it is exported. Choose another backbone.")
@@ -37,7 +39,7 @@ def export_fp32(module: InferenceModel, spec: ModelSpec, path: Path) -> None:
     ir.save(model, path)
 
 
-def _traced(module: InferenceModel, size: int) -> ir.Model:
+def _traced(module: torch.nn.Module, size: int) -> ir.Model:
     # An example batch of one would be taken for a constant.
     example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
     try:

@@ -202,6 +202,11 @@ def find_backend(name: str, device: str) -> Backend:
     raise BadInput(f"The {name} backend does not run on {device}. Leave out --device or --backend.")
 
 
+def installed_cpu_backends() -> list[Backend]:
+    """The installed runtimes that run ONNX files on a CPU. The fastest of them serves by default."""
+    return [row for row in BACKENDS if row.device == "cpu" and row.runs_onnx and find_spec(row.libraries[0])]
+
+
 def default_backend(device: str | None) -> str:
     """The backend to use when none is named: a preferred one that is installed and fits the device, if any."""
     for row in BACKENDS:
