@@ -2,7 +2,7 @@
 
 python benchmarks/gpu.py DATA [--group COLUMN] [--label COLUMN] [--model MODEL]
 
-Trains with the `balanced` preset unless given a model. Exits 1 if a goal is missed, and 3 without a GPU.
+Trains with the `balanced` preset in FP16 unless given a model. Exits 1 if a goal is missed, and 3 without a GPU.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -34,13 +35,19 @@ from potstill.runtime.timing import call_times
 HOST_CORES = 4
 T4_USABLE_GB = 15
 SECONDS = 2
+AS_ON_A_T4 = {"training_precision": "fp16"}
 
 
 def train(arguments):
     """The model, and the most GPU memory that training took. An empty store, so that every teacher really trains."""
     with tempfile.TemporaryDirectory() as store, mock.patch.dict(os.environ, POTSTILL_STORE=store):
         summary = potstill.run(
-            arguments.data, "runs/gpu", preset="balanced", group=arguments.group, labels=arguments.label
+            arguments.data,
+            "runs/gpu",
+            preset="balanced",
+            overrides=AS_ON_A_T4,
+            group=arguments.group,
+            labels=arguments.label,
         )
     return Path(summary["model"]), torch.cuda.max_memory_reserved() / 1e9
 
@@ -113,8 +120,9 @@ def main():
         return 3
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:HOST_CORES])
     model, gigabytes = (arguments.model, None) if arguments.model else train(arguments)
-    with suppress(CheckFailed, CannotMeasure):  # A rejected or undecided INT8 file shows in the table.
-        potstill.export_model(model, "int8", data=arguments.data, group=arguments.group, labels=arguments.label)
+    if find_spec("tensorrt"):
+        with suppress(CheckFailed, CannotMeasure):  # A rejected or undecided INT8 file shows in the table.
+            potstill.export_model(model, "int8", data=arguments.data, group=arguments.group, labels=arguments.label)
     artifact, paths = Artifact.open(model), read_table(arguments.data).paths
     measured = measure_backends(artifact, paths, "cuda")
     engine, graphs = measured["tensorrt", "fp16"], measured["torch", "fp16"]
