@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from potstill.errors import CannotMeasure, first_line
+from potstill.export.resizing import fold_resized_weights
 from potstill.host import quiet_loggers
 from potstill.models.classifier import InferenceModel
 from potstill.models.folding import fold_branches
@@ -32,6 +33,7 @@ def export_fp32(module: InferenceModel, spec: ModelSpec, path: Path) -> None:
     assert model.graph.inputs[0].shape is not None
     if isinstance(model.graph.inputs[0].shape[0], int):
         raise CannotMeasure("This student's code fixes the batch size when it is exported. Choose another backbone.")
+    fold_resized_weights(model)
     _name_after_layers(model.graph)
     for output, name in zip(model.graph.outputs, spec.outputs, strict=True):
         output.name = name
