@@ -8,7 +8,7 @@ import numpy as np
 from potstill.spec import Head, name_key, spelled_like
 
 Scores = dict[str, np.ndarray]
-"""Head name to an (images, classes) array. A model's same-room embedding is one more entry."""
+"""Head name to an (images, classes) array. Each of a model's embeddings is one more entry."""
 
 
 def decide(head: Head, scores: np.ndarray) -> np.ndarray:

@@ -8,7 +8,10 @@ from typing import Literal, get_args
 from pydantic import BaseModel, ConfigDict
 
 INPUT_NAME = "pixels"
-EMBEDDING_NAME = "same_room"
+EMBEDDING_NAME = "embedding"
+SAME_ROOM_NAME = "same_room"
+EMBEDDING_NAMES = (EMBEDDING_NAME, SAME_ROOM_NAME)
+"""The outputs that are vectors of length 1, and no head's probabilities."""
 METADATA_KEY = "potstill.spec"
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -139,17 +142,33 @@ class Architecture(BaseModel):
         return self.model_copy(update={"hidden": None})
 
 
+class Embedding(BaseModel):
+    """A vector of length 1 per photo. The dot product of two says how alike the teachers would find the photos."""
+
+    model_config = ConfigDict(frozen=True)
+
+    width: int
+    close_from: float
+    """Nine in ten pairs of different validation photos of one class have a smaller dot product than this."""
+
+
 class SameRoom(BaseModel):
     """Two photos show one room with the probability sigmoid(slope × their embeddings' dot product + offset)."""
 
     model_config = ConfigDict(frozen=True)
 
     layers: tuple[str, ...] = ()
-    """The student's early layers that the embedding reads, beside its features."""
+    """In a model of potstill 0.2, the early layers that the embedding reads beside the features."""
     width: int
     slope: float
     offset: float
     learned_from: Literal["room ids", "teachers"]
+    """Only potstill 0.2 learned it from the teachers."""
+
+    @property
+    def close_from(self) -> float:
+        """The dot product from which two photos more likely show one room than not."""
+        return -self.offset / self.slope
 
 
 class ModelSpec(BaseModel):
@@ -159,10 +178,17 @@ class ModelSpec(BaseModel):
 
     input: InputSpec
     heads: tuple[Head, ...]
+    embedding: Embedding | None = None
     same_room: SameRoom | None = None
+
+    @property
+    def embeddings(self) -> dict[str, Embedding | SameRoom]:
+        """The embeddings that the model has, by the names of their outputs."""
+        parts = zip(EMBEDDING_NAMES, (self.embedding, self.same_room), strict=True)
+        return {name: part for name, part in parts if part}
 
     @property
     def outputs(self) -> dict[str, int]:
         """The name and width of each of the model's outputs, in order."""
-        embedding = {EMBEDDING_NAME: self.same_room.width} if self.same_room else {}
-        return {head.name: len(head.classes) for head in self.heads} | embedding
+        widths = {name: embedding.width for name, embedding in self.embeddings.items()}
+        return {head.name: len(head.classes) for head in self.heads} | widths

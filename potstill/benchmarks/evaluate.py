@@ -19,6 +19,7 @@ from potstill.runtime.opening import RuntimeOptions, open_runner
 from potstill.runtime.predictor import Predictor
 from potstill.spec import Head, name_key, spelled_like
 from potstill.store import Store
+from potstill.tours.grouping import tour_embedding
 from potstill.tours.scoring import tour_error
 
 
@@ -55,8 +56,8 @@ def evaluate(
         for head in artifact.manifest.spec.heads
         if head.name not in outcomes
     ]
-    if artifact.manifest.spec.same_room is None and (catalog.rooms != NO_ROOM).any():
-        notes.append("The model has no same-room embedding, so it makes no tours and has no tour error.")
+    if tour_embedding(artifact.manifest.spec) is None and (catalog.rooms != NO_ROOM).any():
+        notes.append("The model has no tour error, since tours need an embedding and a single-label head.")
     for note in notes:
         say(note)
     counts = holdout.counts()

@@ -19,6 +19,7 @@ def predict(
     paths: Annotated[list[Path], Argument(help="Image files, or folders of them.", show_default=False)],
     out: Annotated[Path | None, Option(help="FILE.csv or FILE.jsonl. By default CSV on standard output.")] = None,
     scores: Annotated[bool, Option("--scores", help="Add a column per class.")] = False,
+    embeddings: Annotated[bool, Option("--embeddings", help="Add each image's embedding.")] = False,
     resume: Annotated[bool, Option("--resume", help="Keep the rows that --out holds, and go on after them.")] = False,
     backend: shared.Backend = None,
     precision: shared.Precision = None,
@@ -43,10 +44,12 @@ def predict(
         raise BadInput(f"{paths[0]} {'holds no images' if paths[0].exists() else 'does not exist'}. Check the path.")
     predictor = potstill.load(model, **shared.running_options(backend, precision, device, threads))
     say(f"Using model {predictor.model_id} with {predictor.runner.setup}")
+    if embeddings:
+        predictor.require_embeddings()
     sources = expand(paths)
     as_lines = out is not None and out.suffix.lower() == ".jsonl"
     by_class = scores or as_lines
-    columns = predictor.columns(by_class)
+    columns = predictor.columns(by_class, embeddings)
     kept = Kept()
     if output and resume and output.path.is_file():
         kept = skip_written(output, predictor, sources, columns, as_lines)
@@ -57,7 +60,7 @@ def predict(
     target = output.appending(predictor.model_id, kept.bytes) if output else nullcontext(sys.stdout.write)
     with target as append, progress("Labelling", total) as advance:
         write = json_lines_writer(append) if as_lines else csv_writer(append, columns, header=not kept.bytes)
-        for row in predictor.label_all(sources, by_class=by_class):
+        for row in predictor.label_all(sources, embeddings, by_class):
             write(row)
             if row["error"]:
                 failed += 1

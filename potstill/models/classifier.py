@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from potstill.artifact import BACKBONE_FOLDER, WEIGHTS_FILE, Artifact
 from potstill.errors import BadInput
 from potstill.models.backbones import Backbone, to_images
-from potstill.models.embedding import EmbeddingHead, with_early_layers
+from potstill.models.early_layers import with_early_layers
+from potstill.models.embedding import EmbeddingHead
 from potstill.models.sources import FolderSource, Source
-from potstill.spec import Architecture, Head
+from potstill.spec import EMBEDDING_NAMES, Architecture, Head
 
 
 def head_layer(width: int, outputs: int, hidden: int | None) -> nn.Module:
@@ -40,21 +41,29 @@ class Heads(nn.Module):
 
 
 class Classifier(nn.Module):
-    """A backbone, its heads, and optionally an embedding head. Build one with `build_classifier`."""
+    """A backbone, its heads, and any embedding heads. Build one with `build_classifier`."""
 
-    def __init__(self, backbone: Backbone, heads: Heads, embedding: EmbeddingHead | None = None) -> None:
+    def __init__(self, backbone: Backbone, heads: Heads, embeddings: Mapping[str, nn.Module] | None = None) -> None:
         super().__init__()
         self.backbone = backbone
         self.heads = heads
-        self.same_room = embedding  # Stored weights and ONNX nodes go by this name.
+        # Stored weights and ONNX nodes go by the names of these outputs.
+        for name, head in (embeddings or {}).items():
+            self.add_module(name, head)
+
+    @property
+    def embeddings(self) -> dict[str, nn.Module]:
+        """The embedding heads by name, in the order of their outputs."""
+        children = dict(self.named_children())
+        return {name: children[name] for name in EMBEDDING_NAMES if name in children}
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         """From float images with values up to 255, logits by head."""
         return self.heads(self.backbone(pixels))
 
-    def with_embedding(self, embedding: EmbeddingHead) -> "Classifier":
+    def with_embedding(self, name: str, head: EmbeddingHead) -> "Classifier":
         """A classifier that shares these weights, and has one more output."""
-        return Classifier(self.backbone, self.heads, embedding)
+        return Classifier(self.backbone, self.heads, self.embeddings | {name: head})
 
     def changing_state(self) -> dict[str, Tensor]:
         """A copy on the CPU of all that training can change."""
@@ -70,32 +79,35 @@ def build_classifier(source: Source, architecture: Architecture, heads: Sequence
 
 
 class InferenceModel(nn.Module):
-    """A classifier as it ships: uint8 pixels in, and calibrated probabilities out."""
+    """A classifier as it ships: uint8 pixels in, and calibrated probabilities out.
 
-    def __init__(self, classifier: Classifier, heads: Sequence[Head]) -> None:
+    `early_layers` are those of a stored model's `SameRoom`.
+    """
+
+    def __init__(self, classifier: Classifier, heads: Sequence[Head], early_layers: Sequence[str] = ()) -> None:
         super().__init__()
         self.classifier = classifier
         self.heads = tuple(heads)
+        self.early_layers = tuple(early_layers)
         self.eval()
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        """One output per head, in their order. The embedding, of length 1, comes last."""
+        """One output per head, in their order. The embeddings, of length 1, come last."""
         images = to_images(pixels)
         if torch.compiler.is_exporting():
             # ONNX has no strides, so a channels-last tensor would be exported as index arithmetic.
             images = images.contiguous()
-        embedding_head = self.classifier.same_room
-        layers = embedding_head.layers if embedding_head else ()
-        return self.from_activations(with_early_layers(self.classifier.backbone, layers, images))
+        if self.early_layers:
+            return self.from_features(*with_early_layers(self.classifier.backbone, self.early_layers, images))
+        return self.from_features(self.classifier.backbone(images))
 
-    def from_activations(self, activations: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """The same outputs, from what `with_early_layers` gives."""
-        logits = self.classifier.heads(activations[0])
+    def from_features(self, features: Tensor, *early: Tensor) -> tuple[Tensor, ...]:
+        """The same outputs, from the backbone's features."""
+        logits = self.classifier.heads(features)
         scaled = [(head, logits[head.name] / head.temperature) for head in self.heads]
-        answers = tuple(values.sigmoid() if head.multi else values.softmax(dim=1) for head, values in scaled)
-        if self.classifier.same_room is None:
-            return answers
-        return (*answers, self.classifier.same_room(activations))
+        answers = [values.sigmoid() if head.multi else values.softmax(dim=1) for head, values in scaled]
+        described = torch.cat([features, *early], dim=1) if early else features
+        return (*answers, *(head(described) for head in self.classifier.embeddings.values()))
 
 
 def save_weights(module: nn.Module, path: Path) -> None:
@@ -122,8 +134,7 @@ def load_inference_model(artifact: Artifact) -> InferenceModel:
     source = FolderSource(str(artifact.folder), "", {}, configs[0].parent, trained_on=spec.input)
     classifier = build_classifier(source, manifest.architecture, spec.heads)
     state = load_file(artifact.file(WEIGHTS_FILE))
-    if spec.same_room:
-        inputs = len(state["same_room.centre"])
-        classifier = classifier.with_embedding(EmbeddingHead(spec.same_room.layers, inputs, spec.same_room.width))
+    for name in spec.embeddings:
+        classifier = classifier.with_embedding(name, EmbeddingHead.from_state(state, f"{name}."))
     classifier.load_state_dict(state)
-    return InferenceModel(classifier, spec.heads)
+    return InferenceModel(classifier, spec.heads, spec.same_room.layers if spec.same_room else ())

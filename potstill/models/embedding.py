@@ -1,53 +1,30 @@
-"""The optional embedding head, which reads the features and the colours and textures of early layers."""
+"""The layer that turns a backbone's features into an embedding."""
 
-import threading
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
-from potstill.models.backbones import Backbone
-from potstill.models.blocks import find_blocks
-
-_STRIDES = range(4, 17)
-
-
-def early_layers(backbone: Backbone) -> tuple[str, ...]:
-    """The paths of the layers that see colours and textures. A convolutional network that is not timm's has none."""
-    path, blocks = find_blocks(backbone)
-    if blocks:
-        return tuple(f"{path}.{at}" for at in (0, 2) if at < len(blocks))
-    stages = getattr(backbone.net, "feature_info", ())
-    paths = [f"net.{stage.get('module')}" for stage in stages if stage["reduction"] in _STRIDES]
-    return tuple(path for path, _ in backbone.named_modules() if path in paths)
-
-
-def with_early_layers(backbone: nn.Module, layers: Sequence[str], pixels: Tensor) -> list[Tensor]:
-    """The features, and for each layer its channels' mean and mean deviation over the image, from one pass."""
-    statistics, caller = {}, threading.get_ident()
-
-    def keep(layer: nn.Module, _: object, output: object) -> None:
-        if threading.get_ident() == caller and isinstance(output, Tensor) and output.ndim in (3, 4):
-            places = (2, 3) if output.ndim == 4 else (1,)
-            mean = output.mean(dim=places, keepdim=True)
-            statistics[layer] = torch.cat([mean.flatten(1), (output - mean).abs().mean(dim=places)], dim=1)
-
-    with ExitStack() as hooks:
-        for path in layers:
-            hooks.enter_context(backbone.get_submodule(path).register_forward_hook(keep))
-        return [backbone(pixels), *statistics.values()]
+WIDTH = 256
+"""Of an embedding, unless the student has fewer features or there are fewer photos to learn from."""
 
 
 class EmbeddingHead(nn.Module):
-    """A linear projection of what `with_early_layers` gives for these `layers`."""
+    """A linear layer on centred features, whose output is scaled to length 1. `weight` is shaped (width, inputs)."""
 
-    def __init__(self, layers: Sequence[str], inputs: int, width: int) -> None:
+    def __init__(self, centre: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        self.layers, self.projection = tuple(layers), nn.Linear(inputs, width, bias=False)
-        self.register_buffer("centre", torch.zeros(inputs))
+        self.width = len(weight)
+        self.register_buffer("centre", centre)
+        self.projection = nn.Linear(len(centre), self.width, bias=bias is not None, device="meta")
+        state = {"weight": weight.contiguous()} | ({} if bias is None else {"bias": bias})
+        self.projection.load_state_dict(state, assign=True)
 
-    def forward(self, activations: Sequence[Tensor]) -> Tensor:
+    @classmethod
+    def from_state(cls, state: Mapping[str, Tensor], prefix: str = "") -> "EmbeddingHead":
+        """The head whose weights have this prefix in a saved state."""
+        return cls(state[f"{prefix}centre"], state[f"{prefix}projection.weight"], state.get(f"{prefix}projection.bias"))
+
+    def forward(self, features: Tensor) -> Tensor:
         """An embedding of length 1 per image."""
         # Centred first: folded into the bias, the mean would cancel only after FP16 had rounded it.
-        return nn.functional.normalize(self.projection(torch.cat(list(activations), dim=1) - self.get_buffer("centre")))
+        return nn.functional.normalize(self.projection(features - self.get_buffer("centre")))

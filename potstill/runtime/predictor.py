@@ -19,10 +19,11 @@ from potstill.predictions import Predictions, Scores, applies, decide, join_scor
 from potstill.progress import progress
 from potstill.runtime.ranges import marked
 from potstill.runtime.runner import Runner
-from potstill.spec import EMBEDDING_NAME, Head, ModelSpec
+from potstill.spec import Head, ModelSpec
 
 Row = dict[str, Any]
 Inputs = ImageSource | Iterable[ImageSource]
+ADD_EMBEDDING = "Run its recipe with --set student.embedding=true."
 
 
 def expand(inputs: Inputs) -> Iterator[ImageSource]:
@@ -48,24 +49,36 @@ class Predictor:
         self.model_id = model_id
         self._score_columns = {head.name: [f"{head.name}.{name}" for name in head.classes] for head in spec.heads}
 
-    def columns(self, scores: bool = True) -> list[str]:
-        """The keys of a row, in order. `scores` includes a key for each class's score."""
+    def columns(self, scores: bool = True, embeddings: bool = False) -> list[str]:
+        """The keys of a row, in order. `scores` includes a key for each class, and `embeddings` for each embedding."""
         answers = [f"{head.name}{suffix}" for head in self.spec.heads for suffix in ("", "_confidence")]
         columns = ["path", *answers, "error"]
         if scores:
             columns += chain.from_iterable(self._score_columns.values())
+        if embeddings:
+            columns += self.spec.embeddings
         return columns
+
+    def require_embeddings(self) -> None:
+        """Raise `BadInput` unless the model has an embedding."""
+        if not self.spec.embeddings:
+            raise BadInput(f"The model has no embedding. {ADD_EMBEDDING}")
 
     def pixels(self, source: ImageSource) -> np.ndarray:
         """One image as this model takes it: (size, size, 3) uint8. Raises `UnreadableImage`."""
         return decode(source, self.spec.input.size, self.spec.input.pad, self.spec.input.white)
 
-    def predict(self, inputs: Inputs) -> list[Row]:
-        """One row per image, in input order. An unreadable image gets an `error`, and None for everything else."""
-        return list(self.stream(inputs))
+    def predict(self, inputs: Inputs, embeddings: bool = False) -> list[Row]:
+        """One row per image, in input order. An unreadable image gets an `error`, and None for everything else.
+
+        `embeddings` adds `embedding`, a float32 unit vector, and `same_room` if the model has that output.
+        """
+        return list(self.stream(inputs, embeddings))
 
     def stream(self, inputs: Inputs, embeddings: bool = False) -> Iterator[Row]:
-        """The rows of `predict` as they become ready, in constant memory. `embeddings` adds `same_room` to them."""
+        """The rows of `predict` as they become ready, in constant memory."""
+        if embeddings:
+            self.require_embeddings()
         return self.label_all(expand(inputs), embeddings=embeddings)
 
     def label_all(
@@ -107,11 +120,11 @@ class Predictor:
     ) -> list[Row]:
         """Decode these images and run the model once, on the calling thread. `exclusive` is as for `Runner.run`.
 
-        `embeddings` adds `same_room` to the rows. Without `by_class` they lack each class's score, since with many
+        `embeddings` adds those that the model has. Without `by_class` the rows lack each class's score, since with many
         classes it costs more to write those than to run a small model.
         """
         size = self.spec.input.size
-        empty = dict.fromkeys(self.columns(by_class))
+        empty = dict.fromkeys(self.columns(by_class, embeddings))
         rows = [empty | {"path": _path_of(source)} for source in sources]
         pixels = np.empty((len(sources), size, size, 3), np.uint8)
         readable: list[Row] = []
@@ -138,9 +151,9 @@ class Predictor:
                 rows[image] |= _answer(head, class_scores, decisions[head.name][image])
                 if by_class:
                     rows[image] |= zip(self._score_columns[head.name], class_scores.tolist(), strict=True)
-        if embeddings and EMBEDDING_NAME in scores:
-            for row, embedding in zip(rows, scores[EMBEDDING_NAME], strict=True):
-                row[EMBEDDING_NAME] = embedding
+        for name in self.spec.embeddings if embeddings else ():
+            for image in np.flatnonzero(finite):
+                rows[image][name] = scores[name][image]
         for image in np.flatnonzero(~finite):
             rows[image]["error"] = f"the model gave NaN in {self.runner.setup.precision}; use --precision fp32"
 

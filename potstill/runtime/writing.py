@@ -7,6 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from potstill.data.cells import FORMULA
 from potstill.runtime.predictor import Row
 
@@ -35,10 +37,17 @@ def json_lines_writer(append: Append) -> Callable[[Row], object]:
 
 
 def flat_value(value: Any) -> Any:
-    """A value as a file holds it: numbers rounded, and a list joined with `|`."""
+    """A value as a file holds it: numbers rounded, a list joined with `|`, and an embedding as a list of numbers."""
+    if isinstance(value, np.ndarray):
+        return as_numbers(value)
     if isinstance(value, list):
         return "|".join(str(flat_value(item)) for item in value)
     return round(value, 6) if isinstance(value, float) else value
+
+
+def as_numbers(embedding: np.ndarray) -> list[float]:
+    """An embedding as a short list. JSON and CSV both write it as `[0.1, -0.2]`."""
+    return embedding.astype(float).round(6).tolist()
 
 
 def csv_cell(value: Any) -> Any:

@@ -3,8 +3,9 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from itertools import product
 from typing import Annotated, Any
 
 from fastapi import FastAPI, HTTPException, Query, Request
@@ -16,11 +17,11 @@ from potstill.data.images import MAX_DECODED_PIXELS, MAX_PIXELS
 from potstill.errors import BadInput
 from potstill.report.pages import render
 from potstill.runtime.predictor import Predictor, Row
+from potstill.runtime.writing import as_numbers
 from potstill.server.batching import Batcher
 from potstill.server.metrics import Metrics
 from potstill.server.uploads import MAX_IMAGES, MAX_REQUEST_BYTES, Intake, busy
-from potstill.spec import EMBEDDING_NAME
-from potstill.tours.grouping import MIN_CONFIDENCE, RoomGrouper, parse_counts
+from potstill.tours.grouping import MIN_CONFIDENCE, RoomGrouper, parse_counts, tour_embedding
 
 _FILE = {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "properties": {"files": {"type": "array", "items": _FILE, "maxItems": MAX_IMAGES}}}
@@ -40,13 +41,21 @@ _UPLOAD: dict[str, Any] = {
 }
 
 
+@contextmanager
+def _as_bad_request() -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise HTTPException(400, str(error)) from None
+
+
 def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
     """Build the web application for a loaded model. `token` and `queue` are as for `serve`."""
     metrics = Metrics()
     intake = Intake()
     batcher = Batcher(predictor, queue, metrics.batches.observe)
     metrics.queued.set_function(lambda: batcher.pending)
-    page = render("drop.html.jinja", tours=predictor.spec.same_room is not None, needs_token=bool(token))
+    page = render("drop.html.jinja", tours=tour_embedding(predictor.spec) is not None, needs_token=bool(token))
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -94,11 +103,20 @@ def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
         return rows
 
     @app.post("/predict", **_UPLOAD)
-    async def predict(request: Request) -> Response:
+    async def predict(
+        request: Request, embeddings: Annotated[bool, Query(description="Add each image's embedding.")] = False
+    ) -> Response:
         """`predictions` has one row per image, in order: each head's answer, confidence and scores, or an `error`."""
+        if embeddings:
+            authorise(request)
+            with _as_bad_request():
+                predictor.require_embeddings()
         rows = await label(request, "predict")
-        for row in rows:
-            row.pop(EMBEDDING_NAME, None)
+        for row, name in product(rows, predictor.spec.embeddings):
+            if not embeddings:
+                del row[name]
+            elif row[name] is not None:
+                row[name] = as_numbers(row[name])
         return JSONResponse({"predictions": rows})
 
     @app.post("/tour", **_UPLOAD)
@@ -111,10 +129,8 @@ def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
     ) -> Response:
         """One listing's photos, grouped into `rooms`. `photos` has a row for each, in order."""
         authorise(request)
-        try:
+        with _as_bad_request():
             grouper = RoomGrouper.of(predictor.spec, head, other or (), parse_counts(count or ()), min_confidence)
-        except BadInput as error:
-            raise HTTPException(400, str(error)) from None
         return JSONResponse(grouper.tour(await label(request, "tour")))
 
     @app.get("/model")

@@ -10,8 +10,8 @@ from scipy.special import softmax
 
 from potstill.data.rooms import NO_ROOM, UNASSIGNED
 from potstill.errors import BadInput, suggest
-from potstill.runtime.predictor import Row
-from potstill.spec import EMBEDDING_NAME, Head, ModelSpec, SameRoom, name_key, room_type_head
+from potstill.runtime.predictor import ADD_EMBEDDING, Row
+from potstill.spec import EMBEDDING_NAME, SAME_ROOM_NAME, Embedding, Head, ModelSpec, SameRoom, name_key, room_type_head
 from potstill.tours.results import Room, Tour, TourPhoto
 
 OTHER = "Other"
@@ -27,7 +27,9 @@ class RoomGrouper:
     """Makes tours with one model."""
 
     head: Head
-    same_room: SameRoom
+    output: str
+    """The name of the embedding that tells rooms apart."""
+    embedding: Embedding | SameRoom
     other: frozenset[int]
     """The columns of the classes that are no room."""
     counts: Mapping[int, int]
@@ -50,8 +52,8 @@ class RoomGrouper:
         """
         room_head = _room_head(spec, head)
         counts = counts or {}
-        if spec.same_room is None:
-            raise BadInput("The model has no same-room embedding. Run its recipe with --set student.same_room=true.")
+        if (output := tour_embedding(spec)) is None:
+            raise BadInput(f"The model has no embedding, so it makes no tours. {ADD_EMBEDDING}")
         for name in (*other, *counts):
             if name_key(name) not in room_head.positions():
                 raise BadInput(f"{name!r} is no class of {room_head.name!r}. {suggest(name, room_head.classes)}")
@@ -59,7 +61,8 @@ class RoomGrouper:
             raise BadInput("A count of rooms is 0 or more, and the least confidence from 0 to 1. Correct the option.")
         no_rooms = [*other, *(name for name in room_head.classes if name_key(name) in _NO_ROOM_CLASSES)]
         counts_by_column = dict(zip(room_head.columns(counts), counts.values(), strict=True))
-        return cls(room_head, spec.same_room, frozenset(room_head.columns(no_rooms)), counts_by_column, min_confidence)
+        other_columns = frozenset(room_head.columns(no_rooms))
+        return cls(room_head, output, spec.embeddings[output], other_columns, counts_by_column, min_confidence)
 
     def rooms(self, scores: np.ndarray, embeddings: np.ndarray) -> tuple[np.ndarray, list[tuple[str, str | None]]]:
         """Each photo's room number or `NO_ROOM`, and each room's name and type."""
@@ -83,7 +86,7 @@ class RoomGrouper:
         columns = [f"{self.head.name}.{name}" for name in self.head.classes]
         scored = [at for at, row in enumerate(rows) if row[columns[0]] is not None]
         scores = np.array([[rows[at][column] for column in columns] for at in scored]).reshape(-1, len(columns))
-        embeddings = np.array([rows[at][EMBEDDING_NAME] for at in scored]).reshape(-1, self.same_room.width)
+        embeddings = np.array([rows[at][self.output] for at in scored]).reshape(-1, self.embedding.width)
         numbers = np.full(len(rows), NO_ROOM)
         numbers[scored], names = self.rooms(scores, embeddings)
         rooms = {number: Room(name=name, type=room_type, photos=[]) for number, (name, room_type) in enumerate(names)}
@@ -117,7 +120,7 @@ class RoomGrouper:
     def _cluster(self, embeddings: np.ndarray, count: int | None) -> np.ndarray:
         """Each photo's cluster, numbered from the largest.
 
-        Without a `count`, clusters merge while their photos are, on average, more likely of one room than not.
+        Without a `count`, clusters merge while the mean similarity of their photos is at least `close_from`.
         """
         if len(embeddings) < 2:
             return np.zeros(len(embeddings), int)
@@ -125,12 +128,19 @@ class RoomGrouper:
         if count:
             clusters = cut_tree(tree, min(count, len(embeddings))).ravel()
         else:
-            clusters = fcluster(tree, 1 + self.same_room.offset / self.same_room.slope, "distance")
+            clusters = fcluster(tree, 1 - self.embedding.close_from, "distance")
         _, first_photos, clusters, sizes = np.unique(
             clusters, return_index=True, return_inverse=True, return_counts=True
         )
         ranks = np.argsort(np.lexsort((first_photos, -sizes)))
         return ranks[clusters]
+
+
+def tour_embedding(spec: ModelSpec) -> str | None:
+    """The output that the model's tours are made from, or None if it makes none."""
+    if room_type_head(spec.heads) is None:
+        return None
+    return next((name for name in (SAME_ROOM_NAME, EMBEDDING_NAME) if name in spec.embeddings), None)
 
 
 def _room_names(room_type: str, count: int) -> list[str]:

@@ -1,6 +1,6 @@
-"""The same-room head: one more layer on the finished student, whose cosine similarity is calibrated."""
+"""The same-room head: a projection of the finished student's features, learned from photos whose rooms are known."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,171 +8,98 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
 from torch import Tensor
-from torch.nn import functional
 
-from potstill.config import AugmentSettings
 from potstill.data.catalog import Catalog, first_of_kind
 from potstill.data.rooms import NO_ROOM
-from potstill.models.classifier import InferenceModel, save_weights
-from potstill.models.embedding import EmbeddingHead, early_layers
-from potstill.progress import progress
-from potstill.spec import SameRoom, room_type_head
+from potstill.models.classifier import save_weights
+from potstill.models.embedding import WIDTH, EmbeddingHead
+from potstill.spec import SAME_ROOM_NAME, SameRoom, room_type_head
 from potstill.store import make_key
-from potstill.training.augmentation import Views, draw_views
-from potstill.training.context import RunContext
-from potstill.training.features import Embedder
+from potstill.training.plan import Plan
 from potstill.training.trained import TrainedModel
 
-_WIDTH, _TEACHERS_WIDTH = 256, 64
-_PHOTOS, _VAL_PHOTOS, _PHOTOS_WITH_IDS = 800, 200, 2000
-# A glimpse stands in for another viewpoint: one corner of the photo, tilted and lit otherwise.
-_GLIMPSE = AugmentSettings(min_crop=0.5, flip=False, jitter=0.3, colour=0.1, rotation=5, perspective=0.15)
-_CORNERS, _GLIMPSE_SIDE = ((-1, -1), (1, -1), (-1, 1), (1, 1)), 0.68
-_SHRINKAGE = 0.3
-# Teachers find all rooms of one type alike, so more of their similarity blurs the rooms together.
-_TEACHERS_SHARE = 0.05
-_LEAST_PAIRS = 10
+_PHOTOS = 2000
+_SHRINKAGES = (3, 0.3, 0.03, 0.003)
+"""To choose from. The more there is, the closer the head stays to the plain features."""
+_LEAST_PAIRS, _LEAST_VAL_PAIRS = 10, 3
 _HEAD_FILE, _CALIBRATION_FILE = "head.safetensors", "calibration.json"
 
 
-def with_same_room(
-    student: TrainedModel, teachers: Sequence[Embedder], train: Catalog, val: Catalog, context: RunContext
-) -> TrainedModel:
-    """The student with an embedding that tells rooms apart, learned from room ids or else from glimpses of photos."""
-    by_ids, classifier = len(_pairs(train.rooms)[0]) >= _LEAST_PAIRS, student.module.classifier
-    layers = early_layers(classifier.backbone)
+def with_same_room(student: TrainedModel, plan: Plan) -> TrainedModel:
+    """The student with a `same_room` output if the data names enough rooms, and otherwise as it is."""
+    context, room_head = plan.context, room_type_head(student.module.heads)
+    if room_head is None or (plan.data.catalog.rooms == NO_ROOM).all():
+        return student
+    train, val = _with_known_rooms(plan.student_train), _with_known_rooms(plan.student_val)
+    pairs, val_pairs = (len(_pairs(part.rooms)[0]) for part in (train, val))
+    if pairs < _LEAST_PAIRS or val_pairs < _LEAST_VAL_PAIRS:
+        plan.data.note(
+            f"A same-room head needs {_LEAST_PAIRS} training and {_LEAST_VAL_PAIRS} validation pairs of photos of one "
+            f"room, and the data has {pairs:,} and {val_pairs:,}. Tours use the general embedding until you add more."
+        )
+        return student
 
     def build(folder: Path) -> None:
-        head = _fit(student, layers, teachers, _sample(train, by_ids, _PHOTOS), by_ids, context)
+        types = student.predict(val.photos, context).scores[room_head.name].argmax(axis=1)
+        one, other = _pairs_to_decide(val, types)
+        # Two made-up pairs at the ends of the scale keep the fit defined, and rising, on very few photos.
+        same = np.append(val.rooms[one] == val.rooms[other], [False, True])
+
+        def similarities(head: EmbeddingHead) -> np.ndarray:
+            embeddings = head(student.features(val.photos, context)).detach().numpy()
+            return np.append((embeddings @ embeddings.T)[one, other], [-1, 1])
+
+        heads = _fitted_heads(student.features(train.photos, context), train.rooms)
+        head = max(heads, key=lambda head: roc_auc_score(same, similarities(head)))
         save_weights(head, folder / _HEAD_FILE)
-        val_by_ids = by_ids and len(_pairs(val.rooms)[0]) >= _LEAST_PAIRS
-        slope, offset = _calibration(student, head, _sample(val, val_by_ids, _VAL_PHOTOS), val_by_ids, context)
-        same_room = SameRoom(
-            layers=layers,
-            width=head.projection.out_features,
-            slope=slope,
-            offset=offset,
-            learned_from="room ids" if by_ids else "teachers",
-        )
+        odds = LogisticRegression(C=100, class_weight="balanced").fit(similarities(head)[:, None], same)
+        slope, offset = max(1e-3, float(odds.coef_[0, 0])), float(odds.intercept_[0])
+        same_room = SameRoom(width=head.width, slope=slope, offset=offset, learned_from="room ids")
         (folder / _CALIBRATION_FILE).write_text(same_room.model_dump_json())
 
     places = [first_of_kind(column).tolist() for part in (train, val) for column in (part.rooms, part.listings)]
-    data = train.digest(), val.digest(), places, room_type_head(train.heads)
-    folder = context.store.entry("rooms", make_key(student.key, [teacher.key for teacher in teachers], data), build)
-    same_room = SameRoom.model_validate_json((folder / _CALIBRATION_FILE).read_text())
-    state = load_file(folder / _HEAD_FILE)
-    head = EmbeddingHead(layers, len(state["centre"]), same_room.width)
-    head.load_state_dict(state)
-    module = InferenceModel(classifier.with_embedding(head), student.module.heads)
-    return replace(student, key=make_key(student.key, context.store.digest(folder)), module=module, same_room=same_room)
+    key = make_key(student.key, train.digest(), val.digest(), places, room_head.name)
+    folder = context.store.entry("rooms", key, build)
+    head = EmbeddingHead.from_state(load_file(folder / _HEAD_FILE))
+    student = student.with_output(SAME_ROOM_NAME, head, context.store.digest(folder))
+    return replace(student, same_room=SameRoom.model_validate_json((folder / _CALIBRATION_FILE).read_text()))
 
 
-def _fit(
-    student: TrainedModel,
-    layers: Sequence[str],
-    teachers: Sequence[Embedder],
-    sample: Catalog,
-    by_ids: bool,
-    context: RunContext,
-) -> EmbeddingHead:
-    parts, rooms = _described(student, sample, by_ids, context)
-    # Each layer gets the same say, however many channels it has.
-    scales = torch.cat([_spread(part).rsqrt().expand(part.shape[1]) for part in parts])
-    centre = torch.cat(parts, dim=1).mean(dim=0)
-    centred = ((torch.cat(parts, dim=1) - centre) * scales).double()
-    weights = _whitened(centred, rooms)
-    if not by_ids:
-        taught = _like_teachers(centred, teachers, sample, context)
-        weights = torch.cat([(1 - _TEACHERS_SHARE) ** 0.5 * weights, _TEACHERS_SHARE**0.5 * taught], dim=1)
-    head = EmbeddingHead(layers, *weights.shape)
-    head.load_state_dict({"centre": centre, "projection.weight": weights.T * scales})
-    return head
-
-
-def _spread(part: Tensor) -> Tensor:
-    """Never so small that FP16's rounding of a layer that hardly varies would be blown up."""
-    return part.var(dim=0).sum() + 1e-3 * (part.mean(dim=0).square().sum() + 1)
+def _with_known_rooms(catalog: Catalog) -> Catalog:
+    """A bounded number of photos whose rooms are known, listing by listing."""
+    order = np.lexsort((first_of_kind(catalog.rooms), first_of_kind(catalog.listings)))
+    return catalog.take(order[catalog.rooms[order] != NO_ROOM][:_PHOTOS])
 
 
 def _pairs(rooms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each photo with the next one of its room."""
     order = np.argsort(rooms, kind="stable")
-    same = (rooms[order[1:]] == rooms[order[:-1]]) & (rooms[order[1:]] != NO_ROOM)
+    same = rooms[order[1:]] == rooms[order[:-1]]
     return order[:-1][same], order[1:][same]
 
 
-def _sample(catalog: Catalog, by_ids: bool, count: int) -> Catalog:
-    if not by_ids:
-        return catalog.take(np.arange(min(count, len(catalog))))
-    order = np.lexsort((first_of_kind(catalog.rooms), first_of_kind(catalog.listings)))
-    return catalog.take(order[catalog.rooms[order] != NO_ROOM][:_PHOTOS_WITH_IDS])
-
-
-def _described(
-    student: TrainedModel, catalog: Catalog, by_ids: bool, context: RunContext
-) -> tuple[list[Tensor], np.ndarray]:
-    """The photos, with their rooms. Without ids, glimpses of them, and each photo is a room of its own."""
-    if by_ids:
-        return student.activations(catalog.photos, context), catalog.rooms
-    pixels = catalog.photos.pixels(2 * student.plan.embedder.size, context.store)
-
-    def glimpses() -> Iterator[tuple[np.ndarray, Views]]:
-        for number, (corner_x, corner_y) in enumerate(_CORNERS, 1):
-            views = draw_views(catalog.photos.ids, [number] * len(catalog), _GLIMPSE)
-            width, height = views.width * _GLIMPSE_SIDE, views.height * _GLIMPSE_SIDE
-            views = views._replace(
-                width=width, height=height, centre_x=(1 - width) * corner_x, centre_y=(1 - height) * corner_y
-            )
-            for batch in zip(pixels.batches(context.batch_size), views.batches(context.batch_size), strict=True):
-                yield batch
-                advance(len(batch[0]))
-
-    with progress("Learning to tell rooms apart", len(_CORNERS) * len(catalog)) as advance:
-        return student.activations_of_views(glimpses(), context), np.tile(np.arange(len(catalog)), len(_CORNERS))
-
-
-def _shrunk(scatter: Tensor) -> Tensor:
-    return scatter + (_SHRINKAGE * scatter.diagonal().mean() + 1e-12) * torch.eye(len(scatter))
-
-
-def _of_unit_length(weights: Tensor, centred: Tensor) -> Tensor:
-    return (weights / (centred @ weights).norm(dim=1).mean().clamp(min=1e-12)).float()
-
-
-def _whitened(centred: Tensor, rooms: np.ndarray) -> Tensor:
-    """The directions in which rooms differ most, measured against how much one room's photos differ."""
+def _fitted_heads(features: Tensor, rooms: np.ndarray) -> Iterator[EmbeddingHead]:
+    """For each shrinkage, the directions in which rooms differ most, against how much one room's photos differ."""
+    centred = (features - features.mean(dim=0)).double()
     one, other = _pairs(rooms)
     gaps = centred[one] - centred[other]
-    whiten = torch.linalg.inv(torch.linalg.cholesky(_shrunk(gaps.T @ gaps))).T
-    spread = centred @ whiten
-    return _of_unit_length(whiten @ torch.linalg.eigh(spread.T @ spread)[1][:, -_WIDTH:], centred)
+    variances, axes = torch.linalg.eigh(gaps.T @ gaps)
+    for shrinkage in _SHRINKAGES:
+        whiten = axes * (variances + shrinkage * variances.mean() + 1e-12).rsqrt()
+        spread = centred @ whiten
+        directions = whiten @ torch.linalg.eigh(spread.T @ spread)[1][:, -WIDTH:]
+        # With a usual length of 1 before normalising, the squares neither overflow nor vanish in FP16.
+        directions /= (centred @ directions).norm(dim=1).mean().clamp(min=1e-12)
+        yield EmbeddingHead(features.mean(dim=0), directions.T.float())
 
 
-def _like_teachers(centred: Tensor, teachers: Sequence[Embedder], catalog: Catalog, context: RunContext) -> Tensor:
-    """Ridge regression from each glimpse to the main directions of the teachers' embeddings of its whole photo."""
-    each = (torch.from_numpy(teacher.features(catalog.photos, context)[:]) for teacher in teachers)
-    taught = torch.cat([functional.normalize(features - features.mean(dim=0)) for features in each], dim=1).double()
-    wanted = taught @ torch.linalg.svd(taught, full_matrices=False).Vh[:_TEACHERS_WIDTH].T
-    weights = torch.linalg.solve(_shrunk(centred.T @ centred), centred.T @ wanted.repeat(len(_CORNERS), 1))
-    return _of_unit_length(weights, centred)
-
-
-@torch.no_grad()
-def _calibration(
-    student: TrainedModel, head: EmbeddingHead, val: Catalog, by_ids: bool, context: RunContext
-) -> tuple[float, float]:
-    """On pairs of the kind that a tour has to decide: of one predicted type and, given ids, of one listing."""
-    parts, rooms = _described(student, val, by_ids, context)
-    heads = student.module.heads
-    embeddings, scores = head(parts), student.module.from_activations(parts)[heads.index(room_type_head(heads))]
-    one, other = np.triu_indices(len(rooms), 1)
-    similarity, same = (embeddings @ embeddings.T).numpy()[one, other], rooms[one] == rooms[other]
-    kinds, wanted = scores.argmax(dim=1).numpy(), np.ones(len(same), bool)
-    for column in (kinds, val.listings) if by_ids else (kinds,):
+def _pairs_to_decide(val: Catalog, types: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of one room, and those that a tour could take for such: of one predicted type, and of one listing."""
+    one, other = np.triu_indices(len(val), 1)
+    same, wanted = val.rooms[one] == val.rooms[other], np.ones(len(one), bool)
+    for column in (types, val.listings):
         narrower = wanted & (same | (column[one] == column[other]))
         wanted = narrower if (narrower & ~same).sum() >= _LEAST_PAIRS else wanted
-    # Two made-up pairs at the ends of the scale keep the fit defined, and rising, on very few photos.
-    similarity, same = np.append(similarity[wanted], [-1, 1]), np.append(same[wanted], [False, True])
-    fitted = LogisticRegression(C=100, class_weight="balanced").fit(similarity[:, None], same)
-    return max(1e-3, float(fitted.coef_[0, 0])), float(fitted.intercept_[0])
+    return one[wanted], other[wanted]

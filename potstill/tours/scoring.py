@@ -6,9 +6,9 @@ from potstill.data.catalog import Catalog
 from potstill.data.rooms import NO_ROOM
 from potstill.evaluation.metrics import share_estimate
 from potstill.predictions import Predictions
-from potstill.spec import EMBEDDING_NAME, ModelSpec
+from potstill.spec import ModelSpec
 from potstill.tours.corrections import corrections
-from potstill.tours.grouping import RoomGrouper
+from potstill.tours.grouping import RoomGrouper, tour_embedding
 from potstill.tours.results import TourError
 
 
@@ -17,11 +17,11 @@ def tour_error(spec: ModelSpec, predictions: Predictions, catalog: Catalog) -> T
 
     None where no photo's room is known, or the model makes no tours.
     """
-    if spec.same_room is None or (catalog.rooms == NO_ROOM).all():
+    if tour_embedding(spec) is None or (catalog.rooms == NO_ROOM).all():
         return None
     grouper = RoomGrouper.of(spec)
     scores = predictions.scores[grouper.head.name]
-    embeddings = predictions.scores[EMBEDDING_NAME]
+    embeddings = predictions.scores[grouper.output]
     order = np.argsort(catalog.listings, kind="stable")
     counts = []
     for rows in np.split(order, np.flatnonzero(np.diff(catalog.listings[order])) + 1):

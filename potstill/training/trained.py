@@ -1,6 +1,6 @@
 """A finished student or control, in PyTorch: the reference for every exported file."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,11 +13,11 @@ from potstill.data.photos import Photos
 from potstill.evaluation.calibration import with_rule
 from potstill.models.classifier import InferenceModel
 from potstill.models.devices import reusing_memory
-from potstill.models.embedding import early_layers, with_early_layers
+from potstill.models.embedding import EmbeddingHead
 from potstill.predictions import Predictions
-from potstill.spec import InputSpec, ModelSpec, SameRoom
+from potstill.spec import Embedding, InputSpec, ModelSpec, SameRoom
 from potstill.store import make_key
-from potstill.training.augmentation import Views, apply_augmentation
+from potstill.training.augmentation import apply_augmentation
 from potstill.training.context import RunContext
 from potstill.training.loop import History
 from potstill.training.plan import StudentPlan
@@ -43,18 +43,25 @@ class TrainedModel:
     """The calibrated loss on validation data."""
     val_score: float = np.nan
     """The sum of the heads' headline metrics on validation data."""
+    embedding: Embedding | None = None
+    """What its `embedding` output means, if it has one."""
     same_room: SameRoom | None = None
-    """What its embedding means, if it has one."""
-    _activations: dict[str, list[Tensor]] = field(default_factory=dict)
+    """What its `same_room` output means, if it has one."""
+    _features: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def spec(self) -> ModelSpec:
         """Its input and outputs."""
-        return ModelSpec(input=self.input, heads=self.module.heads, same_room=self.same_room)
+        return ModelSpec(input=self.input, heads=self.module.heads, embedding=self.embedding, same_room=self.same_room)
 
     def with_weights(self, key: str, module: InferenceModel) -> "TrainedModel":
         """The same model with another backbone's weights."""
-        return replace(self, key=key, module=module, _activations={})
+        return replace(self, key=key, module=module, _features={})
+
+    def with_output(self, name: str, head: EmbeddingHead, head_key: str) -> "TrainedModel":
+        """The same model with this embedding head. The caller adds what the output means."""
+        module = InferenceModel(self.module.classifier.with_embedding(name, head), self.module.heads)
+        return replace(self, key=make_key(self.key, head_key), module=module)
 
     def with_rules(self, rules: Mapping[str, HeadSettings], val: Catalog, context: RunContext) -> "TrainedModel":
         """The same model with the thresholds that the recipe asks for."""
@@ -65,30 +72,21 @@ class TrainedModel:
     @torch.no_grad()
     def predict(self, photos: Photos, context: RunContext) -> Predictions:
         """Its outputs for whole photos."""
-        outputs = zip(self.spec.outputs, self.module.from_activations(self.activations(photos, context)), strict=True)
+        outputs = zip(self.spec.outputs, self.module.from_features(self.features(photos, context)), strict=True)
         return Predictions(photos.ids, self.module.heads, {name: values.numpy() for name, values in outputs})
 
-    def activations(self, photos: Photos, context: RunContext) -> list[Tensor]:
-        """What `with_early_layers` gives for whole photos. It is kept, since heads and thresholds may still change."""
-        key = make_key(photos.ids)
-        if key not in self._activations:
-            batches = photos.pixels(self.input.size, context.store).batches(context.batch_size)
-            self._activations[key] = self.activations_of_views(((batch, None) for batch in batches), context)
-        return self._activations[key]
-
     @torch.no_grad()
-    def activations_of_views(
-        self, batches: Iterable[tuple[np.ndarray, Views | None]], context: RunContext
-    ) -> list[Tensor]:
-        """What `with_early_layers` gives for batches of pixels and their views, computed in FP32."""
-        device = context.device
-        backbone = self.module.classifier.backbone.eval().to(device)
-        layers, by_batch = early_layers(backbone), []
-        # cuDNN would otherwise round convolutions to TF32.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), reusing_memory():
-            for pixels, views in batches:
-                inputs = torch.from_numpy(pixels).to(device)
-                images = apply_augmentation(inputs, views.to(device) if views else None, self.input.size)
-                by_batch.append([part.cpu() for part in with_early_layers(backbone, layers, images)])
-        backbone.cpu()
-        return [torch.cat(parts) for parts in zip(*by_batch, strict=True)]
+    def features(self, photos: Photos, context: RunContext) -> Tensor:
+        """The backbone's features of whole photos, in FP32. They are kept, since heads and thresholds may change."""
+        key = make_key(photos.ids)
+        if key not in self._features:
+            backbone, size = self.module.classifier.backbone.eval().to(context.device), self.input.size
+            by_batch = []
+            # cuDNN would otherwise round convolutions to TF32.
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), reusing_memory():
+                for pixels in photos.pixels(size, context.store).batches(context.batch_size):
+                    images = apply_augmentation(torch.from_numpy(pixels).to(context.device), None, size)
+                    by_batch.append(backbone(images).cpu())
+            backbone.cpu()
+            self._features[key] = torch.cat(by_batch)
+        return self._features[key]

@@ -2,25 +2,25 @@ import json
 
 import numpy as np
 import pytest
-from PIL import ImageEnhance
+from PIL import Image, ImageEnhance
 
 import potstill
 from potstill.artifact import Artifact
+from potstill.benchmarks.evaluate import holdout_for
 from potstill.config import DataSettings
 from potstill.data.catalog import split_catalog
 from potstill.errors import BadInput
-from potstill.evaluation.parity import compare
-from potstill.predictions import Predictions
-from potstill.spec import Head, InputSpec, ModelSpec, SameRoom
+from potstill.spec import Embedding, Head, InputSpec, ModelSpec
 from potstill.store import Store
 from potstill.tours.grouping import RoomGrouper
+from potstill.tours.scoring import tour_error
 from tests.support import COLOURS, ROOT, photo, read_rows, write_rows, write_table
 
 HEAD = Head(name="room", kind="single", classes=("bedroom", "living_room", "other", "street"))
 SPEC = ModelSpec(
     input=InputSpec(size=8, mean=(0, 0, 0), std=(1, 1, 1)),
     heads=(HEAD,),
-    same_room=SameRoom(width=2, slope=10, offset=-8, learned_from="teachers"),
+    embedding=Embedding(width=2, close_from=0.8),
 )
 
 
@@ -56,12 +56,14 @@ def test_photos_are_grouped_within_their_type():
 
 
 def write_listings(folder, listings, first=0):
-    """Each has two rooms of each colour. Views of a room differ in exposure, more than two rooms do in all."""
+    """Each has two rooms of each colour, with tints of their own. A room's views differ more than that in exposure."""
     folder.mkdir()
     rows = []
     for listing, room, view in np.ndindex(listings, 6, 3):
         colour, name = list(COLOURS)[room % 3], f"{listing}-{room}-{view}.jpg"
         picture = photo(first + 6 * listing + room, colour).crop((2 * view, view, 92 + 2 * view, 70 + view))
+        tint = np.random.default_rng([first, listing, room]).integers(-25, 25, 3)
+        picture = Image.fromarray((np.asarray(picture) + tint).clip(0, 255).astype(np.uint8))
         ImageEnhance.Brightness(picture).enhance(0.8 + 0.15 * view).save(folder / name, quality=92)
         rows.append({"path": name, "listing": listing, "colour": colour, "room_id": room})
     return write_rows(folder / "labels.csv", rows)
@@ -79,9 +81,13 @@ def with_ids(recipe, tmp_path_factory):
 def test_a_model_that_learned_from_room_ids_halves_the_error_of_types_alone(with_ids):
     model, listings = with_ids
     tour = potstill.evaluate(model, listings)["tour"]
-    assert potstill.load(model).spec.same_room.learned_from == "room ids"
+    spec = potstill.load(model, backend="torch", device="cpu").spec
+    assert (list(spec.outputs), spec.same_room.learned_from) == (["colour", "embedding", "same_room"], "room ids")
     assert (tour["listings"], tour["photos"], tour["by_type_alone"]) == (6, 108, 0.5)
     assert tour["low"] <= tour["value"] < 0.25
+    catalog = holdout_for(Artifact.open(model), None, listings, {}).judged
+    without_room_head = spec.model_copy(update={"same_room": None})
+    assert tour_error(without_room_head, potstill.load(model).score(catalog.photos), catalog)["value"] > tour["high"]
 
 
 def test_the_command_evaluate_prints_the_tour_error(with_ids, cli):
@@ -124,39 +130,46 @@ def test_the_default_model_tours_a_folder_and_an_older_one_says_why_it_cannot(tr
     (listing,) = json.loads(cli("tour", trained.model, with_ids[1].parent).out)["listings"]
     assert sum(len(room["photos"]) for room in listing["rooms"]) == 108
     result = cli("tour", ROOT / "tests/stored/model-v1", with_ids[1].parent)
-    assert (result.code, "no same-room embedding" in result.err) == (2, True)
+    assert (result.code, "no embedding" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_model_keeps_its_tours_on_each_backend(with_ids, version):
+    model = ROOT / f"tests/stored/model-v{version}"
+    onnx, torch = (potstill.tour(model, with_ids[1], backend=name, device="cpu") for name in ("onnxruntime", "torch"))
+    assert [tour["rooms"] for tour in onnx["listings"]] == [tour["rooms"] for tour in torch["listings"]]
+    assert {room["type"] for room in onnx["listings"][0]["rooms"]} >= set(COLOURS)
 
 
 def test_a_model_with_room_ids_and_no_embedding_is_evaluated(recipe, with_ids, tmp_path):
-    overrides = {"student.same_room": False, "export.precisions": "fp32"}
+    overrides = {"student.embedding": False, "export.precisions": "fp32"}
     potstill.run(with_ids[0].parent / "recipe.yaml", tmp_path, overrides=overrides)
     result = potstill.evaluate(tmp_path, with_ids[1])
     assert (result["images"], result["tour"]) == (108, None)
     assert potstill.gate(tmp_path, with_ids[1], policy={"tour": {"max_error": 0.5}})["verdict"] == "undecided"
 
 
-def test_the_same_room_odds_are_calibrated_among_photos_of_one_room_type(recipe, table, tmp_path, monkeypatch):
+def test_the_same_room_odds_are_calibrated_among_photos_of_one_room_type(with_ids, tmp_path, monkeypatch):
     from sklearn.linear_model import LogisticRegression
 
     fit, pairs = LogisticRegression.fit, []
     monkeypatch.setattr(LogisticRegression, "fit", lambda self, x, y: pairs.append(len(x)) or fit(self, x, y))
-    rows = [row | {"room": row["colour"], "sky": "sky" in row["tags"]} for row in read_rows(table)]
-    data = {"source": write_rows(tmp_path / "rooms.csv", rows, ["path", "sky", "room"]), "group": None}
-    student = {"epochs": 1, "control_rates": []}
-    settings = {"teachers.vit.mode": "frozen", "student": student, "export.precisions": "fp32"}
-    summary = potstill.run(recipe, tmp_path / "run", overrides=settings | {"data": data | {"labels": ["sky", "room"]}})
-    glimpses = 4 * summary["data"]["images"]["val"]
-    # Three room types leave a third of all pairs, and the two classes of the first head would leave half or more.
-    assert pairs[-1] < 0.42 * glimpses * (glimpses - 1) / 2
+    rows = read_rows(with_ids[1].parents[1] / "known/labels.csv")
+    rows = [row | {"room": row["colour"], "half": int(row["listing"]) % 2} for row in rows]
+    table = write_rows(tmp_path / "rooms.csv", rows, ["path", "listing", "half", "room", "room_id"])
+    data = {"source": table, "labels": ["half", "room"]}
+    plan = potstill.prepare(with_ids[0].parent / "recipe.yaml", overrides={"data": data, "student.heads": []})
+    potstill.distill(plan, potstill.build_ensemble(plan, potstill.train_teachers(plan)))
+    # A listing has 153 pairs, of which 45 are of one room type.
+    assert pairs[-1] < 55 * len(set(plan.data.val.listings))
 
 
-def test_parity_covers_the_embedding(trained):
-    artifact = Artifact.open(trained.model)
-    scores, heads = artifact.arrays("selfcheck.npz", "pixels")[1], artifact.manifest.spec.heads
-    assert np.linalg.norm(scores["same_room"], axis=1) == pytest.approx(1, abs=1e-5)
-    shifted = scores | {"same_room": np.roll(scores["same_room"], 1, axis=0)}
-    sides = [Predictions([""] * 32, heads, outputs) for outputs in (scores, shifted)]
-    assert compare(*sides, None, artifact.parity_limits("fp16"), "fp16").failures
+def test_too_few_known_rooms_give_a_note_and_no_room_head(recipe, table, tmp_path):
+    paths = [row["path"] for row in read_rows(table)]
+    plan = potstill.prepare(recipe, pairs=write_table(tmp_path / "pairs.csv", [["a", "b", "same"], [*paths[:2], 1]]))
+    model = potstill.distill(plan, potstill.build_ensemble(plan, potstill.train_teachers(plan))).model
+    assert list(model.spec.embeddings) == ["embedding"]
+    assert "A same-room head needs 10 training" in plan.data.catalog.notes[-1]
 
 
 def test_pairs_tie_photos_into_rooms_and_into_one_split(table, tmp_path):

@@ -13,6 +13,7 @@ from potstill.data.rooms import NO_ROOM
 from potstill.evaluation.parity import images_to_rule_out
 from potstill.predictions import Predictions
 from potstill.spec import ModelSpec
+from potstill.tours.grouping import tour_embedding
 from potstill.tours.scoring import tour_error
 
 ScoredModel = tuple[ModelSpec, Predictions]
@@ -28,8 +29,8 @@ def tour_checks(limits: TourLimits, models: Sequence[ScoredModel], catalog: Cata
 
 def _tour_check(name: str, limit: float, models: Sequence[ScoredModel], catalog: Catalog) -> Check:
     """On the first model's error, less the second's if there is one."""
-    if any(spec.same_room is None for spec, _ in models):
-        return Check(name, "undecided", "a model without a same-room embedding makes no tours")
+    if any(tour_embedding(spec) is None for spec, _ in models):
+        return Check(name, "undecided", "a model makes no tours without an embedding and a single-label head")
     if not all(np.isfinite(values).all() for _, predictions in models for values in predictions.scores.values()):
         return Check(name, "undecided", "tours cannot be made from NaN or infinite outputs")
     errors = [error for spec, predictions in models if (error := tour_error(spec, predictions, catalog))]
