@@ -149,7 +149,7 @@ class Embedding(BaseModel):
 
     width: int
     close_from: float
-    """Nine in ten pairs of different validation photos of one class have a smaller dot product than this."""
+    """The median dot product of two unrelated validation photos of one class."""
 
 
 class SameRoom(BaseModel):

@@ -29,7 +29,6 @@ _RAW_SHARES = (0.03, 0.1, 0.25, 0.5, 0.75, 1)
 """Shares of the embedding's variance to choose from, for the student's own features."""
 _ROUNDING = 0.03
 """How far features that were stored in half precision may lie from fresh ones, as a share of their spread."""
-_CLOSE_QUANTILE = 0.9
 _LEAST_PAIRS = 10
 _HEAD_FILE, _SPEC_FILE = "head.safetensors", "embedding.json"
 
@@ -122,7 +121,10 @@ def _joined_features(teachers: Sequence[Embedder], photos: Photos, context: RunC
 
 
 def _close_from(embeddings: np.ndarray, val: Catalog) -> float:
-    """Measured on pairs of one class and of different groups, as far as there are enough of those."""
+    """The median similarity of pairs of one class and of different groups, as far as there are enough of those.
+
+    A higher bar would break most groups of related photos into single ones, which costs more than joining two does.
+    """
     one, other = np.triu_indices(len(val), 1)
     conditions = [val.groups[one] != val.groups[other]]
     if head := room_type_head(val.heads):
@@ -133,4 +135,4 @@ def _close_from(embeddings: np.ndarray, val: Catalog) -> float:
         if (chosen & condition).sum() >= _LEAST_PAIRS:
             chosen &= condition
     similarities = (embeddings @ embeddings.T)[one, other][chosen]
-    return float(np.quantile(similarities, _CLOSE_QUANTILE)) if len(similarities) else 1.0
+    return float(np.median(similarities)) if len(similarities) else 1.0

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from fastapi.testclient import TestClient
+from torch import nn
 from torch.nn import functional
 
 import potstill
@@ -71,12 +72,21 @@ def test_a_multi_label_model_gets_one_and_no_teacher_sees_unlabelled_photos(reci
     assert set(asked).isdisjoint(plan.data.unlabelled.ids)
 
 
-def test_a_tenth_of_the_pairs_of_one_class_are_close(trained, plan):
+def test_a_custom_students_embedding_passes_parity(recipe, tmp_path):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(3, 8, 5, 4), nn.ReLU(), nn.Conv2d(8, 8, 3, 2), nn.Flatten())
+    student = potstill.Network(net, size=32, epochs=1, control_rates=[], heads=["tags"])
+    summary = potstill.run(recipe, tmp_path, student=student, overrides={"export.precisions": ["fp16", "int8"]})
+    assert {name for name, variant in summary["variants"].items() if variant["passed"]} >= {"fp32", "fp16", "int8"}
+    assert list(potstill.load(tmp_path, precision="int8").spec.outputs) == ["tags", "embedding"]
+
+
+def test_half_of_the_pairs_of_one_class_are_close(trained, plan):
     model, val = potstill.load(trained.model), plan.student_val
     embeddings, is_of_class = model.score(val.photos).scores["embedding"], (val.targets["colour"] == 1).astype(int)
     pairs = (is_of_class @ is_of_class.T > 0) & (val.groups[:, None] != val.groups)
     is_close = (embeddings @ embeddings.T)[pairs] >= model.spec.embedding.close_from
-    assert is_close.mean() == pytest.approx(0.1, abs=0.02)
+    assert is_close.mean() == pytest.approx(0.5, abs=0.02)
     assert model.spec.same_room is None
 
 
