@@ -18,7 +18,7 @@ from potstill.store import Store
 DATA = Path(os.environ.get("POTSTILL_DATA", Path(__file__).parents[2] / "shared" / "data"))
 CONFIGS, RUNS = Path(__file__).parents[1] / "configs", Path(__file__).parents[1] / "runs"
 ROUNDS = 5
-STUDENT_ALONE = {"student.control_rates": [], "student.same_room": False}
+STUDENT_ALONE = {"student.control_rates": [], "student.embedding": False}
 """With these overrides, `distill` trains the student and nothing else."""
 
 

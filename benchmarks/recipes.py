@@ -86,7 +86,7 @@ METHODS = {
 
 def recipes(names):
     for name in names or CUTS:
-        cut = CUTS[name] | {"student": STUDENT | {"same_room": False}, "export.precisions": "fp32"}
+        cut = CUTS[name] | {"student": STUDENT | {"embedding": False}, "export.precisions": "fp32"}
         cut |= {} if name == "short-stay" else {"report.learning_curve": []}
         summary = potstill.run(CONFIGS / f"{name}.yaml", RUNS / name, overrides=cut)
         table = results_table(summary["results"])

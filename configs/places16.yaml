@@ -15,6 +15,5 @@ student:
   learning_rate: 0.0001
   epochs: 2
   control_rates: [1]
-  same_room: false
 export:
   precisions: [fp32, int8]

@@ -13,7 +13,6 @@ student:
   learning_rate: 0.0001
   epochs: 2
   control_rates: []
-  same_room: false
 export:
   precisions: [fp32, int8]
 report:

@@ -39,7 +39,7 @@ INTERNAL_METHODS = {
     "Plan": ("recipe_with",),
     "Predictor": ("label_all", "label_batch", "score"),
     "Recipe": ("only",),
-    "TrainedModel": ("activations", "activations_of_views", "with_rules", "with_weights"),
+    "TrainedModel": ("features", "with_output", "with_rules", "with_weights"),
 }
 
 

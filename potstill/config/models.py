@@ -236,8 +236,17 @@ class StudentSettings(BackboneSettings, TrainingSettings, DistillationSettings):
     refit: bool = False
     """Train the shipped model again on training and validation images, up to the chosen epoch. It keeps the
     temperatures and thresholds of the first fit, which had not seen the validation images."""
-    same_room: bool = True
-    """Give the model one more output: the embedding by which `tour` tells rooms apart. Needs a single-label head."""
+    embedding: bool = True
+    """Give the model the output `embedding`, which follows the teachers' similarity, and with `data.rooms` or
+    `data.pairs` also `same_room`. Without them it makes no tours."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_stored_recipes(cls, values: Any) -> Any:
+        """Earlier runs wrote `embedding` as `same_room`. Of both, the later counts, which is the override."""
+        if isinstance(values, dict):
+            return {"embedding" if key == "same_room" else key: value for key, value in values.items()}
+        return values
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -112,6 +112,6 @@ class Policy(Settings):
     max_unreadable: Loss = 0.05
     """The largest share of the data's files that may be missing or unreadable. Beyond it the gate is undecided."""
     allow_lost_embedding: bool = False
-    """Pass a model that lacks the baseline's same-room embedding. Such a model makes no tours."""
+    """Pass a model that lacks one of the baseline's outputs `embedding` and `same_room`."""
     speed: SpeedLimits = SpeedLimits()
     tour: TourLimits = TourLimits()

@@ -8,7 +8,7 @@ from potstill.artifact import HeadParity, Parity
 from potstill.config import ParityLimits
 from potstill.data.catalog import Catalog
 from potstill.predictions import Predictions
-from potstill.spec import EMBEDDING_NAME
+from potstill.spec import EMBEDDING_NAMES
 
 _ROUNDING = 1e-9
 RISK = 0.05
@@ -63,7 +63,7 @@ def compare(
 
 
 def _largest_change(output: str, changes: np.ndarray) -> np.floating:
-    if output == EMBEDDING_NAME:
+    if output in EMBEDDING_NAMES:
         # An embedding's distance from the reference is the most that its similarity to any other can change.
         return np.linalg.norm(changes, axis=1).max()
     return np.abs(changes).max()

@@ -8,7 +8,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from potstill.progress import progress
 from potstill.runtime.backends.onnxruntime_cpu import cpu_session
-from potstill.spec import EMBEDDING_NAME, INPUT_NAME
+from potstill.spec import EMBEDDING_NAMES, INPUT_NAME
 
 Attempts = Iterator[tuple[onnx.ModelProto, set[str]]]
 """Versions of a model in a lower precision, each with the names of the nodes that it keeps in float."""
@@ -92,7 +92,7 @@ def _rank_by_harm(
     def log_odds(rounded_part: str | None) -> list[np.ndarray]:
         switches = {f"switch/{part}": np.array(part == rounded_part) for part in parts}
         outputs = dict(zip(names, session.run(names, {INPUT_NAME: pixels, **switches}), strict=True))
-        embedding = [_EMBEDDING_SLOPE * outputs.pop(EMBEDDING_NAME)] if EMBEDDING_NAME in outputs else []
+        embedding = [_EMBEDDING_SLOPE * outputs.pop(name) for name in EMBEDDING_NAMES if name in outputs]
         scores = np.hstack(list(outputs.values())).clip(1e-6, 1 - 1e-6)
         return [np.log(scores / (1 - scores)), *embedding]
 

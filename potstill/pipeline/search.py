@@ -142,7 +142,7 @@ def _loss(recipe: Recipe, trial: optuna.Trial) -> float:
 
 def _without_extras(recipe: Recipe) -> Recipe:
     """Without the work that cannot change a validation loss."""
-    student = recipe.student.model_copy(update={"control_rates": [], "refit": False, "same_room": False})
+    student = recipe.student.model_copy(update={"control_rates": [], "refit": False, "embedding": False})
     heads = {name: rule.model_copy(update={"precision": None}) for name, rule in recipe.heads.items()}
     return recipe.model_copy(update={"seeds": 1, "student": student, "heads": heads, "report": ReportSettings()})
 

@@ -29,6 +29,7 @@ KINDS = (
     "probes",
     "teachers",
     "students",
+    "embeddings",
     "rooms",
     "candidates",
     "onnx",

@@ -11,6 +11,7 @@ from potstill.student.training import StudentTraining
 from potstill.teachers.ensemble import Ensemble
 from potstill.tours.same_room import with_same_room
 from potstill.training.customisation import Customisation, Loss, Transform
+from potstill.training.embedding import with_embedding
 from potstill.training.plan import Plan, StudentPlan
 from potstill.training.trained import TrainedModel
 
@@ -129,6 +130,7 @@ def _finished(plan: Plan, winner: _Trained, ensemble: Ensemble) -> TrainedModel:
     model = winner.model.with_rules(plan.recipe.heads, plan.student_val, plan.context)
     if settings.refit:
         model = winner.training.refitted(model)
-    if settings.same_room and not all(head.multi for head in model.module.heads):
-        model = with_same_room(model, ensemble.embedders, plan.student_train, plan.student_val, plan.context)
+    if settings.embedding:
+        model = with_embedding(model, [teacher.embedder for teacher in ensemble.members], plan)
+        model = with_same_room(model, plan)
     return model

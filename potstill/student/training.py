@@ -74,7 +74,7 @@ class StudentTraining:
         module = InferenceModel(classifier, self.train.heads)
         model = TrainedModel(self.plan, self.settings, key, module, self._input(classifier), history)
         val, uneven = self.val, self.context.uneven
-        features = model.activations(val.photos, self.context)[0]
+        features = model.features(val.photos, self.context)
         logits = run_batches(classifier.heads, iter([features.numpy()]))
         heads = calibrate(val.heads, logits, val.targets)
         outcomes = Outcomes.by_head(predictions_from(val.photos.ids, heads, logits), val)

@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from potstill.data.catalog import Catalog
 from potstill.models.backbones import Backbone
-from potstill.models.embedding import early_layers
+from potstill.models.early_layers import early_layers
 from potstill.spec import Head
 from potstill.store import make_key
 from potstill.training.context import RunContext

@@ -13,7 +13,7 @@ from potstill.benchmarks.gate.checks import verdict
 from potstill.config.policy import Policy
 from potstill.data.holdout import Holdout
 from potstill.predictions import Predictions
-from potstill.spec import EMBEDDING_NAME, Head, SameRoom
+from potstill.spec import EMBEDDING_NAME, Embedding, Head
 from tests.handmade import UNTIMED, colour, graph, handmade, tags
 from tests.support import made_up_catalog, read_rows, rewrite_onnx, write_photos, write_rows
 
@@ -131,11 +131,11 @@ def gate(model, data, baseline=None, **policy):
 def with_embedding(folder):
     """Give a handmade model an embedding, by which all photos of one colour show one room."""
     artifact = Artifact.open(folder)
-    same_room = SameRoom(width=3, slope=10, offset=-5, learned_from="teachers")
-    artifact.manifest.spec = artifact.manifest.spec.model_copy(update={"same_room": same_room})
+    embedding = Embedding(width=3, close_from=0.5)
+    artifact.manifest.spec = artifact.manifest.spec.model_copy(update={"embedding": embedding})
     model = graph(artifact.manifest.spec, {})
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(3, np.float32), "same_room.weight"))
-    model.graph.node.append(onnx.helper.make_node("Mul", ["colour", "same_room.weight"], [EMBEDDING_NAME]))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(3, np.float32), "embedding.weight"))
+    model.graph.node.append(onnx.helper.make_node("Mul", ["colour", "embedding.weight"], [EMBEDDING_NAME]))
     model.graph.output.append(onnx.helper.make_tensor_value_info(EMBEDDING_NAME, onnx.TensorProto.FLOAT, ["batch", 3]))
     onnx.save(model, folder / onnx_file("fp32"))
     artifact.register(onnx_file("fp32"))
@@ -180,7 +180,7 @@ def test_an_added_head_must_work_unless_the_policy_sets_its_floor(holdout, tmp_p
 
 def test_a_model_that_lost_the_embedding_fails(holdout, tmp_path):
     result, checks = gate(handmade(tmp_path / "new"), holdout, with_embedding(handmade(tmp_path / "old")))
-    assert (result, list(checks)) == ("fail", ["same_room: embedding kept"])
+    assert (result, list(checks)) == ("fail", ["embedding: embedding kept"])
     assert gate(tmp_path / "new", holdout, tmp_path / "old", allow_lost_embedding=True)[0] == "pass"
 
 

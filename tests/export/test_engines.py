@@ -16,9 +16,9 @@ from potstill.export.int8 import int8_attempts
 from potstill.export.tracing import export_fp32
 from potstill.models.backbones import build_backbone
 from potstill.models.classifier import Classifier, Heads, InferenceModel
-from potstill.models.embedding import EmbeddingHead, early_layers, with_early_layers
+from potstill.models.embedding import EmbeddingHead
 from potstill.runtime.signature import Signature, inspect_file
-from potstill.spec import Architecture, Head, ModelSpec, SameRoom
+from potstill.spec import Architecture, Embedding, Head, ModelSpec
 from potstill.store import Store
 from tests.support import photo, pretrained
 
@@ -52,12 +52,11 @@ def test_pretrained_models_compile_in_fp16_and_int8_with_fused_attention(
         build_backbone(pretrained(name).folder, Architecture(size=size, blocks=blocks)),
         (Head(name="room", kind="single", classes=tuple("abcd")),),
     )
-    layers = early_layers(backbone)
-    inputs = sum(part.shape[1] for part in with_early_layers(backbone, layers, torch.zeros(1, 3, size, size)))
-    same_room = SameRoom(layers=layers, width=32, slope=1, offset=0, learned_from="teachers")
-    spec = ModelSpec(input=backbone.input, heads=heads, same_room=same_room)
+    width = backbone.width
+    embeddings = {"embedding": EmbeddingHead(torch.ones(width), torch.randn(32, width), torch.ones(32))}
+    spec = ModelSpec(input=backbone.input, heads=heads, embedding=Embedding(width=32, close_from=0.5))
     export_fp32(
-        InferenceModel(Classifier(backbone, Heads(heads, backbone.width), EmbeddingHead(layers, inputs, 32)), heads),
+        InferenceModel(Classifier(backbone, Heads(heads, backbone.width), embeddings), heads),
         spec,
         path := tmp_path / "model.onnx",
     )

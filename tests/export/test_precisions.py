@@ -138,8 +138,8 @@ def test_a_near_tie_may_turn_but_nan_never_passes(after, failed):
 
 
 @pytest.mark.parametrize("student", ["dinov2", "siglip", "vit"])
-def test_a_transformers_embedding_is_exported_with_its_early_layers(recipe, backbones, tmp_path, student):
+def test_a_transformers_embedding_is_exported(recipe, backbones, tmp_path, student):
     settings = {"backbone": str(backbones / student), "epochs": 1, "control_rates": [], "pooling": "mean"}
     summary = potstill.run(recipe, tmp_path, overrides={"student": settings})
     assert summary["passed"]
-    assert potstill.load(tmp_path, backend="torch", device="cpu").spec.same_room.layers
+    assert potstill.load(tmp_path, backend="torch", device="cpu").spec.embedding

@@ -59,7 +59,7 @@ def test_the_embedding_loss_brings_the_students_features_closer_to_the_teachers(
 
     def unexplained_variance(embedding_weight):
         student = distilled(plan, ensemble, alpha=1.0, embedding_weight=embedding_weight)
-        student_train, student_test = (student.activations(photos, plan.context)[0].numpy() for photos in splits)
+        student_train, student_test = (student.features(photos, plan.context).numpy() for photos in splits)
         estimate = LinearRegression().fit(student_train, teacher_train).predict(student_test)
         return 1 - r2_score(teacher_test, estimate, multioutput="variance_weighted")
 

@@ -176,7 +176,7 @@ SHAPES_NOTHING = {
     "student.min_images_per_second": CHOOSES_CANDIDATE,
     "student.max_latency_ms": CHOOSES_CANDIDATE,
     "student.finalists": CHOOSES_CANDIDATE,
-    "student.same_room": "It only decides whether the embedding head, which has its own key, is fitted.",
+    "student.embedding": "It only decides whether the embedding heads, which have their own keys, are fitted.",
     "export.precisions": AFTER_TRAINING,
     "export.sample_images": AFTER_TRAINING,
     "export.parity": AFTER_TRAINING,

@@ -40,7 +40,7 @@ def accuracy_checks(
     In `holdout`, the candidate is the first model and the baseline the second. `exact` is as for `Comparison`.
     """
     limits = limits_by_head(policy, candidate.judged.heads, baseline is not None)
-    checks = list(removal_checks(candidate.judged, baseline.judged, policy.allow_lost_embedding)) if baseline else []
+    checks = list(removal_checks(candidate.judged, baseline.judged)) if baseline else []
     for head in candidate.judged.heads:
         checks += _head_checks(head, limits[head.name], holdout, candidate, baseline, exact)
     if checks or policy.max_changed is not None or policy.tour.model_fields_set:

@@ -15,6 +15,7 @@ from potstill.benchmarks.gate.changes import changed_images, changed_share_check
 from potstill.benchmarks.gate.checks import Check, verdict
 from potstill.benchmarks.gate.drift import drift_checks
 from potstill.benchmarks.gate.limits import has_floors, limits_by_head
+from potstill.benchmarks.gate.outputs import embedding_checks
 from potstill.benchmarks.gate.speed import TimedModel, speed_checks
 from potstill.benchmarks.gate.tours import tour_checks
 from potstill.benchmarks.results import ChangedImage, CheckResult, GateResult, describe_setup
@@ -116,6 +117,7 @@ def gate(
         *accuracy_checks(
             rules, holdout, new.answers, old.answers if old else None, exact=_drop_is_exact(new, old, holdout)
         ),
+        *(embedding_checks(models[0][0], models[1][0]) if old and not rules.allow_lost_embedding else ()),
         *_change_checks(rules, new, old, changed),
         *tour_checks(rules.tour, models, holdout.judged),
         *_drift_checks(rules, new, old),
