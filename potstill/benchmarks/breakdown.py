@@ -1,147 +1,149 @@
-"""Where the time goes: per step of the pipeline, and per layer and operator of the model."""
+"""Where the time goes, by step, layer, operator and kernel, and how far each layer is from the machine's limits."""
 
-import re
-import time
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from itertools import islice
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from potstill.benchmarks.flops import Node
-from potstill.benchmarks.results import LayerTime, ModelBreakdown, StepTime, TimeShare
-from potstill.data import images
-from potstill.errors import BadInput, UnreadableImage
-from potstill.runtime.ranges import marked
-from potstill.runtime.runner import Kernel, Runner
-from potstill.runtime.timing import call_times, median_throughputs
-from potstill.spec import layer_of
-
-_SECONDS = 0.5
-_MOST_CALLS = 50
-_NODE_NAME = re.compile(r"[\w.]+/[A-Za-z]+_\d+")
-_PRODUCT = re.compile("Conv|MatMul|Gemm")
-_RUNTIME_SUFFIX = re.compile(r"(_nchwc|_quant|_token_\d+|/\w+Fusion/?)+$")
+from potstill.benchmarks.comparison import Rounds, series, typical
+from potstill.benchmarks.flops import Product, bytes_moved
+from potstill.benchmarks.results import LayerTime, ModelBreakdown, Peak, StepTime, TimeShare
+from potstill.benchmarks.rounds import Side, Trace
+from potstill.runtime.runner import Kernel
 
 Event = dict[str, Any]
 """In the Chrome trace format, which Perfetto opens."""
 
 
-def profile_steps(
-    runner: Runner, batch: np.ndarray, paths: Sequence[Path], pad: bool, white: float | None = None
-) -> tuple[list[StepTime], list[Event]]:
-    """Time each step for one image on one thread, and give its throughput if it had the machine to itself."""
-    spans: list[Kernel] = []
+@dataclass(frozen=True)
+class Work:
+    """What a layer or a whole model does in one call, and how long that takes."""
 
-    def timed(step: str, work: Callable[..., Any], *arguments: Any) -> Any:
-        with marked(step):
-            started = time.perf_counter()
-            result = work(*arguments)
-            spans.append(Kernel(step, step, started, time.perf_counter() - started))
-        return result
+    name: str
+    ms: float
+    products: Sequence[Product]
+    bytes: float
+    batch_size: int
 
-    size = batch.shape[1]
-    staged = batch.copy()
-    for at, path in enumerate(paths):
-        try:
-            images.decode(path, size)  # Once untimed, so that the file is in the system's cache.
-            image = timed("decode", images.unpack, timed("read", images.read, path), size, white)
-            pixels = timed("resize", images.resize, image, size, pad)
-        except UnreadableImage as error:
-            raise BadInput(f"{path} cannot be profiled: {error}. Remove it from the folder.") from error
-        timed("copy", staged.__setitem__, at % len(staged), pixels)
-    seconds = {step: total / len(paths) for step, total in _totals(spans, lambda span: span.name).items()}
-    if runner.setup.device != "cpu":
-        transfer_seconds = float(np.median(call_times(partial(runner.transfer, batch), 0.1)))
-        seconds["copy"] = seconds.get("copy", 0) + transfer_seconds / len(batch)
-    throughputs = {step: runner.setup.threads / each for step, each in seconds.items()}
-    throughputs["model"] = median_throughputs({"model": runner}, batch, batch_size=len(batch))["model"]
-    seconds["model"] = (runner.callers if runner.setup.device == "cpu" else 1) / throughputs["model"]
-    steps = [
-        StepTime(step=step, ms_per_image=1e3 * seconds[step], images_per_second=throughputs[step])
-        for step in throughputs
+    @property
+    def flops_per_image(self) -> float:
+        """The operations of all its products."""
+        return sum(product.flops for product in self.products)
+
+    @property
+    def precision(self) -> str | None:
+        """The precision of most of its arithmetic, or None if it has no product."""
+        flops = self.needed_flops()
+        return max(flops, key=flops.__getitem__, default=None)
+
+    def needed_flops(self) -> dict[str, float]:
+        """By precision, the operations in one call that no runtime can skip."""
+        flops: dict[str, float] = defaultdict(float)
+        for product in self.products:
+            flops[product.precision] += product.needed_flops * self.batch_size
+        return flops
+
+    def ms_at_peak(self, peaks: Mapping[str, Peak]) -> float:
+        """The time of its arithmetic, if each product ran at the peak of its own precision."""
+        return 1e3 * sum(flops / peaks[name]["flops_per_second"] for name, flops in self.needed_flops().items())
+
+    def share_of_peak(self, peaks: Mapping[str, Peak]) -> float | None:
+        """None if it is faster than its arithmetic allows, since the runtime then does not do that arithmetic there."""
+        at_peak = self.ms_at_peak(peaks)
+        if not at_peak:
+            return 0.0
+        share = round(at_peak / self.ms, 9) if self.ms else math.inf
+        return share if share <= 1 else None
+
+
+def layer_work(side: Side) -> list[Work]:
+    """The layers that took time or have arithmetic, slowest first."""
+    of_node = _typical_trace(side).attribution.of_node
+    products = defaultdict(list)
+    for node in side.nodes:
+        if node.products:
+            products[of_node[node]] += node.products
+    moved = bytes_moved(side.nodes, of_node, len(side.batch))
+    times = {row["name"]: row["ms"] for row in _ranked([trace.layer_ms() for trace in side.traces])}
+    return [
+        Work(name, times.get(name, 0.0), products.get(name, ()), moved.get(name, 0.0), len(side.batch))
+        for name in {**times, **products}
     ]
-    return steps, _events(spans, "pipeline steps", 1, str)
 
 
-def profile_model(
-    runner: Runner, batch: np.ndarray, nodes: Mapping[str, Node], peak: float
-) -> tuple[ModelBreakdown, list[Event]]:
-    """Split a call's time by layer, operator and kernel. `peak` is the machine's operations per second.
+def step_times(side: Side) -> list[StepTime]:
+    """Each step's time for one image on one thread, and its throughput if it had the machine to itself."""
+    runner, steps = side.runner, []
+    for step, values in series(side.step_ms).items():
+        at_once = runner.setup.threads
+        if step == "model":
+            at_once = runner.callers if runner.setup.device == "cpu" else 1
+        ms = typical(values)
+        steps.append(StepTime(step=step, ms_per_image=ms, images_per_second=1e3 * at_once / ms))
+    return steps
+
+
+def breakdown(side: Side, peaks: Mapping[str, Peak], bandwidth: float) -> ModelBreakdown:
+    """Split a call's time by layer, operator and kernel. `bandwidth` is in bytes per second.
 
     Kernel times are as the profiler reports them. Its overhead is stated beside them, never subtracted.
     """
-    call = partial(runner.run, batch, exclusive=True)
-    call()
-    plain = call_times(call, _SECONDS, least=5)
-    calls = min(len(plain), _MOST_CALLS)
-    with marked("model"):
-        kernels, traced_seconds = runner.trace(batch, calls)
-
-    layer = _layers_of(kernels, nodes).__getitem__
-    layer_flops: dict[str, float] = defaultdict(float)
-    for node in set(nodes.values()):
-        layer_flops[layer_of(node.name)] += node.flops
-    total = sum(kernel.seconds for kernel in kernels)
-
-    def ranked(key: Callable[[Kernel], str]) -> list[TimeShare]:
-        totals = sorted(_totals(kernels, key).items(), key=lambda item: -item[1])
-        return [{"name": name, "ms": 1e3 * seconds / calls, "share": seconds / total} for name, seconds in totals]
-
-    def share_of_peak(flops: float, milliseconds: float) -> float:
-        return flops * len(batch) / max(milliseconds / 1e3, 1e-9) / peak
-
-    layers: list[LayerTime] = []
-    for row in ranked(lambda kernel: layer(kernel.name)):
-        flops = layer_flops[row["name"]]
-        layers.append({**row, "flops_per_image": flops, "share_of_peak": share_of_peak(flops, row["ms"])})
-    model_flops = sum(layer_flops.values())
-    plain_ms = 1e3 * float(plain.mean())
-    traced_ms = 1e3 * traced_seconds / calls
-    breakdown: ModelBreakdown = {
-        "batch_size": len(batch),
-        "ms": plain_ms,
-        "ms_under_profiler": traced_ms,
-        "profiler_overhead": traced_ms / plain_ms - 1,
-        "peak_flops_per_second": peak,
-        "flops_per_image": model_flops,
-        "share_of_peak": share_of_peak(model_flops, plain_ms),
-        "layers": layers,
-        "operators": ranked(lambda kernel: kernel.operator),
-        "kernels": [{**row, "layer": layer(row["name"])} for row in ranked(lambda kernel: kernel.name)],
-    }
-    return breakdown, _events(kernels, "kernels", 2, layer)
-
-
-def _layers_of(kernels: Sequence[Kernel], nodes: Mapping[str, Node]) -> dict[str, str]:
-    """The layer of each kernel. A fused kernel goes to the layer that does most of its arithmetic."""
-    operators = {kernel.name: kernel.operator for kernel in kernels}
-    owners = {}
-    for name in operators:
-        named = [nodes[key] for key in (_RUNTIME_SUFFIX.sub("", name), *_NODE_NAME.findall(name)) if key in nodes]
-        if named:
-            owners[name] = max(named, key=lambda node: node.flops)
-    for name, owner in owners.items():
-        # ONNX Runtime names a convolution that has absorbed a sum or an activation after the last of them.
-        upstream = [owner] if _PRODUCT.search(operators[name]) and not owner.flops else []
-        for node in islice(upstream, 16):
-            if node.flops and node not in owners.values():
-                owners[name] = node
-                break
-            upstream += [nodes[source] for source in node.fed_by if source in nodes and not node.flops]
+    layers, trace = layer_work(side), _typical_trace(side)
+    kernel_ms = sum(layer.ms for layer in layers)
+    products = [product for layer in layers for product in layer.products]
+    model = Work("", typical(side.call_ms), products, sum(layer.bytes for layer in layers), len(side.batch))
+    traced_ms = typical([each.ms for each in side.traces])
+    kernels = _ranked([trace.ms_by(lambda name, _: name)])
     return {
-        name: layer_of(owners[name].name if name in owners else _RUNTIME_SUFFIX.sub("", name)) for name in operators
+        "batch_size": model.batch_size,
+        "ms": model.ms,
+        "ms_under_profiler": traced_ms,
+        "profiler_overhead": traced_ms / model.ms - 1,
+        "peak_flops_per_second": peaks[model.precision or "fp32"]["flops_per_second"],
+        "peaks": dict(peaks),
+        "memory_bytes_per_second": bandwidth,
+        "flops_per_image": model.flops_per_image,
+        "bytes_per_image": model.bytes / model.batch_size,
+        "share_of_peak": model.share_of_peak(peaks),
+        "layers": [_layer_row(layer, kernel_ms, peaks, bandwidth) for layer in layers],
+        "operators": _ranked([each.operator_ms() for each in side.traces]),
+        "kernels": [{**row, "layer": trace.attribution.of_kernel[row["name"]]} for row in kernels],
     }
 
 
-def _totals(kernels: Sequence[Kernel], key: Callable[[Kernel], str]) -> dict[str, float]:
-    totals: dict[str, float] = defaultdict(float)
-    for kernel in kernels:
-        totals[key(kernel)] += kernel.seconds
-    return totals
+def trace_events(side: Side) -> list[Event]:
+    """The steps and the kernels, as two tracks of a trace."""
+    trace = _typical_trace(side)
+    steps = _events(side.step_spans, "pipeline steps", 1, str)
+    return steps + _events(trace.kernels, "kernels", 2, trace.attribution.of_kernel.__getitem__)
+
+
+def _layer_row(layer: Work, kernel_ms: float, peaks: Mapping[str, Peak], bandwidth: float) -> LayerTime:
+    computing, moving = layer.ms_at_peak(peaks), 1e3 * layer.bytes / bandwidth
+    share = layer.share_of_peak(peaks)
+    return {
+        "name": layer.name,
+        "ms": layer.ms,
+        "share": layer.ms / kernel_ms if kernel_ms else 0.0,
+        "precision": layer.precision,
+        "flops_per_image": layer.flops_per_image,
+        "bytes_per_image": layer.bytes / layer.batch_size,
+        "flops_per_second": None if share is None else 1e3 * sum(layer.needed_flops().values()) / (layer.ms or 1),
+        "share_of_peak": share,
+        "limited_by": "arithmetic" if computing > moving else "memory",
+        "roofline_ms": max(computing, moving),
+    }
+
+
+def _typical_trace(side: Side) -> Trace:
+    return sorted(side.traces, key=lambda trace: trace.ms)[len(side.traces) // 2]
+
+
+def _ranked(rounds: Rounds) -> list[TimeShare]:
+    times = sorted(((name, typical(values)) for name, values in series(rounds).items()), key=lambda item: -item[1])
+    total = sum(ms for _, ms in times) or 1
+    return [{"name": name, "ms": ms, "share": ms / total} for name, ms in times]
 
 
 def _events(spans: Sequence[Kernel], track: str, thread: int, title: Callable[[str], str]) -> list[Event]:

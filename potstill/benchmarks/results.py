@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from potstill.runtime.runner import RuntimeConfig
 
 Status = Literal["pass", "fail", "undecided"]
+Verdict = Literal["slower", "faster", "added", "removed", "negligible", "noise"]
+REAL_CHANGES = ("slower", "faster", "added", "removed")
 
 
 class Setup(TypedDict):
@@ -162,6 +164,19 @@ class FileTiming(TypedDict):
     """The price of a million images. `bench` always sets it, to None without `price_per_hour`."""
 
 
+class VaryingTiming(TypedDict):
+    """The speed of calls that each have another batch size than the one before."""
+
+    batch_sizes: list[int]
+    """The sizes that took turns."""
+    calls: int
+    """The number of calls that the latency was measured on."""
+    latency_ms: dict[str, Measurement | None]
+    """The milliseconds for one call, under `p50`, `p95` and `p99`. The last two are None below 72 and 368 calls."""
+    slowdown: Measurement
+    """Their time over that of calls which repeat the size before them. It is 1 if a change of size costs nothing."""
+
+
 class PeakMemory(TypedDict):
     """The most memory that was in use while a model was timed."""
 
@@ -178,6 +193,10 @@ class BenchRun(TypedDict):
     """How the model was run."""
     model_alone: list[BatchTiming]
     """One entry for each batch size."""
+    best_batch_size: int | None
+    """The size with the highest throughput whose p95 latency is within `max_latency_ms`. None if none is."""
+    varying_batches: VaryingTiming | None
+    """None unless it was asked for."""
     from_files: FileTiming | None
     """None without `images`."""
     peak_memory: PeakMemory
@@ -191,6 +210,8 @@ class BenchResult(TypedDict):
     """The model's folder or file."""
     price_per_hour: float | None
     """The machine's price, as it was given."""
+    max_latency_ms: float | None
+    """The latency limit, as it was given."""
     runs: list[BenchRun]
     """One entry for each combination of backend and precision."""
     machine: dict[str, Any]
@@ -220,12 +241,31 @@ class TimeShare(TypedDict):
 
 
 class LayerTime(TimeShare):
-    """The time and the arithmetic of one layer."""
+    """The time, the arithmetic and the memory traffic of one layer."""
 
+    precision: str | None
+    """The precision of its convolutions and matrix products, or None if it has none."""
     flops_per_image: float
-    """Its floating-point operations for one image."""
-    share_of_peak: float
-    """Its operations per second, as a share of the machine's measured peak."""
+    """Their operations for one image."""
+    bytes_per_image: float
+    """The bytes of its inputs, outputs and weights in one call, divided by the batch size."""
+    flops_per_second: float | None
+    """Its operations per second, without those on a convolution's padding."""
+    share_of_peak: float | None
+    """That rate as a share of the peak in its precision. Both are None if the runtime skips some of its arithmetic."""
+    limited_by: Literal["arithmetic", "memory"]
+    """Which takes longer at the machine's peak and bandwidth."""
+    roofline_ms: float
+    """The milliseconds in one call that this limit allows. A layer whose data is in a cache can be faster."""
+
+
+class Peak(TypedDict):
+    """The most that the machine was measured to compute in one precision."""
+
+    flops_per_second: float
+    """Its operations per second."""
+    layer: str | None
+    """None if potstill's own large products reached it, and else the model's layer that was slightly faster."""
 
 
 class KernelTime(TimeShare):
@@ -247,11 +287,17 @@ class ModelBreakdown(TypedDict):
     profiler_overhead: float
     """The share by which the profiler lengthens a call."""
     peak_flops_per_second: float
-    """The machine's peak, measured with large matrix products on the same backend."""
+    """The peak in the precision of most of the model's arithmetic."""
+    peaks: dict[str, Peak]
+    """The peak in each precision that the model computes in, measured with large products on the same backend."""
+    memory_bytes_per_second: float
+    """The bytes that the device read and wrote per second in a large copy."""
     flops_per_image: float
     """The model's floating-point operations for one image."""
-    share_of_peak: float
-    """The model's operations per second, as a share of the peak."""
+    bytes_per_image: float
+    """The sum of the layers' bytes."""
+    share_of_peak: float | None
+    """The share of a call that its arithmetic would take, with each product at the peak of its own precision."""
     layers: list[LayerTime]
     """The layers, slowest first."""
     operators: list[TimeShare]
@@ -273,11 +319,45 @@ class ModelProfile(ModelBreakdown):
     """The slowest step, or None without `images`."""
 
 
+class Change(TypedDict):
+    """How the time of a call, step, layer or operator differs from the baseline's."""
+
+    name: str
+    """Its name."""
+    ms: float | None
+    """The model's milliseconds, or None if it spends none on this."""
+    baseline_ms: float | None
+    """The baseline's milliseconds, or None if it spends none on this."""
+    difference_ms: Measurement
+    """The model's time less the baseline's."""
+    ratio: Measurement | None
+    """The model's time over the baseline's, if both have one."""
+    verdict: Verdict
+    """The change: `slower`, `faster`, `added`, `removed`, `negligible` (under 0.2% of the whole) or `noise`."""
+
+
+class Comparison(TypedDict):
+    """What changed against the baseline. Each list has the changes first, from the largest, and then the noise."""
+
+    rounds: int
+    """The number of turns that each model had under the profiler."""
+    call: Change
+    """One call without the profiler. A baseline with another fixed batch size is scaled to the model's."""
+    steps: list[Change]
+    """The steps, for one image."""
+    layers: list[Change]
+    """The layers of both models, for one call. The intervals of a list hold for all its rows together."""
+    operators: list[Change]
+    """The kinds of operator of both models, for one call."""
+
+
 class ProfileResult(TypedDict):
     """What `potstill.profile` returns."""
 
     baseline: ModelProfile | None
     """The baseline's profile, if there is one."""
+    comparison: Comparison | None
+    """What changed against the baseline, if there is one."""
     machine: dict[str, Any]
     """The `hardware`, `system` and library `versions`."""
     model: ModelProfile

@@ -17,6 +17,12 @@ def bench(
         float | None, Option(help="The machine's price, for the cost per million images.")
     ] = None,
     seconds: Annotated[float, Option(help="How long to measure each figure.")] = 1.0,
+    max_latency_ms: Annotated[
+        float | None, Option(help="Sweep batch sizes, and name the fastest whose p95 latency is within this.")
+    ] = None,
+    varying_batches: Annotated[
+        bool, Option("--varying-batches", help="Also time calls whose size keeps changing, as a server's does.")
+    ] = False,
     as_json: shared.AsJson = False,
     backend: Annotated[list[str] | None, Option(help=f"{shared.BACKEND_CHOICES} Repeatable.")] = None,
     precision: Annotated[list[str] | None, Option(help="fp32, fp16 or int8. Repeatable.")] = None,
@@ -28,6 +34,13 @@ def bench(
 
     running = shared.running_options(backend, precision, device, threads)
     result = potstill.bench(
-        model, images=images, batch_sizes=batch_size, price_per_hour=price_per_hour, seconds=seconds, **running
+        model,
+        images=images,
+        batch_sizes=batch_size,
+        price_per_hour=price_per_hour,
+        seconds=seconds,
+        max_latency_ms=max_latency_ms,
+        varying_batches=varying_batches,
+        **running,
     )
     show_result(result, as_json, bench_tables)

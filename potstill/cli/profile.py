@@ -14,7 +14,9 @@ def profile(
     model: shared.ModelOrFile,
     images: shared.Images = None,
     baseline: shared.Baseline = None,
-    out: Annotated[Path | None, Option(help="A folder for profile.json and trace.json, which Perfetto opens.")] = None,
+    out: Annotated[
+        Path | None, Option(help="A folder for profile.html, profile.json, and trace.json for Perfetto.")
+    ] = None,
     batch_size: Annotated[int | None, Option(help="By default what `predict` uses.")] = None,
     as_json: shared.AsJson = False,
     backend: shared.Backend = None,
@@ -22,8 +24,8 @@ def profile(
     device: shared.Device = None,
     threads: shared.Threads = None,
 ) -> None:
-    """Show where the time goes: per step, per layer and per operator."""
-    from potstill.report.measurements import profile_tables
+    """Show where the time goes: per step, per layer and per operator, and what changed against a baseline."""
+    from potstill.report.profile_tables import profile_tables
 
     running = shared.running_options(backend, precision, device, threads)
     result = potstill.profile(model, images=images, baseline=baseline, out=out, batch_size=batch_size, **running)

@@ -1,12 +1,10 @@
-"""The tables that show the results of evaluate, bench, profile, doctor and store in a terminal."""
+"""The tables that show the results of evaluate, bench, doctor and store in a terminal."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from potstill.report.tables import Table, class_remarks, metric_name, metric_with_interval, percent, rate
 from potstill.runtime.runner import RuntimeConfig
-
-_ROWS_SHOWN = 15
 
 Result = Mapping[str, Any]
 
@@ -38,79 +36,52 @@ def bench_tables(result: Result) -> Iterator[Table]:
     if priced:
         header.append("cost per million")
     for run in result["runs"]:
-        rows = [_timing_row(f"batch {timing['batch_size']}", timing, priced) for timing in run["model_alone"]]
+        timings = {f"batch {timing['batch_size']}": timing for timing in run["model_alone"]}
+        if varying := run["varying_batches"]:
+            timings[f"varying, 1 to {varying['batch_sizes'][-1]}"] = varying
         if run["from_files"]:
-            rows.append(_timing_row("from files", run["from_files"], priced))
+            timings["from files"] = run["from_files"]
         memory = run["peak_memory"]
         peak = f"{memory['host_mb']:,.0f} MB"
         if memory["gpu_mb"] is not None:
             peak += f", and {memory['gpu_mb']:,.0f} MB on the GPU"
-        title = f"{RuntimeConfig(**run['setup'])}. Peak memory {peak}. With 95% intervals."
-        if any("" in row for row in rows):
-            title += " An empty percentile needs more calls: raise --seconds."
-        yield Table(title, header, rows)
+        lines = [f"{RuntimeConfig(**run['setup'])}. Peak memory {peak}. With 95% intervals."]
+        if not all(all(timing["latency_ms"].values()) for timing in timings.values()):
+            lines.append("An empty percentile needs more calls: raise --seconds.")
+        if result["max_latency_ms"]:
+            lines.append(_best_batch(run, result["max_latency_ms"]))
+        if varying:
+            lines.append(f"A call after a change of size takes {with_range(varying['slowdown'], '.2f')} times as long.")
+        yield Table(" ".join(lines), header, [_timing_row(*named, priced) for named in timings.items()])
+
+
+def _best_batch(run: Result, limit: float) -> str:
+    timings = {timing["batch_size"]: timing for timing in run["model_alone"]}
+    if (size := run["best_batch_size"]) is None:
+        return f"No batch size has a p95 latency within {limit:g} ms."
+    best = timings[size]["images_per_second"]
+    finding = f"Within {limit:g} ms at p95, the best batch size is {size}, with {rate(best['value'])} images/s."
+    as_fast = [
+        other
+        for other, timing in timings.items()
+        if other < size and timing["images_per_second"]["high"] >= best["low"]
+    ]
+    return f"{finding} Its lead over {min(as_fast)} may be noise." if as_fast else finding
 
 
 def _timing_row(name: str, timing: Result, priced: bool) -> list[str]:
-    def with_range(estimate: Result, form: str) -> str:
-        return f"{estimate['value']:{form}} ({estimate['low']:{form}}–{estimate['high']:{form}})"
-
-    latencies = [with_range(latency, ".2f") if latency else "" for latency in timing["latency_ms"].values()]
-    row = [name, f"{timing['calls']:,}", *latencies, with_range(timing["images_per_second"], ",.0f")]
+    latencies = [with_range(latency, ".2f") for latency in timing["latency_ms"].values()]
+    row = [name, f"{timing['calls']:,}", *latencies, with_range(timing.get("images_per_second"), ",.0f")]
     if priced:
-        row.append(f"{timing['cost_per_million']:.3f}")
+        row.append(f"{timing['cost_per_million']:.3f}" if "cost_per_million" in timing else "")
     return row
 
 
-def profile_tables(result: Result) -> Iterator[Table]:
-    """An overview of a profile, then its steps, slowest layers and slowest operators, each beside any baseline's."""
-    model, baseline = result["model"], result["baseline"]
-    sides = {"model": _profile_facts(model)}
-    if baseline:
-        sides["baseline"] = _profile_facts(baseline)
-    rows = [[name, *(facts[name] for facts in sides.values())] for name in sides["model"]]
-    yield Table("Profile", ["", *sides], rows)
-    yield _steps_table(model, baseline)
-    yield _slowest_table("layer", model, baseline)
-    yield _slowest_table("operator", model, baseline)
-
-
-def _profile_facts(side: Result) -> dict[str, str]:
-    peak_gflops = side["peak_flops_per_second"] / 1e9
-    return {
-        "path": side["path"],
-        "setup": str(RuntimeConfig(**side["setup"])),
-        "limiting step": side["limiting_step"] or "add --images to find it",
-        "one call": f"{side['ms']:.2f} ms for {side['batch_size']} images",
-        "under the profiler": f"{side['ms_under_profiler']:.2f} ms, overhead {side['profiler_overhead']:+.0%}",
-        "GFLOPs per image": f"{side['flops_per_image'] / 1e9:.3f}",
-        "share of peak": f"{side['share_of_peak']:.0%} of {peak_gflops:,.0f} GFLOP/s, measured",
-    }
-
-
-def _steps_table(model: Result, baseline: Result | None) -> Table:
-    steps = model["steps"]
-    columns = {"step": [step["step"] for step in steps], "ms": [f"{step['ms_per_image']:.3f}" for step in steps]}
-    if baseline:
-        baseline_ms = {step["step"]: f"{step['ms_per_image']:.3f}" for step in baseline["steps"]}
-        columns["baseline ms"] = [baseline_ms.get(step["step"], "") for step in steps]
-    columns["images/s if alone"] = [rate(step["images_per_second"]) for step in steps]
-    return Table.of_columns("Steps, per image", columns)
-
-
-def _slowest_table(unit: str, model: Result, baseline: Result | None) -> Table:
-    """`unit` is `layer` or `operator`."""
-    key = f"{unit}s"
-    slowest = model[key][:_ROWS_SHOWN]
-    columns = {unit: [row["name"] for row in slowest], "ms": [f"{row['ms']:.3f}" for row in slowest]}
-    if baseline:
-        baseline_ms = {row["name"]: f"{row['ms']:.3f}" for row in baseline[key]}
-        columns["baseline ms"] = [baseline_ms.get(row["name"], "") for row in slowest]
-    columns["%"] = [percent(row["share"]) for row in slowest]
-    if unit == "layer":
-        columns["MFLOPs per image"] = [f"{row['flops_per_image'] / 1e6:.1f}" for row in slowest]
-        columns["% of peak"] = [percent(row["share_of_peak"]) for row in slowest]
-    return Table.of_columns(f"The slowest {key}: raw times per call, under the profiler", columns)
+def with_range(estimate: Result | None, form: str, between: str = "–") -> str:
+    """A measurement and its interval, each number in this format. Empty for None."""
+    if estimate is None:
+        return ""
+    return f"{estimate['value']:{form}} ({estimate['low']:{form}}{between}{estimate['high']:{form}})"
 
 
 def doctor_tables(result: Result) -> Iterator[Table]:
