@@ -230,7 +230,7 @@ def _quantile(values: Sequence[float] | np.ndarray, quantile: float) -> Measurem
 def _latencies(call: Callable[[], object], seconds: float) -> np.ndarray:
     """The milliseconds of each call. Calls go on for a little longer where that supports another percentile."""
     times = call_times(call, seconds, _LEAST_CALLS)
-    affordable = max(2 * seconds, 1) / float(np.median(times))
+    affordable = max(2 * seconds, 0.5) / float(np.median(times))
     missing = [values_needed(percentile / 100) - len(times) for percentile in _PERCENTILES]
     more = max((count for count in missing if 0 < count <= affordable), default=0)
     return 1e3 * np.concatenate([times, call_times(call, 0, more)])

@@ -79,7 +79,7 @@ def _verdict(difference: Measurement, ratio: Measurement | None, least_ms: float
 
 
 def _trimmed_interval(values: np.ndarray, confidence: float) -> Measurement:
-    """The trimmed mean, with Tukey and McLaughlin's interval."""
+    """The trimmed mean, with an interval from Yuen's standard error."""
     count, cut = len(values), int(_TRIMMED * len(values))
     ordered = np.sort(values)
     winsorised = ordered.clip(ordered[cut], ordered[count - 1 - cut])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,9 @@ def peak_flops(setup: RuntimeConfig) -> float:
     best = max(chain.flops / _best_product_seconds(setup, chain) for chain in _chains(setup))
     if setup.device == "cpu" and setup.precision == "fp16":  # Most CPUs compute an FP16 file in FP32.
         return max(best, peak_flops(replace(setup, precision="fp32")))
+    if setup.device == "cpu" and not setup.row.runs_onnx and find_spec("onnxruntime"):
+        # PyTorch's convolutions come from another library than its matrix products, and can be much faster.
+        return max(best, peak_flops(replace(setup, backend="onnxruntime")))
     return best
 
 

@@ -37,6 +37,6 @@ def _section(side: Result) -> Result:
         "steps": tables.steps_table(side),
         "roofline": plotted and plots.roofline(plotted, peaks, side["memory_bytes_per_second"], numbers),
         "gains": Table("Furthest from the machine's limits", ["layer", "ms to gain", "limit"], rows),
-        "layers": tables.layers_table("Layers", side),
+        "layers": tables.layers_table(f"All {len(layers)} layers", side),
         "operators": tables.operators_table(side, title="Operators"),
     }

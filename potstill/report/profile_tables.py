@@ -29,8 +29,8 @@ def call_finding(comparison: Result) -> str:
     ratio = _ratio(call)
     if call["verdict"] not in ("slower", "faster"):
         return f"A call takes {ratio} times as long as the baseline's, which is noise."
-    difference = with_range(call["difference_ms"], "+.3f", " to ")
-    return f"The model is {call['verdict']}: a call takes {ratio} times as long as the baseline's, or {difference} ms."
+    times = f"{call['ms']:.2f} ms against {call['baseline_ms']:.2f}"
+    return f"The model is {call['verdict']}: a call takes {ratio} times as long as the baseline's, {times}."
 
 
 def overview_table(result: Result) -> Table:
@@ -43,7 +43,7 @@ def overview_table(result: Result) -> Table:
 def changes_table(title: str, unit: str, changes: Sequence[Result], most: int | None = None) -> Table:
     """The largest changes first, and then the noise."""
     changed = sum(row["verdict"] not in ("noise", "negligible") for row in changes)
-    title += f": {changed or 'none'} of {len(changes)} changed. With 95% intervals that hold for all rows together"
+    title += f": {changed or 'none'} of {len(changes)} changed, with 95% intervals"
     if most and len(changes) > most:
         title += f"; the first {most} are shown"
     rows = [

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import potstill
 from potstill.artifact import Artifact
-from potstill.benchmarks.bench import model_alone
+from potstill.benchmarks.bench import best_batch_size, model_alone, with_varying_batches
 from potstill.export.tracing import export_fp32
 from potstill.models.classifier import load_inference_model
 from potstill.runtime.runner import end_to_end
@@ -50,6 +50,37 @@ def test_bench_gives_only_the_percentiles_that_its_calls_support(monkeypatch, ba
     timing = model_alone(CappedDevice(monkeypatch, 1), np.zeros(1), batch_size, 0.1)
     assert list(timing["latency_ms"]) == ["p50", "p95", "p99"]
     assert [name for name, latency in timing["latency_ms"].items() if latency] == supported
+
+
+@pytest.mark.parametrize(("limit", "best"), [(5, None), (15, 4), (100, 64), (1000, 256)])
+def test_the_best_batch_size_is_the_fastest_within_the_latency_limit(monkeypatch, limit, best):
+    device = CappedDevice(monkeypatch, 1)
+    device.run = lambda pixels, exclusive=False: setattr(device, "now", device.now + 0.01 + len(pixels) / 1000)
+    timings = [model_alone(device, np.zeros(1), size, 0.1, limit) for size in (1, 4, 16, 64, 256)]
+    assert best_batch_size(timings, limit) == best
+
+
+@pytest.mark.parametrize("planning_seconds", [0, 0.004])
+def test_varying_batches_show_what_a_change_of_size_costs(monkeypatch, planning_seconds):
+    device, sizes = CappedDevice(monkeypatch, 1), [0]
+
+    def run(pixels, exclusive=False):
+        device.now += 0.001 + (planning_seconds if len(pixels) != sizes[-1] else 0)
+        sizes.append(len(pixels))
+
+    device.run = run
+    timing = with_varying_batches(device, np.zeros(1), 32, 0.1)
+    assert timing["slowdown"]["value"] == pytest.approx(1 + 1000 * planning_seconds)
+    assert (min(sizes[1:]), max(sizes)) == (1, 32)
+
+
+def test_a_sweep_stops_at_the_first_size_beyond_the_limit(trained, cli):
+    options = ["--device", "cpu", "--seconds", 0.01, "--varying-batches", "--max-latency-ms"]
+    shown = cli("bench", trained.model, *options, 1e-6).out
+    assert "No batch size has a p95 latency within" in shown
+    assert ("batch 1 " in shown, "batch 2 " in shown, "varying, 1 to 2" in shown) == (True, False, True)
+    assert "the best batch size is 2" in cli("bench", trained.model, *options, 1e4, "--batch-size", 2).out
+    assert "above 0" in cli("bench", trained.model, *options, "nan").err
 
 
 @pytest.mark.parametrize("quantile", [0.5, 0.95, 0.99])
@@ -102,10 +133,11 @@ def test_a_plain_onnx_file_with_a_fixed_batch_is_timed_and_profiled(tmp_path, cl
     assert "batch 2" in cli("bench", path, "--seconds", 0.1, "--device", "cpu").out
     assert potstill.profile(path, device="cpu")["model"]["flops_per_image"] == 2 * 8 * 14 * 14 * 27
     assert "Give --batch-size 2" in cli("bench", path, "--batch-size", 1).err
+    assert "nothing to vary" in cli("bench", path, "--varying-batches").err
     assert cli("predict", path, path).code == 2
 
 
-def test_profile_ranks_a_planted_slow_layer_first(trained, table, tmp_path, cli):
+def test_profile_ranks_a_planted_slow_layer_first(trained, table, tmp_path, cli, page):
     artifact = Artifact.open(trained.model)
     served = load_inference_model(artifact)
     with FlopCounterMode(display=False) as counter:
@@ -125,11 +157,20 @@ def test_profile_ranks_a_planted_slow_layer_first(trained, table, tmp_path, cli)
     assert sum(layer["flops_per_image"] for layer in result["baseline"]["layers"]) == counter.get_total_flops()
     assert [step["step"] for step in result["model"]["steps"]] == ["read", "decode", "resize", "copy", "model"]
     assert result["model"]["limiting_step"] == "model"
+    change = result["comparison"]["layers"][0]
+    assert (change["name"], change["verdict"], change["baseline_ms"]) == ("maxpool.planted", "added", None)
+    assert all(row["bytes_per_image"] > 0 for row in result["model"]["layers"] if row["flops_per_image"])
     assert "overhead" in shown
     assert "baseline ms" in shown
     spans = [event for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
     assert {"decode", "maxpool.planted"} <= {event["name"] for event in spans}
     assert all(event["dur"] >= 0 and event["ts"] >= 0 and event["pid"] in (1, 2) for event in spans)
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto((tmp_path / "profile.html").as_uri())
+    assert page.locator("section", has_text="Layers, per call").locator("td").first.inner_text() == "maxpool.planted"
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True, True]
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert not page.requests
 
 
 def test_tensorrt_layer_times_arrive_through_its_profiler_interface(trt):
