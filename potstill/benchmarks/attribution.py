@@ -130,8 +130,8 @@ class Attribution:
 
 def _named_nodes(kernel_names: Sequence[str], nodes: Sequence[Node]) -> dict[str, list[Node]]:
     """The nodes whose names stand in each kernel's name, whatever a runtime has done to their punctuation."""
-    by_name = {_words(node.name): node for node in nodes}
-    # An output's name can be a bare number, so it counts only at the start.
+    # The name of an output, or of an unnamed node, can be a bare number, so it counts only at the start.
+    by_name = {_words(node.name): node for node in nodes if not node.name.isdigit()}
     at_start = {_words(tensor.name): node for node in nodes for tensor in node.outputs} | by_name
     longest = max(map(len, at_start), default=0)
     named: dict[str, list[Node]] = {}
@@ -139,8 +139,9 @@ def _named_nodes(kernel_names: Sequence[str], nodes: Sequence[Node]) -> dict[str
         words, start, found = _words(name), 0, []
         while start < len(words):
             known = by_name if start else at_start
-            length = next((n for n in range(longest, 0, -1) if words[start : start + n] in known), 0)
-            if length and not (start and words[start : start + length][0].isdigit() and length == 1):
+            lengths = range(min(longest, len(words) - start), 0, -1)
+            length = next((n for n in lengths if words[start : start + n] in known), 0)
+            if length:
                 found.append(known[words[start : start + length]])
             start += length or 1
         # TensorRT writes a whole region as `{ForeignNode[first...last]}`.

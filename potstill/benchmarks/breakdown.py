@@ -49,7 +49,7 @@ class Work:
         return 1e3 * sum(flops / peaks[name]["flops_per_second"] for name, flops in self.needed_flops().items())
 
     def share_of_peak(self, peaks: Mapping[str, Peak]) -> float | None:
-        """None if it is faster than its arithmetic allows, since the runtime then does not do that arithmetic there."""
+        """None if it is faster than its arithmetic allows, which shows that the runtime computes it in another way."""
         at_peak = self.ms_at_peak(peaks)
         if not at_peak:
             return 0.0
@@ -60,7 +60,7 @@ class Work:
 def layer_work(side: Side) -> list[Work]:
     """The layers that took time or have arithmetic, slowest first."""
     of_node = _typical_trace(side).attribution.of_node
-    products = defaultdict(list)
+    products: dict[str, list[Product]] = defaultdict(list)
     for node in side.nodes:
         if node.products:
             products[of_node[node]] += node.products

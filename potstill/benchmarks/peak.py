@@ -88,8 +88,8 @@ def _chains(setup: RuntimeConfig) -> list[Chain]:
 
 @contextmanager
 def _opened(setup: RuntimeConfig, chain: Chain) -> Iterator[tuple[Runner, np.ndarray]]:
-    rows, largest = (Port(name, (1, chain.width), np.dtype(np.float32)) for name in "xy")
-    signature = Signature(rows, (largest,))
+    rows, summary = (Port(name, (1, chain.width), np.dtype(np.float32)) for name in "xy")
+    signature = Signature(rows, (summary,))
     with tempfile.TemporaryDirectory() as scratch:
         if setup.row.runs_onnx:
             path = Path(scratch) / "peak.onnx"
@@ -149,9 +149,12 @@ def chain_model(chain: Chain, precision: str, for_gpu: bool) -> onnx.ModelProto:
         values = add("Relu", add("Conv" if chain.as_convolutions else "MatMul", rounded(values), factor))
     if chain.as_convolutions:
         values = add("Reshape", add("GlobalAveragePool", rounded(values)), constant(np.array([-1, 1, chain.width])))
+    elif for_gpu:
+        # A GPU's general reductions can take as long as several of the products.
+        values = add("MatMul", constant(np.full((1, chain.rows), 1 / chain.rows, dtype)), values)
     else:
         values = add("ReduceMax", values, constant(np.array([1])))
     nodes.append(helper.make_node("Cast", [values], ["y"], to=TensorProto.FLOAT))
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", 1, chain.width]) for name in "xy")
     graph = helper.make_graph(nodes, "peak", [x], [y], constants)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=10)

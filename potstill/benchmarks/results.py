@@ -252,7 +252,7 @@ class LayerTime(TimeShare):
     flops_per_second: float | None
     """Its operations per second, without those on a convolution's padding."""
     share_of_peak: float | None
-    """That rate as a share of the peak in its precision. Both are None if the runtime skips some of its arithmetic."""
+    """That rate as a share of the peak in its precision. Both are None if the runtime computes it more cheaply."""
     limited_by: Literal["arithmetic", "memory"]
     """Which takes longer at the machine's peak and bandwidth."""
     roofline_ms: float

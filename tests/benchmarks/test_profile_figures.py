@@ -216,7 +216,8 @@ def test_a_peak_is_measured_on_the_products_that_it_counts(tmp_path, precision, 
     onnx.save(chain_model(chain, precision, for_gpu), path := tmp_path / "chain.onnx")
     onnx.checker.check_model(path, full_check=True)
     products = arithmetic(read_nodes(path, inspect_file(path)[0], CPU))
-    assert [product[1:] for product in products] == [(precision, chain.flops)] * 8
+    assert [product[1:] for product in products[:8]] == [(precision, chain.flops)] * 8
+    assert all(flops <= chain.flops / chain.width for *_, flops in products[8:])
 
 
 def test_a_gpus_bandwidth_counts_reads_and_writes_and_frees_its_memory(simulated_cuda, monkeypatch):
