@@ -11,9 +11,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import potstill
 from potstill.artifact import Artifact
 from potstill.benchmarks.bench import best_batch_size, model_alone, with_varying_batches
+from potstill.benchmarks.breakdown import layer_work, step_times
+from potstill.benchmarks.flops import read_nodes
+from potstill.benchmarks.rounds import Side, measure
+from potstill.benchmarks.subject import Subject
 from potstill.export.tracing import export_fp32
 from potstill.models.classifier import load_inference_model
-from potstill.runtime.runner import end_to_end
+from potstill.runtime.runner import RuntimeConfig, end_to_end
 from potstill.runtime.timing import median_throughputs, quantile_interval, values_needed
 
 
@@ -171,6 +175,20 @@ def test_profile_ranks_a_planted_slow_layer_first(trained, table, tmp_path, cli,
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True, True]
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     assert not page.requests
+
+
+def test_a_gpu_is_profiled_with_its_copies(trained, simulated_cuda):
+    from tests.runtime.simulated_cuda import SimulatedRunner
+
+    subject, setup = Subject.open(trained.model), RuntimeConfig("onnxruntime", "fp32", "cuda", 2)
+    path = subject.graph(setup)
+    runner = SimulatedRunner(simulated_cuda, path, setup, subject.signature, 4)
+    side = Side(runner, subject.pixels()[:3], read_nodes(path, subject.signature, setup))
+    measure([side])
+    copy, model = step_times(side)
+    assert (copy["step"], model["step"]) == ("copy", "model")
+    assert model["images_per_second"] == pytest.approx(1e3 / model["ms_per_image"])
+    assert all(layer.ms > 0 for layer in layer_work(side) if layer.products)
 
 
 def test_tensorrt_layer_times_arrive_through_its_profiler_interface(trt):
