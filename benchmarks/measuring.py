@@ -19,10 +19,14 @@ from onnx import helper, numpy_helper
 
 import potstill
 from potstill.benchmarks.bench import model_alone
+from potstill.benchmarks.profile import compare, open_sides
 from potstill.benchmarks.results import REAL_CHANGES
+from potstill.benchmarks.rounds import measure
+from potstill.benchmarks.subject import Subject
 from potstill.export.tracing import export_fp32
 from potstill.models.classifier import InferenceModel, build_classifier
 from potstill.models.sources import fetch
+from potstill.runtime.opening import RuntimeOptions
 from potstill.runtime.runner import Runner, RuntimeConfig
 from potstill.spec import Architecture, Head, ModelSpec, layer_of
 
@@ -66,17 +70,19 @@ def planted(backend="onnxruntime"):
         plain, slow = Path(scratch) / "plain.onnx", Path(scratch) / "slow.onnx"
         export(plain)
 
-        def profile(model):
-            return potstill.profile(model, baseline=plain, backend=backend, device="cpu", threads=1)
+        def comparison(model):
+            """What `profile` finds, without the time that it spends on the machine's peaks."""
+            subjects = [Subject.open(model), Subject.open(plain)]
+            sides = open_sides(subjects, RuntimeOptions(backend, None, "cpu", 1), None, None)
+            measure(sides)
+            return compare(*sides)
 
-        layers = profile(plain)["model"]["layers"]
+        layers = potstill.profile(plain, backend=backend, device="cpu", threads=1)["model"]["layers"]
         candidates = sorted(row["name"] for row in layers if row["precision"] and row["share"] >= 0.015)
         on_top = called_slower = false_alarms = 0
         for number, layer in enumerate(np.random.default_rng(0).choice(candidates, TRIES), 1):
             onnx.save(with_doubled_work(onnx.load(plain), layer), slow)
-            changed, same = profile(slow)["comparison"], profile(plain)["comparison"]
-            assert changed is not None
-            assert same is not None
+            changed, same = comparison(slow), comparison(plain)
             first = changed["layers"][0]
             on_top += first["name"] == layer
             called_slower += (first["name"], first["verdict"]) == (layer, "slower")

@@ -43,7 +43,7 @@ def profile(
     for file in files:
         file.check()
     subjects = [Subject.open(model), *([Subject.open(baseline)] if baseline else [])]
-    sides = _open_sides(subjects, RuntimeOptions(backend, precision, device, threads), images, batch_size)
+    sides = open_sides(subjects, RuntimeOptions(backend, precision, device, threads), images, batch_size)
     measure(sides)
     peaks = measure_peaks(sides)
     bandwidth = memory_bandwidth(sides[0].runner.setup)
@@ -90,10 +90,10 @@ def compare(model: Side, baseline: Side) -> Comparison:
     }
 
 
-def _open_sides(
+def open_sides(
     subjects: Sequence[Subject], options: RuntimeOptions, images: PathLike | None, batch_size: int | None
 ) -> list[Side]:
-    """All run at one batch size, unless their files fix different ones."""
+    """Open each model for timing. All run at one batch size, unless their files fix different ones."""
     sides: list[Side] = []
     any_fixed = next((size for subject in subjects if (size := subject.signature.fixed_batch)), None)
     for subject in subjects:

@@ -48,7 +48,7 @@ def test_callers_that_queue_for_a_device_get_its_throughput_and_no_more(monkeypa
 
 
 @pytest.mark.parametrize(
-    ("batch_size", "supported"), [(4, ["p50", "p95", "p99"]), (40, ["p50", "p95"]), (400, ["p50"])]
+    ("batch_size", "supported"), [(4, ["p50", "p95", "p99"]), (20, ["p50", "p95"]), (400, ["p50"])]
 )
 def test_bench_gives_only_the_percentiles_that_its_calls_support(monkeypatch, batch_size, supported):
     timing = model_alone(CappedDevice(monkeypatch, 1), np.zeros(1), batch_size, 0.1)
