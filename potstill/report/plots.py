@@ -36,6 +36,8 @@ _MARKERS = {"teacher": "^", "ensemble": "*", "student": "o", "control": "s", "re
 _MOST_NAMED_CLASSES = 40
 _MOST_NUMBERED_CLASSES = 20
 _LONGEST_NAME = 32
+_LABEL_PIXELS = 12
+_POINTER = {"arrowstyle": "-", "linewidth": 0.6, "shrinkA": 0, "shrinkB": 0}
 
 
 def _plot(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Arguments, str]:
@@ -155,3 +157,42 @@ def confusion(axes: Axes, counts: np.ndarray, classes: Sequence[str]) -> None:
             axes.text(answer, true, str(counts[true, answer]), ha="center", va="center", color=colour, size=8)
     numbered = " (by class number)" if count > _MOST_NAMED_CLASSES else ""
     _finish(axes, f"answer{numbered}", f"label{numbered}", legend=False, percent=False)
+
+
+@_plot
+def roofline(
+    axes: Axes,
+    layers: Sequence[Mapping[str, Any]],
+    peaks: Mapping[str, float],
+    bandwidth: float,
+    labels: Mapping[str, str],
+) -> None:
+    """Each layer's speed against its operations per byte, under the limits that the peaks and the bandwidth set."""
+    assert isinstance(axes.figure, Figure)
+    axes.figure.set_size_inches(3.9, 3.2)  # Narrow, so that a phone shows its text at about full size.
+    intensities = np.array([row["flops_per_image"] / row["bytes_per_image"] for row in layers])
+    speeds = np.array([row["flops_per_second"] for row in layers]) / 1e9
+    times = np.array([row["ms"] for row in layers])
+    least = min(intensities.min(), min(peaks.values()) / bandwidth) / 2
+    most = max(intensities.max(), max(peaks.values()) / bandwidth) * 2
+    for precision, peak in peaks.items():
+        corners = np.array([least, peak / bandwidth, most])
+        (line,) = axes.plot(corners, np.minimum(corners * bandwidth, peak) / 1e9, linewidth=1.2, label=precision)
+        chosen = np.array([row["precision"] == precision for row in layers])
+        sizes = 10 + 90 * times[chosen] / times.max()
+        axes.scatter(intensities[chosen], speeds[chosen], sizes, color=line.get_color(), alpha=0.55, linewidths=0)
+    axes.set(xscale="log", yscale="log", xlim=(least, most))
+    axes.autoscale_view()
+    taken: list[np.ndarray] = []
+    for row, place in zip(layers, zip(intensities, speeds, strict=True), strict=True):
+        on_screen = axes.transData.transform(place)
+        if row["name"] in labels and all(np.abs(on_screen - other).max() > _LABEL_PIXELS for other in taken):
+            axes.annotate(labels[row["name"]], place, (14, -14), textcoords="offset points", arrowprops=_POINTER)
+            taken.append(on_screen)
+    for axis in (axes.xaxis, axes.yaxis):
+        low, high = axis.get_view_interval()
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 100 else (1,)))
+        axis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
+        axis.set_minor_formatter(NullFormatter())
+    axes.legend(loc="lower right")
+    _finish(axes, "operations per byte", "GFLOP/s", legend=False, percent=False)

@@ -2,6 +2,7 @@
 
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,7 +51,7 @@ class TorchCudaRunner(CudaRunner):
         with half, torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
             return self.model(pixels)
 
-    def _capture(self, size: int, pool: tuple[int, int]) -> torch.cuda.CUDAGraph:
+    def _capture(self, size: int, pool: Any) -> torch.cuda.CUDAGraph:
         pixels, outputs = self._tensor(self.input, size), [self._tensor(buffer, size) for buffer in self.outputs]
         with torch.cuda.stream(self._stream):
             for _ in range(_WARM_UP_CALLS):
