@@ -96,3 +96,28 @@ def test_a_file_that_does_not_parse_gives_tensorrts_cause(build_for_t4, trained,
     onnx.save(model, path := tmp_path / "model.onnx")
     with pytest.raises(CannotMeasure, match="cannot parse"):
         build_for_t4(path, inspect_file(path)[0], 64, tmp_path / "timings")
+
+
+def test_an_engine_has_profiles_for_small_and_large_batches_despite_a_warning_and_a_damaged_timing_cache(
+    trt, build_for_t4, trained, tmp_path, capsys, monkeypatch
+):
+    from potstill.runtime.backends.tensorrt_build import LOG
+
+    parse, profiles = trt.OnnxParser.parse_from_file, []
+
+    def parse_with_warning(parser, path):
+        LOG.log(trt.ILogger.Severity.WARNING, "INT64 weights were cast down")
+        return parse(parser, path)
+
+    def record(profile, name, *shapes):
+        profiles.append([shape[0] for shape in shapes])
+        return set_shape(profile, name, *shapes)
+
+    set_shape, model = trt.IOptimizationProfile.set_shape, trained.model / "model.fp16.onnx"
+    monkeypatch.setattr(trt.OnnxParser, "parse_from_file", parse_with_warning)
+    monkeypatch.setattr(trt.IOptimizationProfile, "set_shape", record)
+    (timings := tmp_path / "timings").write_bytes(b"cut off")
+    assert build_for_t4(model, inspect_file(model)[0], 64, timings)
+    assert profiles == [[1, 1, 4], [5, 32, 64]]
+    assert "TensorRT warns: INT64 weights" in capsys.readouterr().err
+    assert timings.read_bytes() != b"cut off"

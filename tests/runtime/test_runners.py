@@ -1,5 +1,7 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -57,6 +59,27 @@ def test_a_gpu_pads_batches_to_a_few_sizes_and_replays_graphs_where_it_can(train
         assert runner.run(pixels[:count])["colour"] == pytest.approx(expected["colour"][:count], abs=1e-4)
     assert sizes == [1, 4, 12, 12, 1]
     assert simulated_cuda.replays == (0 if waits_for_device else 5)
+
+
+@without_gpu
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_onnx_runtime_is_profiled_for_a_gpu_from_its_operators_in_a_process_of_its_own(trained, monkeypatch):
+    from potstill.runtime.backends import onnxruntime_cuda_trace as tracing
+
+    model, pixels = trained.model / "model.fp32.onnx", np.zeros((2, 32, 32, 3), np.uint8)
+    with pytest.raises(CannotMeasure, match=r"could not profile .* CUDA provider did not load"):
+        tracing.trace_in_own_process(model, {}, pixels, 3)
+
+    def run_here_on_the_cpu(command, env, **_):
+        assert env["CUDA_LAUNCH_BLOCKING"] == "1"
+        monkeypatch.setattr("potstill.runtime.backends.onnxruntime_cuda.PROVIDER", "CPUExecutionProvider")
+        tracing._trace(Path(command[-1]))
+        return SimpleNamespace(returncode=0)
+
+    monkeypatch.setattr(tracing, "subprocess", SimpleNamespace(run=run_here_on_the_cpu))
+    kernels, seconds = tracing.trace_in_own_process(model, {}, pixels, 3)
+    assert "Conv" in {kernel.operator for kernel in kernels}
+    assert 0 < sum(kernel.seconds for kernel in kernels) <= seconds
 
 
 def test_only_fp32_files_go_without_tensor_cores():
