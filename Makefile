@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# ONNX Runtime has no build for Python 3.15 yet.
+PYTHON ?= python$(shell cat .python-version)
 # `make demo RUNTIME=gpu` installs ONNX Runtime for CUDA instead.
 RUNTIME ?= cpu
 BIN := .venv/bin
