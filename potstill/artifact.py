@@ -18,6 +18,7 @@ from potstill.store import file_sha256, replacing
 
 if TYPE_CHECKING:
     from potstill.config import ParityLimits
+    from potstill.predictions import Predictions
 
 FORMAT_VERSION = 3
 
@@ -67,6 +68,11 @@ def self_check_file(variant: str) -> str:
     return SELF_CHECK_FILE if variant == "fp32" else f"selfcheck.{variant}.npz"
 
 
+def on_runtime(variant: str, backend: str) -> str:
+    """The name under which a file's scores are recorded for another runtime than the default one."""
+    return f"{variant}.{backend}"
+
+
 def speed_key(backend: str, processor: str) -> str:
     """What a recorded speed is filed under."""
     return f"{backend} on {processor}"
@@ -100,6 +106,14 @@ class EngineVerdict(BaseModel):
     failures: list[str]
 
 
+class RuntimeVerdict(BaseModel):
+    """What an export found for a file with another runtime than the default, on one kind of CPU."""
+
+    version: str | None
+    failures: list[str] | None = None
+    """Of parity. None where the runtime was no faster, and so was not checked."""
+
+
 class Variant(BaseModel):
     """One exported file. One that failed parity is on record, but its file is not kept."""
 
@@ -110,6 +124,8 @@ class Variant(BaseModel):
     """By split. `val` decides, and for INT8 also covers training and unlabelled photos. `test` is only reported."""
     engines: dict[str, EngineVerdict] = {}
     """By the GPU's name."""
+    runtimes: dict[str, RuntimeVerdict] = {}
+    """By `speed_key`."""
     images_per_second: dict[str, float] = {}
     """Of the model alone, by `speed_key`."""
     machine: dict[str, Any]
@@ -240,6 +256,16 @@ class Artifact:
         numbered: dict[str, Any] = {f"scores_{outputs.index(output)}": values for output, values in scores.items()}
         np.savez_compressed(content := io.BytesIO(), **others, **numbered)
         self.write(name, content.getvalue())
+
+    def write_record(self, name: str, predictions: "Predictions") -> None:
+        """Add the record of a variant's scores, to which the gate later holds it."""
+        scores = {head.name: predictions.scores[head.name] for head in predictions.heads}
+        self.write_arrays(record_file(name), scores, ids=np.array(predictions.ids))
+
+    def recorded_as(self, variant: str, backend: str) -> str:
+        """The name under which to look for this variant's scores with this backend."""
+        name = on_runtime(variant, backend)
+        return name if self.has(self_check_file(name)) else variant
 
     def write(self, name: str, content: bytes) -> None:
         """Add or replace a file."""

@@ -3,109 +3,68 @@
 Both are static: with scales computed per batch, an image's answer would depend on the images beside it.
 """
 
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import NodeProto, helper, numpy_helper
 
-from potstill.export.fp16 import nodes_near_overflow, to_fp16
-from potstill.export.graphs import Attempts, constant, copy_of, fallback_schedule, peaks
-from potstill.host import quiet_loggers
-from potstill.spec import EMBEDDING_NAMES, INPUT_NAME
+from potstill.errors import first_line
+from potstill.export.cpu_timing import rivals_of, time_files
+from potstill.export.graphs import Attempts, fallback_schedule
+from potstill.export.int8_cpu import Calibrated, calibrate
+from potstill.export.int8_tensorrt import tensorrt_attempts
+from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
+from potstill.runtime.signature import inspect_file
 
-_PRODUCTS = ("Conv", "MatMul", "Gemm")
-_BATCH = 8
+INT8_VERSION = 2
+"""Part of the store key of a trial file. Raise it when the same FP32 file would be quantised differently."""
+
+_ROUNDS = 3
+# A layout that rounds more must gain this much to be worth its loss of accuracy.
+_FASTER_LAYOUT = 1.05
+
+
+class CannotQuantise(Exception):
+    """The graph has no INT8 form that runs."""
 
 
 def int8_attempts(model: onnx.ModelProto, pixels: np.ndarray, for_tensorrt: bool, scratch: Path) -> Attempts:
-    """INT8 versions, each with the nodes that it keeps in float: none at first, then ever more sensitive ones.
+    """INT8 versions, each with the nodes that it keeps in float: none at first, then ever more sensitive ones."""
+    return tensorrt_attempts(model, pixels, scratch) if for_tensorrt else _cpu_attempts(model, pixels, scratch)
 
-    The calibration is left in `scratch`, where it serves each later version of this model, for either runtime.
+
+def _cpu_attempts(model: onnx.ModelProto, pixels: np.ndarray, scratch: Path) -> Attempts:
+    try:
+        layout, quantised = _fastest_layout(calibrate(model, pixels), pixels, scratch)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # A user's network may hold any operator, and must still ship in float.
+        raise CannotQuantise(f"the graph cannot be quantised ({first_line(error)})") from error
+    for keep in fallback_schedule(layout.model, {name: [name] for name in layout.layers}, layout.rounding, pixels):
+        yield layout.quantised(keep) if keep else quantised, keep
+
+
+def _fastest_layout(
+    layouts: Sequence[Calibrated], pixels: np.ndarray, scratch: Path
+) -> tuple[Calibrated, onnx.ModelProto]:
+    """The layout that some installed runtime is fastest with on this CPU, and its wholly rounded model.
+
+    The first is the default runtime's own.
     """
-    weights = {weight.name: weight for weight in model.graph.initializer}
-    # Attention's own products have no weights and are left out: quantising them stops TensorRT from fusing attention.
-    products = [node for node in model.graph.node if node.op_type in _PRODUCTS and node.input[1] in weights]
-    near_overflow = nodes_near_overflow(model, pixels) if for_tensorrt else set()
-    # The heads and the first layer are a sliver of the work, and the most sensitive.
-    names = [
-        node.name
-        for node in products[1:]
-        if node.name.partition(".")[0] not in ("heads", *EMBEDDING_NAMES) and node.name not in near_overflow
+    first = layouts[0].quantised()
+    rivals = rivals_of(OnnxCpuRunner(first.SerializeToString(), "int8"), pixels)
+    if len(layouts) == 1 or not rivals:
+        return layouts[0], first
+    models = [first, *(layout.quantised() for layout in layouts[1:])]
+    files = [scratch / f"layout-{number}.onnx" for number in range(len(layouts))]
+    for model, file in zip(models, files, strict=True):
+        onnx.save(model, file)
+    timings, _ = time_files(dict.fromkeys(files, "int8"), inspect_file(files[0])[0], pixels, _ROUNDS)
+    speeds = [
+        max(timing.images_per_second for timing in timings if timing.file == file)
+        / (_FASTER_LAYOUT if layout.rounds_outputs else 1)
+        for layout, file in zip(layouts, files, strict=True)
     ]
-    largest = cache(lambda: peaks(model, pixels[:_BATCH]))
-
-    def rounding(node: NodeProto, at: int, result: str) -> list[NodeProto]:
-        if at == 1:
-            values = numpy_helper.to_array(weights[node.input[1]])
-            within_channel = (0,) if node.op_type == "MatMul" else tuple(range(1, values.ndim))
-            step = np.abs(values).max(axis=within_channel, keepdims=True).clip(1e-12) / (127 if for_tensorrt else 64)
-            return [constant(result, (values / step).round() * step)]
-        if at > 1:
-            return []
-        return [
-            constant(f"{result}/step", np.array(max(largest()[node.input[0]], 1e-12) / 127, np.float32)),
-            helper.make_node("Div", [node.input[0], f"{result}/step"], [f"{result}/steps"]),
-            helper.make_node("Round", [f"{result}/steps"], [f"{result}/whole"]),
-            helper.make_node("Mul", [f"{result}/whole", f"{result}/step"], [result]),
-        ]
-
-    for keep in fallback_schedule(model, {name: [name] for name in names}, rounding, pixels):
-        quantised = _quantise(model, set(names) - keep, pixels, for_tensorrt, scratch)
-        yield to_fp16(quantised, near_overflow) if for_tensorrt else quantised, keep | near_overflow
-
-
-class _Feed:
-    """The calibration images, as ONNX Runtime's quantiser reads them."""
-
-    def __init__(self, pixels: np.ndarray) -> None:
-        self.batches = ({INPUT_NAME: pixels[at : at + _BATCH]} for at in range(0, len(pixels), _BATCH))
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        return next(self.batches, None)
-
-
-def _quantise(
-    model: onnx.ModelProto, chosen: set[str], pixels: np.ndarray, for_tensorrt: bool, scratch: Path
-) -> onnx.ModelProto:
-    from onnxruntime.quantization import QuantType, quantize_static
-
-    calibrated = {node.name for node in model.graph.node if node.op_type in _PRODUCTS}
-    calibrated |= _glue_between(model, calibrated)
-    # Each batch's extremes are averaged, so that one odd photo does not coarsen every scale.
-    extra: dict[str, Any] = {"CalibMovingAverage": True}
-    if for_tensorrt:
-        extra |= {"ActivationSymmetric": True, "QuantizeBias": False, "OpTypesToExcludeOutputQuantization": _PRODUCTS}
-    else:
-        extra |= {"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]}
-        chosen = chosen | _glue_between(model, chosen)
-    with quiet_loggers(""):  # The quantiser gives advice through the root logger.
-        quantize_static(
-            copy_of(model),
-            scratch / "int8.onnx",
-            _Feed(pixels),
-            nodes_to_quantize=sorted(chosen),
-            op_types_to_quantize=sorted({node.op_type for node in model.graph.node if node.name in calibrated}),
-            calibration_cache_path=scratch / "ranges.json",
-            per_channel=True,
-            # Full-range weights saturate on CPUs without VNNI, where the file would then score differently.
-            reduce_range=not for_tensorrt,
-            activation_type=QuantType.QInt8 if for_tensorrt else QuantType.QUInt8,
-            extra_options=extra,
-        )
-    return onnx.load(scratch / "int8.onnx")
-
-
-def _glue_between(model: onnx.ModelProto, chosen: set[str]) -> set[str]:
-    """Activations and sums fed only by quantised convolutions. Left in float, they cost two conversions each."""
-    quantised: set[str] = set()
-    glue = set()
-    for node in model.graph.node:
-        inputs = node.input if node.op_type == "Add" else node.input[:1]
-        if node.op_type in ("Relu", "Clip", "Add", "MaxPool") and quantised.issuperset(inputs):
-            glue.add(node.name)
-        if node.name in glue or (node.op_type == "Conv" and node.name in chosen):
-            quantised.update(node.output)
-    return glue
+    best = int(np.argmax(speeds))
+    return layouts[best], models[best]

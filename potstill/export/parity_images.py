@@ -68,9 +68,14 @@ def too_few_for_int8(val: HeldOut, more: MorePhotos | None, limits: ParityLimits
     images, needed = len(val.pixels) + (len(more.photos) if more else 0), images_to_rule_out(limits.max_changed)
     if images >= needed:
         return None
-    nothing = {"max_score_difference": 0, "changed": 0, "changed_beyond_ties": 0, "heads": {}}
     failure = f"{needed:,} photos are needed to check it, and there are {images:,} besides the test images"
-    return Parity.model_validate(nothing | {"images": images, "failures": [failure], "images_needed": needed})
+    return unchecked(images, failure, needed)
+
+
+def unchecked(images: int, failure: str, images_needed: int | None = None) -> Parity:
+    """The result for a file that was never run."""
+    nothing = {"max_score_difference": 0, "changed": 0, "changed_beyond_ties": 0, "heads": {}}
+    return Parity.model_validate(nothing | {"images": images, "failures": [failure], "images_needed": images_needed})
 
 
 def int8_parity(

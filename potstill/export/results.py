@@ -23,6 +23,8 @@ class ExportResult(TypedDict):
     """Its short id."""
     serves_on_cpu: str
     """The precision that now serves by default on this kind of CPU."""
+    cpu_backend: str
+    """The backend that serves it."""
     variants: dict[str, dict[str, Any]]
     """Each ONNX file with its size, parity and speed, as in `potstill.json`."""
     engines: dict[str, EngineResult]

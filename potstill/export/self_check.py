@@ -11,8 +11,8 @@ from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 _IMAGES_DRAWN, _IMAGES_KEPT = 128, 32
 
 
-def add_self_check(artifact: Artifact) -> None:
-    """Add the drawn images if the model has none, and their scores for each exported file that lacks them."""
+def drawn_pixels(artifact: Artifact) -> np.ndarray:
+    """The model's drawn images, which are added if it has none."""
     if not artifact.has(SELF_CHECK_FILE):
         spec = artifact.manifest.spec
         drawn = draw_images(_IMAGES_DRAWN, spec.input.size)
@@ -21,7 +21,12 @@ def add_self_check(artifact: Artifact) -> None:
         artifact.write_arrays(
             SELF_CHECK_FILE, {name: values[kept] for name, values in scores.items()}, pixels=drawn[kept]
         )
-    pixels = artifact.arrays(SELF_CHECK_FILE, "pixels")[0]
+    return artifact.arrays(SELF_CHECK_FILE, "pixels")[0]
+
+
+def add_self_check(artifact: Artifact) -> None:
+    """Add the drawn images if the model has none, and their scores for each exported file that lacks them."""
+    pixels = drawn_pixels(artifact)
     # INT8 was calibrated on photos and may answer otherwise for drawings, so each file is held to its own scores.
     for name, variant in artifact.manifest.variants.items():
         if variant.passed and not artifact.has(self_check_file(name)):

@@ -19,13 +19,14 @@ from potstill.artifact import (
     onnx_file,
 )
 from potstill.errors import CheckFailed
+from potstill.export.cpu_runtimes import measure_on_cpu
 from potstill.export.data_sources import remember_data
 from potstill.export.parity_images import HeldOut, MorePhotos
 from potstill.export.privacy import remove_paths
 from potstill.export.publishing import check_run_folder, publish
 from potstill.export.self_check import add_self_check
 from potstill.export.tracing import TRACING_VERSION, export_fp32
-from potstill.export.variants import add_variants, calibration_pixels, time_on_cpu
+from potstill.export.variants import add_variants, calibration_pixels
 from potstill.models.classifier import save_weights
 from potstill.models.devices import using_torch
 from potstill.outputs import PathLike
@@ -34,7 +35,7 @@ from potstill.progress import say
 from potstill.report.card import write_card
 from potstill.report.tables import export_name, verdict
 from potstill.run_folder import MODEL, RunFolder
-from potstill.spec import Precision
+from potstill.runtime.opening import recorded_speed, served_on_cpu
 from potstill.store import make_key
 from potstill.training.plan import Plan
 from potstill.training.results import ResultRow
@@ -74,7 +75,7 @@ def export_student(
         artifact = _write_fp32_model(plan, model, staged / MODEL)
         predictions = _add_checked_variants(plan, model, artifact)
         variants = artifact.manifest.variants
-        rows = [_result_row(plan, name, variants[name], scores) for name, scores in predictions.items()]
+        rows = [_result_row(plan, artifact, name, scores) for name, scores in predictions.items()]
         if variants["fp32"].passed:
             artifact.manifest.results = [dict(row) for row in (*results, *rows)]
             add_self_check(artifact)
@@ -132,7 +133,7 @@ def _manifest(plan: Plan, model: TrainedModel) -> Manifest:
 
 
 def _add_checked_variants(plan: Plan, model: TrainedModel, artifact: Artifact) -> dict[str, Predictions]:
-    """Returns the predictions for the reported split of each file that could be checked."""
+    """Returns each checked file's predictions for the reported split, from the runtime that serves it."""
     data, store, settings, size = plan.data, plan.context.store, plan.recipe.export, model.input.size
     splits = {
         name: HeldOut(part.photos.pixels(size, store), model.predict(part.photos, plan.context), part)
@@ -145,22 +146,28 @@ def _add_checked_variants(plan: Plan, model: TrainedModel, artifact: Artifact) -
         artifact.write_arrays(SAMPLE_FILE, splits["val"].reference.take(rows).scores, pixels=splits["val"].pixels[rows])
     calibration = calibration_pixels(data.train.photos, size, store)
     more = MorePhotos(data.train, data.unlabelled, artifact, store)
-    precisions: list[Precision] = list(dict.fromkeys(("fp32", *settings.precisions)))
     predictions = {}
-    for precision in precisions:
-        limits = settings.parity[precision]
-        for name, variant, by_split in add_variants(artifact, precision, calibration, splits, limits, more):
-            if variant.undecided:
-                data.note(f"No {name} file was made: {variant.parity['val'].failures[0]}.")
-            else:
+    for precision in settings.precisions_on(plan.context.device.type):
+        limits, is_asked_for = settings.parity[precision], settings.precisions is not None
+        made = add_variants(artifact, precision, calibration, splits, limits, more, for_tensorrt=is_asked_for)
+        for name, variant, by_split in made:
+            if by_split:
                 predictions[name] = by_split[data.reported_split]
+            else:
+                data.note(f"No {name} file was made: {variant.parity['val'].failures[0]}.")
         if not artifact.manifest.variants["fp32"].passed:
-            break
-    time_on_cpu(artifact, calibration)
+            return predictions
+    for (name, backend), by_split in measure_on_cpu(artifact, calibration, splits, more).items():
+        if backend == served_on_cpu(artifact, name).backend:
+            predictions[name] = by_split[data.reported_split]
     return predictions
 
 
-def _result_row(plan: Plan, name: str, variant: Variant, predictions: Predictions) -> ResultRow:
-    speed = next(iter(variant.images_per_second.values()), None)
-    note = f"{verdict(variant)}, ONNX Runtime on cpu" if speed else verdict(variant)
+def _result_row(plan: Plan, artifact: Artifact, name: str, predictions: Predictions) -> ResultRow:
+    """A file's scores and speed, with the runtime that serves it on this CPU."""
+    variant = artifact.manifest.variants[name]
+    speed, note = None, verdict(variant)
+    if variant.images_per_second:
+        setup = served_on_cpu(artifact, variant.precision)
+        speed, note = recorded_speed(artifact, setup), f"{note}, {setup.row.title} on cpu"
     return result_row(plan.data, "export", export_name(name), [predictions], size=variant.bytes, speed=speed, note=note)

@@ -12,22 +12,22 @@ from potstill.artifact import (
     Artifact,
     Parity,
     Variant,
+    on_runtime,
     onnx_file,
     record_file,
     self_check_file,
-    speed_key,
 )
 from potstill.config import ParityLimits
 from potstill.data.photos import Photos
 from potstill.export.fp16 import fp16_attempts, rounded_like_a_gpu
 from potstill.export.graphs import Attempts
-from potstill.export.int8 import int8_attempts
-from potstill.export.parity_images import HeldOut, MorePhotos, int8_parity, too_few_for_int8
-from potstill.machine import cpu_name, describe
+from potstill.export.int8 import CannotQuantise, int8_attempts
+from potstill.export.parity_images import HeldOut, MorePhotos, int8_parity, too_few_for_int8, unchecked
+from potstill.machine import describe
 from potstill.predictions import Predictions
 from potstill.progress import say
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
-from potstill.runtime.timing import median_throughputs
+from potstill.runtime.backends.table import backend_names
 from potstill.spec import Precision, layer_of
 from potstill.store import Store
 
@@ -46,27 +46,38 @@ def add_variants(
     splits: dict[str, HeldOut],
     limits: ParityLimits,
     more: MorePhotos | None = None,
+    *,
+    for_tensorrt: bool = True,
 ) -> Iterator[tuple[str, Variant, dict[str, Predictions]]]:
     """Make each file of this precision, and add it to the artifact if it passes. Yields its predictions by split too.
 
     A file that does not pass is recorded with the reason, unless the model already has a passing one of that name.
+    Without `for_tensorrt`, INT8 is made for CPUs alone.
     """
     model = onnx.load(artifact.file(onnx_file("fp32")))
     undecided = too_few_for_int8(splits["val"], more, limits) if precision == "int8" else None
     with tempfile.TemporaryDirectory() as scratch:
         for name, attempts in _attempts(model, precision, calibration, Path(scratch)).items():
+            if name == TENSORRT_INT8 and not for_tensorrt:
+                continue
             if undecided:
-                variant = Variant(precision=precision, bytes=0, parity={"val": undecided}, machine=describe())
-                content, predictions = b"", dict[str, Predictions]()
+                variant, content, predictions = _not_made(precision, undecided)
             else:
                 say(f"  Writing {onnx_file(name)}")
-                variant, content, predictions = _first_to_pass(name, precision, attempts, splits, limits, more)
+                try:
+                    variant, content, predictions = _first_to_pass(name, precision, attempts, splits, limits, more)
+                except CannotQuantise as error:
+                    variant, content, predictions = _not_made(precision, unchecked(0, str(error)))
             earlier = artifact.manifest.variants.get(name)
             if variant.passed:
                 _add_files(artifact, name, content, predictions.get("test", predictions["val"]))
             if variant.passed or not (earlier and earlier.passed):
                 artifact.manifest.variants[name] = variant
             yield name, variant, predictions
+
+
+def _not_made(precision: Precision, reason: Parity) -> tuple[Variant, bytes, dict[str, Predictions]]:
+    return Variant(precision=precision, bytes=0, parity={"val": reason}, machine=describe()), b"", {}
 
 
 def _first_to_pass(
@@ -102,18 +113,11 @@ def _first_to_pass(
 def _add_files(artifact: Artifact, name: str, content: bytes, recorded: Predictions) -> None:
     if name != "fp32":
         artifact.write(onnx_file(name), content)
-        artifact.remove(self_check_file(name))  # Its scores were those of the earlier file.
-    scores = {head.name: recorded.scores[head.name] for head in recorded.heads}
-    artifact.write_arrays(record_file(name), scores, ids=np.array(recorded.ids))
-
-
-def time_on_cpu(artifact: Artifact, pixels: np.ndarray) -> None:
-    """Record the files' speeds, measured side by side since their ratio decides which is the default."""
-    variants = {name: v for name, v in artifact.manifest.variants.items() if v.passed and name != TENSORRT_INT8}
-    runners = {name: OnnxCpuRunner(artifact.file(onnx_file(name)), v.precision) for name, v in variants.items()}
-    for name, speed in median_throughputs(runners, pixels).items():
-        variants[name].images_per_second[speed_key("onnxruntime", cpu_name())] = speed
-        variants[name].machine = describe()
+        # These scores were those of the earlier file.
+        for scored in (name, *(on_runtime(name, backend) for backend in backend_names())):
+            artifact.remove(self_check_file(scored))
+            artifact.remove(record_file(scored))
+    artifact.write_record(name, recorded)
 
 
 def _attempts(model: onnx.ModelProto, precision: Precision, pixels: np.ndarray, scratch: Path) -> dict[str, Attempts]:

@@ -28,7 +28,7 @@ def carried_images(artifact: Artifact, variant: str = "fp32") -> tuple[np.ndarra
 
 def self_check(artifact: Artifact, runner: Runner, limits: ParityLimits) -> Parity | None:
     """Parity on the images that the model carries, or None if it carries none."""
-    carried = carried_images(artifact, runner.setup.variant)
+    carried = carried_images(artifact, artifact.recorded_as(runner.setup.variant, runner.setup.backend))
     if carried is None:
         return None
     pixels, expected = carried

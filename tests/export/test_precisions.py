@@ -11,7 +11,6 @@ import potstill
 from potstill.artifact import Artifact, Manifest, onnx_file
 from potstill.config import ExportSettings
 from potstill.export.fp16 import rounded_like_a_gpu, to_fp16
-from potstill.export.int8 import int8_attempts
 from potstill.export.parity_images import HeldOut, int8_parity
 from potstill.export.tracing import export_fp32
 from potstill.export.variants import add_variants
@@ -85,25 +84,33 @@ def test_layers_that_lose_their_digits_in_fp16_stay_fp32_too(tmp_path):
     assert {"layers.2", "layers.3"} <= set(variant.kept_in_float)
 
 
-@pytest.mark.parametrize("first", [False, True])
-def test_one_calibration_gives_both_int8_files_as_their_own_would(first, trained, tmp_path, tmp_path_factory):
-    model = onnx.load(trained.model / onnx_file("fp32"))
-    pixels = np.random.default_rng(0).integers(0, 256, (16, 32, 32, 3), np.uint8)
+def test_one_wide_channel_is_evened_out_and_costs_no_layer_its_int8(tmp_path):
+    variant = exported(Network().with_hidden_outlier(scale=100, offset=0), tmp_path)("int8")
+    assert variant.passed
+    assert variant.kept_in_float == []
 
-    def weights(pixels, for_tensorrt, scratch):
-        quantised = next(int8_attempts(model, pixels, for_tensorrt, scratch))[0]
-        return {weight.name: onnx.numpy_helper.to_array(weight).tobytes() for weight in quantised.graph.initializer}
 
-    weights(pixels, first, tmp_path)
-    # Black images would give other scales, if they were looked at.
-    assert weights(0 * pixels, not first, tmp_path) == weights(pixels, not first, tmp_path_factory.mktemp("own"))
+def test_a_graph_that_cannot_be_quantised_is_rejected_with_the_reason(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise ValueError("an unheard operator")
+
+    monkeypatch.setattr("potstill.export.int8.calibrate", refuse)
+    variant = exported(Network(), tmp_path)("int8")
+    assert variant.parity["val"].failures == ["the graph cannot be quantised (an unheard operator)"]
+    assert not (tmp_path / onnx_file("int8")).exists()
 
 
 def test_a_layer_that_int8_ruins_stays_in_float(tmp_path):
-    variant = exported(Network().with_hidden_outlier(scale=300, offset=0), tmp_path)("int8")
+    variant = exported(Network().with_hidden_outlier(scale=3000, offset=0), tmp_path)("int8")
     assert variant.passed
     assert variant.kept_in_float == ["layers.3"]
     assert "QuantizeLinear" in {node.op_type for node in onnx.load(tmp_path / onnx_file("int8")).graph.node}
+
+
+def test_only_a_run_on_a_cpu_exports_int8_unasked():
+    assert ExportSettings().precisions_on("cpu") == ["fp32", "fp16", "int8"]
+    assert ExportSettings().precisions_on("cuda") == ["fp32", "fp16"]
+    assert ExportSettings(precisions="fp16").precisions_on("cpu") == ["fp32", "fp16"]
 
 
 def test_a_variant_that_cannot_meet_its_budget_is_rejected_with_the_reason(tmp_path):
@@ -140,6 +147,8 @@ def test_a_near_tie_may_turn_but_nan_never_passes(after, failed):
 @pytest.mark.parametrize("student", ["dinov2", "siglip", "vit"])
 def test_a_transformers_embedding_is_exported(recipe, backbones, tmp_path, student):
     settings = {"backbone": str(backbones / student), "epochs": 1, "control_rates": [], "pooling": "mean"}
-    summary = potstill.run(recipe, tmp_path, overrides={"student": settings})
+    usual = {"export.precisions": None} if student == "dinov2" else {}
+    summary = potstill.run(recipe, tmp_path, overrides={"student": settings} | usual)
     assert summary["passed"]
     assert potstill.load(tmp_path, backend="torch", device="cpu").spec.embedding
+    assert list(summary["variants"]) == ["fp32", "fp16", *(["int8"] if usual else [])]

@@ -1,8 +1,8 @@
 """OpenVINO on the CPU, from the same ONNX file."""
 
 import queue
+import threading
 import time
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,61 +11,96 @@ import openvino
 from typing_extensions import override
 
 from potstill.errors import CannotMeasure
-from potstill.predictions import Scores
+from potstill.predictions import Scores, join_scores
+from potstill.runtime.backends.openvino_convolutions import int8_linear_layers, lacks_int8_matrix_kernel, to_convolution
 from potstill.runtime.runner import Kernel, Runner, RuntimeConfig, end_to_end
 from potstill.runtime.signature import Signature
 
 
 class OpenVinoRunner(Runner):
-    """Runs each call on an OpenVINO stream of its own, and an exclusive call on all cores."""
+    """Runs each call on an OpenVINO stream of its own, and an exclusive call on all cores.
+
+    OpenVINO fuses more when every shape is fixed. So the model is compiled for `batch_size` images and for one, each
+    when it is first needed, and other batches are run in pieces of those sizes.
+    """
 
     def __init__(self, model: Path, setup: RuntimeConfig, signature: Signature) -> None:
         self.model = model
         self.setup = setup
         self.signature = signature
-        self._shared = self._requests(setup.threads)
-
-    @cached_property
-    def _wide(self) -> "queue.SimpleQueue[Any]":
-        return self._requests(1)
+        self._core = openvino.Core()
+        self._compiling = threading.Lock()
+        self._pools: dict[tuple[int, int], queue.SimpleQueue[Any]] = {}
+        try:
+            self._graph = self._core.read_model(model)
+        except RuntimeError as error:
+            raise self._cannot_run(error) from error
 
     @override
     def run(self, pixels: np.ndarray, exclusive: bool = False) -> Scores:
-        requests = self._wide if exclusive else self._shared
-        request = requests.get()
-        try:
-            outputs = request.infer([np.ascontiguousarray(pixels)])
-            return {port.name: outputs[at] for at, port in enumerate(self.signature.outputs)}
-        finally:
-            requests.put(request)
+        streams = 1 if exclusive else self.setup.threads
+        return join_scores([self._infer(piece, streams) for piece in self._pieces(pixels)])
 
     @override
     def trace(self, pixels: np.ndarray, calls: int) -> tuple[list[Kernel], float]:
-        request = self._requests(1, PERF_COUNT=True).get()
+        pieces = self._pieces(pixels)
+        sizes = {len(piece) for piece in pieces}
+        requests = {size: self._compile(size, 1, PERF_COUNT=True).create_infer_request() for size in sizes}
         started = time.perf_counter()
-        for _ in range(calls):
-            request.infer([pixels])
+        for piece in pieces * calls:
+            requests[len(piece)].infer([piece])
         seconds = time.perf_counter() - started
         # OpenVINO reports each node's mean over all calls.
         nodes = [
             (node.node_name, node.node_type, node.real_time.total_seconds())
-            for node in request.profiling_info
+            for piece in pieces
+            for node in requests[len(piece)].profiling_info
             if node.real_time
         ]
         return end_to_end(nodes * calls), seconds
 
-    def _requests(self, streams: int, **more: Any) -> "queue.SimpleQueue[Any]":
+    def _pieces(self, pixels: np.ndarray) -> list[np.ndarray]:
+        size = self.signature.fixed_batch or self.batch_size
+        in_full_pieces = len(pixels) - len(pixels) % size
+        starts = [*range(0, in_full_pieces, size), *range(in_full_pieces, len(pixels))]
+        return np.split(np.ascontiguousarray(pixels), starts[1:])
+
+    def _infer(self, pixels: np.ndarray, streams: int) -> Scores:
+        pool = self._pools.get((len(pixels), streams)) or self._new_pool(len(pixels), streams)
+        request = pool.get()
+        try:
+            outputs = request.infer([pixels])
+            return {port.name: outputs[at] for at, port in enumerate(self.signature.outputs)}
+        finally:
+            pool.put(request)
+
+    def _new_pool(self, batch_size: int, streams: int) -> "queue.SimpleQueue[Any]":
+        """A request for each stream."""
+        with self._compiling:
+            if (batch_size, streams) not in self._pools:
+                compiled = self._compile(batch_size, streams)
+                pool: queue.SimpleQueue[Any] = queue.SimpleQueue()
+                for _ in range(streams):
+                    pool.put(compiled.create_infer_request())
+                self._pools[batch_size, streams] = pool
+            return self._pools[batch_size, streams]
+
+    def _compile(self, batch_size: int, streams: int, **more: Any) -> Any:
         # Left to itself, OpenVINO computes an FP32 file in BF16 on CPUs that have it.
         settings = {"INFERENCE_PRECISION_HINT": "f32", "NUM_STREAMS": str(streams), "ENABLE_CPU_PINNING": False}
         settings |= {"INFERENCE_NUM_THREADS": self.setup.threads, **more}
         try:
-            compiled = openvino.Core().compile_model(self.model, "CPU", settings)
+            graph = self._graph.clone()
+            graph.reshape([batch_size, *self.signature.input.shape])
+            if (layers := int8_linear_layers(graph)) and lacks_int8_matrix_kernel():
+                for layer in layers:
+                    to_convolution(layer)
+            return self._core.compile_model(graph, "CPU", settings)
         except RuntimeError as error:
-            raise CannotMeasure(f"OpenVINO cannot run {self.model}: {error}. Use --backend onnxruntime.") from error
-        requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        for _ in range(streams):
-            requests.put(compiled.create_infer_request())
-        return requests
+            raise self._cannot_run(error) from error
+
+    def _cannot_run(self, error: RuntimeError) -> CannotMeasure:
+        return CannotMeasure(f"OpenVINO cannot run {self.model}: {error}. Use --backend onnxruntime.")
 
 
 def open_file(path: Path, setup: RuntimeConfig, signature: Signature, max_batch: int) -> Runner:

@@ -58,11 +58,13 @@ class Backend:
     int8_variant: str = "int8"
     """The exported file that it runs in INT8."""
     checked_at_export: bool = False
-    """Whether every export checks parity with it. Any other backend is checked each time that a model is loaded."""
+    """Whether every export checks parity with it. Others are checked on loading, unless an export passed them."""
     builds_engine: bool = False
     """Whether it runs an engine that is built for one GPU, which must pass parity before it may serve."""
     is_preferred: bool = False
     """Whether it takes the default backend's place where it is installed."""
+    serves_if_faster: bool = False
+    """Whether each export times it on the CPU, and lets it serve by default if it is faster and passes parity."""
     timed_packages: tuple[str, ...] = ()
     """The packages after whose upgrade the gate holds a model to the speed that was recorded at export."""
     aliases: tuple[str, ...] = ()
@@ -70,6 +72,11 @@ class Backend:
     """On a GPU row, a `module:function` that says whether the installed runtime can use a GPU."""
     no_gpu_message: str | None = None
     """The error for when the probe says no. Without one, the cause is left for CUDA or the runtime to name."""
+
+    @property
+    def title(self) -> str:
+        """Its name in a sentence."""
+        return _TITLES.get(self.name, self.name)
 
     @property
     def usual_precision(self) -> "Precision":
@@ -83,6 +90,15 @@ class Backend:
     def weights_module(self) -> WeightsModule:
         """Import the module of a backend that runs the weights."""
         return cast(WeightsModule, importlib.import_module(self.module))
+
+    def version(self) -> str | None:
+        """The installed version of the runtime, if its package has the name under which it is imported."""
+        from importlib import metadata
+
+        try:
+            return metadata.version(self.libraries[0])
+        except metadata.PackageNotFoundError:
+            return None
 
     def sees_gpu(self) -> bool:
         """Whether this row's probe finds that the installed runtime can use a GPU."""
@@ -107,6 +123,7 @@ class Backend:
 
 
 DEFAULT_BACKEND = "onnxruntime"
+_TITLES = {"onnxruntime": "ONNX Runtime", "tensorrt": "TensorRT", "openvino": "OpenVINO", "torch": "PyTorch"}
 
 BACKENDS = (
     Backend(
@@ -154,6 +171,7 @@ BACKENDS = (
         extra="openvino",
         libraries=("openvino",),
         precisions=("fp32", "fp16", "int8"),
+        serves_if_faster=True,
         timed_packages=("openvino",),
     ),
     Backend(
@@ -202,9 +220,9 @@ def find_backend(name: str, device: str) -> Backend:
     raise BadInput(f"The {name} backend does not run on {device}. Leave out --device or --backend.")
 
 
-def installed_cpu_backends() -> list[Backend]:
-    """The installed runtimes that run ONNX files on a CPU. The fastest of them serves by default."""
-    return [row for row in BACKENDS if row.device == "cpu" and row.runs_onnx and find_spec(row.libraries[0])]
+def other_cpu_backends() -> list[Backend]:
+    """The installed runtimes that may serve in the default one's place on a CPU, where an export finds them faster."""
+    return [row for row in BACKENDS if row.serves_if_faster and find_spec(row.libraries[0])]
 
 
 def default_backend(device: str | None) -> str:
