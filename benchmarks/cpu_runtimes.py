@@ -1,6 +1,6 @@
-"""ONNX Runtime beside OpenVINO on the same FP32 file, taking turns in one run.
+"""ONNX Runtime beside OpenVINO on the same file, taking turns in one run.
 
-python benchmarks/cpu_runtimes.py runs/houses/model
+python benchmarks/cpu_runtimes.py runs/houses/model --precision int8
 """
 
 import argparse
@@ -24,13 +24,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--images", type=Path, default=DATA / "houses/images")
+    parser.add_argument("--precision", default="fp32")
     arguments = parser.parse_args()
     pixels, paths = (
         carried_images(Artifact.open(arguments.model))[0],
         list(find_images(arguments.images))[::8],
     )
     models = {
-        name: potstill.load(arguments.model, backend=name, precision="fp32", device="cpu")
+        name: potstill.load(arguments.model, backend=name, precision=arguments.precision, device="cpu")
         for name in ("onnxruntime", "openvino")
     }
     figures = {
@@ -44,7 +45,7 @@ def main():
         speeds = np.array([[turn[name] for name in models] for turn in (next(turns) for _ in range(ROUNDS))])
         ratio = "{:.2f} ({:.2f}–{:.2f})".format(*quantile_interval(speeds[:, 1] / speeds[:, 0], 0.5))
         rows.append([figure, *(f"{speed:,.0f}" for speed in np.median(speeds, axis=0)), ratio])
-    publish("CPU runtimes", ["", "ONNX Runtime", "OpenVINO", "ratio (95% interval)"], rows)
+    publish(f"CPU runtimes in {arguments.precision}", ["", "ONNX Runtime", "OpenVINO", "ratio (95% interval)"], rows)
 
 
 if __name__ == "__main__":

@@ -36,10 +36,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--images", type=Path, default=DATA / "houses/images")
+    parser.add_argument("--quick", action="store_true", help="leave out SigLIP-B and the 12-megapixel photos")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
     artifact, paths = Artifact.open(arguments.model), list(find_images(arguments.images))
-    predictor = potstill.load(arguments.model, backend="onnxruntime", precision="fp32", device="cpu")
+    predictor = potstill.load(arguments.model, device="cpu")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
 
@@ -48,9 +49,13 @@ def main():
             best = fastest(servers, trial_files)
             return {f"timm transform, DataLoader, ONNX Runtime ({best})": (servers[best](files), len(files))}
 
+        usual = timm_peer(paths, paths[:: 16 if arguments.quick else 4], 8)
+        if arguments.quick:
+            compare_serving("Listing photos", predictor, paths, usual)
+            return
         few = paths[:: len(paths) // 16][:16]
         siglip = {"SigLIP-B in transformers, FP32": (siglip_server("cpu", torch.float32, 0, 8)(few), len(few))}
-        compare_serving("Listing photos", predictor, paths, timm_peer(paths, paths[::4], 8) | siglip)
+        compare_serving("Listing photos", predictor, paths, usual | siglip)
         # Reduced decoding skips the work per pixel but not the work per byte, so the gain depends on the detail.
         for kind, across in (("full of detail", 5), ("enlarged", 1)):
             large = write_large_photos(paths, scratch / kind, across)

@@ -15,8 +15,7 @@ from potstill.export import cpu_timing
 from potstill.runtime import opening
 from potstill.runtime.backends import table as backends
 from potstill.runtime.backends.openvino_cpu import OpenVinoRunner
-
-UNTIMED = {"speed": {"max_slowdown": None}}
+from tests.handmade import UNTIMED
 
 
 def measure_again(folder, patch, openvino_speed):
