@@ -31,7 +31,16 @@ class Timing:
 def time_files(
     precisions: Mapping[Path, str], signature: Signature, pixels: np.ndarray, rounds: int = 5
 ) -> tuple[list[Timing], dict[tuple[Path, str], str]]:
-    """Time each file, given with its precision. Also returns why a file and runtime could not be timed.
+    """Time all that `open_files` opens, and pass on its refusals."""
+    runners, refusals = open_files(precisions, signature, pixels)
+    speeds = median_throughputs({str(key): runner for key, runner in runners.items()}, pixels, rounds)
+    return [Timing(key[0], runner, speeds[str(key)]) for key, runner in runners.items()], refusals
+
+
+def open_files(
+    precisions: Mapping[Path, str], signature: Signature, pixels: np.ndarray
+) -> tuple[dict[tuple[Path, str], Runner], dict[tuple[Path, str], str]]:
+    """Open each file, given with its precision, on each runtime. Also returns why a runtime refused a file.
 
     The default runtime comes first, and must work. The others are not tried on FP16, which a CPU only widens.
     """
@@ -49,11 +58,15 @@ def time_files(
                 runners[file, backend.name] = opened(file, backend.name)
             except (CannotMeasure, ImportError) as error:
                 refusals[file, backend.name] = first_line(error)
-    speeds = median_throughputs({str(key): runner for key, runner in runners.items()}, pixels, rounds)
-    return [Timing(key[0], runner, speeds[str(key)]) for key, runner in runners.items()], refusals
+    return runners, refusals
 
 
 def rivals_of(runner: Runner, pixels: np.ndarray) -> list[Backend]:
     """The other runtimes that are worth timing beside this runner of the default one."""
-    times = call_times(partial(runner.run, filled(pixels, runner.batch_size)), seconds=0.01, least=2)
-    return other_cpu_backends() if times.min() / runner.batch_size > _LEAST_SECONDS_AN_IMAGE else []
+    return other_cpu_backends() if best_seconds_an_image(runner, pixels, 0.01) > _LEAST_SECONDS_AN_IMAGE else []
+
+
+def best_seconds_an_image(runner: Runner, pixels: np.ndarray, seconds: float) -> float:
+    """From the quickest call in so many seconds, which is the one that a busy machine disturbed least."""
+    times = call_times(partial(runner.run, filled(pixels, runner.batch_size)), seconds, least=2)
+    return float(times.min()) / runner.batch_size

@@ -10,17 +10,18 @@ import numpy as np
 import onnx
 
 from potstill.errors import first_line
-from potstill.export.cpu_timing import rivals_of, time_files
+from potstill.export.cpu_timing import best_seconds_an_image, open_files, rivals_of
 from potstill.export.graphs import Attempts, fallback_schedule
 from potstill.export.int8_cpu import Calibrated, calibrate
 from potstill.export.int8_tensorrt import tensorrt_attempts
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 from potstill.runtime.signature import inspect_file
+from potstill.runtime.timing import TURN_SECONDS
 
 INT8_VERSION = 2
 """Part of the store key of a trial file. Raise it when the same FP32 file would be quantised differently."""
 
-_ROUNDS = 3
+_ROUNDS = 5
 # A layout that rounds more must gain this much to be worth its loss of accuracy.
 _FASTER_LAYOUT = 1.05
 
@@ -60,11 +61,10 @@ def _fastest_layout(
     files = [scratch / f"layout-{number}.onnx" for number in range(len(layouts))]
     for model, file in zip(models, files, strict=True):
         onnx.save(model, file)
-    timings, _ = time_files(dict.fromkeys(files, "int8"), inspect_file(files[0])[0], pixels, _ROUNDS)
-    speeds = [
-        max(timing.images_per_second for timing in timings if timing.file == file)
-        / (_FASTER_LAYOUT if layout.rounds_outputs else 1)
-        for layout, file in zip(layouts, files, strict=True)
-    ]
-    best = int(np.argmax(speeds))
+    runners, _ = open_files(dict.fromkeys(files, "int8"), inspect_file(files[0])[0], pixels)
+    costs = [np.inf] * len(layouts)
+    for (file, _), runner in [*runners.items()] * _ROUNDS:
+        at, seconds = files.index(file), best_seconds_an_image(runner, pixels, TURN_SECONDS)
+        costs[at] = min(costs[at], seconds * (_FASTER_LAYOUT if layouts[at].rounds_outputs else 1))
+    best = int(np.argmin(costs))
     return layouts[best], models[best]
