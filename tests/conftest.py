@@ -65,6 +65,8 @@ def recipe(table, backbones):
             {"name": "vit", "backbone": str(backbones / "vit"), "size": 32, "mode": "lora", "epochs": 2},
         ],
         "student": {"backbone": str(backbones / "cnn"), "size": 32, "epochs": 3, "control_rates": [1]},
+        # Whether INT8 serves depends on a timing, so only the tests that are about it export it.
+        "export": {"precisions": ["fp32", "fp16"]},
         "report": {"learning_curve": [0.5]},
     }
     path = table.with_name("recipe.yaml")

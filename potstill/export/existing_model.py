@@ -26,16 +26,17 @@ from potstill.data.model_data import data_settings
 from potstill.data.photos import Photos
 from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra
 from potstill.export import privacy
+from potstill.export.cpu_runtimes import is_measured_here, measure_on_cpu
 from potstill.export.data_sources import run_data
 from potstill.export.parity_images import HeldOut, MorePhotos
 from potstill.export.results import EngineResult, ExportResult
 from potstill.export.self_check import add_self_check
-from potstill.export.variants import add_variants, calibration_pixels, time_on_cpu
-from potstill.machine import cpu_name, describe, library_versions
+from potstill.export.variants import add_variants, calibration_pixels
+from potstill.machine import describe, library_versions
 from potstill.outputs import PathLike
 from potstill.progress import say
 from potstill.report.card import write_card
-from potstill.runtime.opening import RuntimeOptions, open_unchecked, processor
+from potstill.runtime.opening import RuntimeOptions, open_unchecked, processor, served_on_cpu
 from potstill.runtime.self_check import carried_images, self_check
 from potstill.runtime.timing import median_throughputs
 from potstill.spec import Precision
@@ -66,48 +67,54 @@ def export_model(
 ) -> ExportResult:
     """Add files to the model's folder, all at once. With `strip`, remove the photos and paths that it holds.
 
+    On a kind of CPU, or with a version of OpenVINO, that is new to the model, it also measures what should serve there.
     Without `data`, the run's own data serves if this machine still has it. Raises `CheckFailed` if a file is rejected,
     and `CannotMeasure` if the photos are too few to check one. Both carry the result.
     """
     require_extra("cpu", "onnxruntime")
     usual = [] if strip and not tensorrt else ["fp16"]
-    wanted = validate(ExportSettings, {"precisions": precisions or usual}, "--precision").precisions
+    wanted = validate(ExportSettings, {"precisions": precisions or usual}, "--precision").precisions or []
     folder, store = Artifact.open(Path(model)).folder, Store()
     with locked(store.root / "exports" / make_key(folder.resolve())):
         artifact = Artifact.open(folder)
         if tensorrt:
             RuntimeOptions("tensorrt", "fp16", device).resolve(artifact)
         artifact.settle()
-        variants, served_before = artifact.manifest.variants, _served_on_cpu(artifact)
+        variants, served_before = artifact.manifest.variants, served_on_cpu(artifact)
         # FP32 is the source of all others, and a finished FP16 file would only come out the same again.
         missing = [p for p in wanted if p == "int8" or not (p in variants and variants[p].passed)]
         for precision in set(wanted) - set(missing):
             artifact.file(onnx_file(precision))
         attempted: dict[str, Variant] = {}
         engines = {}
-        if missing or tensorrt:
+        measures = bool(missing) or not (strip or tensorrt or is_measured_here(artifact))
+        if measures or tensorrt:
+            if not missing:
+                add_self_check(artifact)
             images = _images(artifact, data, options, store, missing)
             attempted = _add_precisions(artifact, missing, images)
+            if measures:
+                measure_on_cpu(artifact, images.calibration, images.splits, images.more)
             if tensorrt:
                 engines = _build_engines(artifact, wanted, device, images.splits["val"], images.calibration)
-        if missing or tensorrt or strip or not (artifact.has(SAMPLE_FILE) or artifact.has(SELF_CHECK_FILE)):
+        if measures or tensorrt or strip or not (artifact.has(SAMPLE_FILE) or artifact.has(SELF_CHECK_FILE)):
             _finish(artifact, strip)
-    if (served := _served_on_cpu(artifact)) != served_before:
-        say(f"On this kind of CPU, the model now serves its {served} file instead of {served_before}. Gate it again.")
+    if (served := served_on_cpu(artifact)) != served_before:
+        say(
+            f"On this kind of CPU, the model now serves its {served.precision} file with {served.backend} instead of "
+            f"{served_before.precision} with {served_before.backend}. Gate it again."
+        )
     result: ExportResult = {
         "model": str(folder),
         "model_id": artifact.id,
-        "serves_on_cpu": served,
+        "serves_on_cpu": served.precision,
+        "cpu_backend": served.backend,
         "variants": {name: variant.model_dump() for name, variant in (variants | attempted).items()},
         "engines": engines,
     }
     needed = [TENSORRT_INT8 if tensorrt and precision == "int8" else precision for precision in wanted]
     _raise_unless_passed({name: (variants | attempted)[name] for name in needed}, result)
     return result
-
-
-def _served_on_cpu(artifact: Artifact) -> Precision:
-    return artifact.fastest("onnxruntime", cpu_name(), "fp32")
 
 
 def _add_precisions(artifact: Artifact, precisions: Sequence[Precision], images: _Images) -> dict[str, Variant]:
@@ -122,8 +129,6 @@ def _add_precisions(artifact: Artifact, precisions: Sequence[Precision], images:
             attempted[name] = variant
             if artifact.manifest.variants[name] is not variant:
                 say(f"  The new {name} file did not pass, so the model keeps its earlier one.")
-    if precisions:
-        time_on_cpu(artifact, images.calibration)
     return attempted
 
 

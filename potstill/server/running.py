@@ -29,6 +29,7 @@ def serve(
     options are those of `load`.
     """
     require_extra("serve", "fastapi", "uvicorn", "httptools", "python_multipart", "prometheus_client")
+    import numpy as np
     import uvicorn
 
     from potstill.server.app import make_app
@@ -41,6 +42,10 @@ def serve(
     if token is not None and not token.strip():
         raise BadInput("The token is empty, which would let everyone in. Give one, or leave it out.")
     predictor = load(model, backend=backend, precision=precision, device=device, threads=threads)
+    # A runtime may prepare each batch size when it first meets it, which no request should wait for.
+    runner, size = predictor.runner, predictor.spec.input.size
+    for images in (1, runner.batch_size):
+        runner.run(np.zeros((images, size, size, 3), np.uint8))
     app = make_app(predictor, token and token.strip(), queue)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

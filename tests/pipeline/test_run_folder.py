@@ -121,10 +121,11 @@ def test_a_kill_never_loses_a_model_or_leaves_it_beside_anothers_summary(recipe,
 def test_a_kill_during_a_second_export_leaves_one_export_or_the_other(model_copy, tmp_path, monkeypatch, capsys):
     speeds = {"fp32": 1, "fp16": 1, "int8": 2}
     monkeypatch.setattr(
-        "potstill.export.variants.median_throughputs", lambda runners, _: {n: speeds[n] for n in runners}
+        "potstill.export.cpu_timing.median_throughputs",
+        lambda runners, *_: {name: speeds[runner.setup.precision] for name, runner in runners.items()},
     )
     potstill.export_model(model_copy, "int8")
-    assert "now serves its int8 file instead of fp32" in capsys.readouterr().err
+    assert "serves its int8 file with onnxruntime instead of fp32" in " ".join(capsys.readouterr().err.split())
     first, table = Artifact.open(model_copy).manifest.files, write_photos(tmp_path, 240, first=7000)
     states_after_each_rename(model_copy, tmp_path / "states", monkeypatch)
     potstill.export_model(model_copy, "int8", data=table)

@@ -34,7 +34,9 @@ def drift_checks(
     changed = {key: f"{key} {then[key]} to {now[key]}" for key in then if now.get(key, then[key]) != then[key]}
     changes = f"changed since export: {', '.join(changed.values())}" if changed else "no library version has changed"
 
-    ids, scores = artifact.arrays(record_file(name), "ids")
+    # A runtime that was checked without photos has no record of its own, and is held to its self-check.
+    record = record_file(artifact.recorded_as(name, setup.backend))
+    ids, scores = artifact.arrays(record, "ids") if artifact.has(record) else (np.array([], str), {})
     _, recorded_rows, fresh_rows = np.intersect1d(ids, fresh.ids, return_indices=True)
     if len(fresh_rows):
         recorded = Predictions(ids.tolist(), fresh.heads, scores).take(recorded_rows)
