@@ -23,6 +23,7 @@ def run(
     unlabelled: Annotated[
         list[Path] | None, Option(help="A folder of more photos for the student. Repeatable.")
     ] = None,
+    minutes: Annotated[float | None, Option(help="Plan the run so that it ends within this time.")] = None,
     preset: shared.Preset = None,
     overrides: shared.Overrides = None,
     until: Annotated[str | None, Option(help="Stop after: data, teachers, ensemble, student or export.")] = None,
@@ -38,7 +39,7 @@ def run(
 ) -> None:
     """Train teachers and a student, export it, and check the files."""
     options = shared.data_options(labels, group, root, empty, skip_missing)
-    options |= {"rooms": rooms, "pairs": pairs}
+    options |= {"rooms": rooms, "pairs": pairs, "minutes": minutes}
     options |= {"unlabelled": unlabelled, "preset": preset, "device": device, "until": until, "dry_run": dry_run}
     show_even_if_failed(
         lambda: potstill.run(source, out, overrides=overrides or (), **options),
@@ -47,14 +48,22 @@ def run(
 
 
 def _show_summary(summary: Mapping[str, Any]) -> None:
-    from potstill.report.tables import rate, results_table
+    from potstill.report.outcome import candidates_table, other_commands, outcome_sentences
+    from potstill.report.tables import printable, rate, results_table
 
+    if search := summary.get("search"):
+        candidates_table(search).show()
+        for name, command in other_commands(search).items():
+            print(printable(f"To train {name} instead:"), printable(command), sep="\n  ")
+        print()
+    if summary["results"]:
+        results_table(summary["results"]).show()
     if summary["model"]:
         serving = summary["serving"]
         speed = f"{rate(serving['files_per_second'])} files a second ({serving['setup']})"
         say(f"The model is {summary['model']}, with the id {summary['model_id']}. It labels {speed}.")
-    if summary["results"]:
-        results_table(summary["results"]).show()
+    if "next_step" in summary:
+        print(*map(printable, outcome_sentences(summary)), sep="\n")
 
 
 def _show_plan(plan: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from potstill.config.base import Settings
 from potstill.config.data import HeadSettings
-from potstill.config.models import HeadFitting, StudentSettings, TeacherSettings, TrainingSettings
+from potstill.config.models import AUTO, DIALS, HeadFitting, StudentSettings, TeacherSettings, TrainingSettings
 from potstill.config.recipe import Recipe
 from potstill.errors import BadInput
 
@@ -23,7 +23,9 @@ _TUNING_KEYS = (
     "stages",
     "refit_heads",
 )
-_CHOOSING_KEYS = ("candidates", "min_images_per_second", "max_latency_ms")
+_SEARCH_KEYS = ("candidates", *DIALS)
+# These suit one backbone, and mean nothing for the candidates that take its place.
+_BACKBONE_KEYS = ("backbone", "size", "blocks", "pooling", "learning_rate", "layer_decay")
 
 
 class Layer(IntEnum):
@@ -86,7 +88,8 @@ def without_idle_settings(recipe: Recipe, provenance: Provenance, origin: str) -
         checked(teacher, ("teachers", at), f"teachers.{teacher.name}", _idle_in_teacher(teacher, ("teachers", at)))
         for at, teacher in enumerate(recipe.teachers)
     ]
-    student = checked(recipe.student, ("student",), "student", _idle_in_student(recipe.student))
+    student = _without_replaced_backbone(recipe.student, provenance)
+    student = checked(student, ("student",), "student", _idle_in_student(student))
     recipe = recipe.model_copy(update={"teachers": teachers, "student": student})
     heads = {
         name: checked(rule, ("heads", name), f"heads.{name}", _idle_in_head(rule, name, recipe))
@@ -95,6 +98,23 @@ def without_idle_settings(recipe: Recipe, provenance: Provenance, origin: str) -
     if problems:
         raise BadInput("\n".join(f"{origin}: {key} has no effect {advice}" for key, advice in problems.items()))
     return recipe.model_copy(update={"heads": heads})
+
+
+def _without_replaced_backbone(student: StudentSettings, provenance: Provenance) -> StudentSettings:
+    """A search takes the place of a backbone that an earlier layer has named, and of the keys that came with that."""
+
+    def layer(key: str) -> Layer:
+        return provenance.of_value(("student", key))
+
+    asking = [layer(key) for key in _SEARCH_KEYS if getattr(student, key) not in (None, [])]
+    if student.backbone == AUTO:
+        replaced = Layer(max(Layer.PRESET, layer("backbone") - 1))
+    elif asking and layer("backbone") < max(asking):
+        replaced = layer("backbone")
+    else:
+        return student
+    defaults = StudentSettings()
+    return student.model_copy(update={key: getattr(defaults, key) for key in _BACKBONE_KEYS if layer(key) <= replaced})
 
 
 def _idle_in_teacher(teacher: TeacherSettings, location: Location) -> Iterator[_Idle]:
@@ -126,10 +146,10 @@ def _idle_in_student(student: StudentSettings) -> Iterator[_Idle]:
     elif student.view_minutes:
         reason = "beside `view_minutes`, which sets the number of views"
         yield _Idle(["views"], [("student", "view_minutes")], reason, "Leave out `view_minutes`")
-    if not any(getattr(student, key) for key in _CHOOSING_KEYS):
-        context = [("student", key) for key in _CHOOSING_KEYS]
-        advice = "Set `candidates`, `min_images_per_second` or `max_latency_ms`"
-        yield _Idle(["finalists"], context, "without students to choose from", advice)
+    if not student.is_searched:
+        context = [("student", key) for key in ("backbone", *_SEARCH_KEYS)]
+        advice = "Set `backbone: auto` or list `candidates`"
+        yield _Idle(("finalists", "serve_on"), context, "without students to choose from", advice)
     if not student.alpha:
         yield _Idle(["temperature"], [("student", "alpha")], "with `alpha: 0`", "Raise `alpha`")
     yield from _idle_in_loss(student, ("student",))

@@ -9,6 +9,11 @@ from potstill.config.base import AnyCase, OneOrMany, Settings, Share
 from potstill.config.data import TableSettings
 from potstill.spec import Architecture, Pooling
 
+AUTO = "auto"
+"""As the student's `backbone`, this has the run search for one."""
+DIALS = ("max_drop", "min_images_per_second", "max_latency_ms")
+"""The student's keys that say what the search must reach."""
+
 
 class BackboneSettings(Settings):
     """Which network a model starts from."""
@@ -161,6 +166,9 @@ class TeacherSettings(BackboneSettings, TrainingSettings):
     """Data to tune on first, in order. Each stage starts from the weights of the one before."""
     refit_heads: bool = False
     """After tuning, fit each head again on the tuned, frozen backbone."""
+    on_demand: bool = False
+    """For a costly teacher: skip it if the others make next to no mistake, and ask it only about those unlabelled
+    photos that they are unsure of."""
     save: bool = False
     """Write the teacher to `teachers/NAME/HEAD` in the run's folder, for plain transformers or timm."""
 
@@ -200,7 +208,11 @@ class Candidate(BackboneSettings):
     """A backbone that may become the student."""
 
     learning_rate: float | None = Field(None, gt=0, le=1)
-    """As for the student."""
+    """By default the student's."""
+    layer_decay: float | None = Field(None, gt=0, le=1)
+    """By default the student's."""
+    epoch_share: float = Field(1, ge=0, le=1)
+    """It trains for this share of the student's `epochs`, rounded up."""
 
 
 class DistillationSettings(Settings):
@@ -217,30 +229,52 @@ class DistillationSettings(Settings):
 
 
 class StudentSettings(BackboneSettings, TrainingSettings, DistillationSettings):
-    """The student, its control, and the choice among candidates."""
+    """The student, its control, and the search among candidates."""
 
+    backbone: str = Field(AUTO, min_length=1)
+    """`auto` searches for the student. A timm name, a Hugging Face repository or a model's folder skips the search."""
+    epochs: int = Field(10, ge=0, le=10_000)
+    """Passes over the training images. The best one on validation data is kept. With 0, only heads are fitted."""
     heads: Annotated[list[str], OneOrMany] = []
     """The heads that the student keeps. By default all but the auxiliary ones."""
-    control_rates: list[Annotated[float, Field(gt=0)]] = [1.0, 0.3]
+    control_rates: list[Annotated[float, Field(gt=0)]] = [1.0]
     """The control learns from labels alone, once at each of these multiples of the learning rate. `[]` skips it."""
+    max_unlabelled: int | None = Field(None, ge=0)
+    """Learn from only this many of the unlabelled photos. By default from all."""
     view_minutes: float | None = Field(None, gt=0)
     """Set `views` to as many as the teachers can label in this time on this machine."""
+    max_drop: Share | None = None
+    """Ship the fastest student that is within this much of the ensemble on every head, or fail. 0.01 is one point."""
     min_images_per_second: float | None = Field(None, gt=0)
-    """A speed budget for the model alone on this machine. The student is then chosen among `candidates`."""
+    """A speed budget for the file that ships, without decoding. The most accurate student within it ships."""
     max_latency_ms: float | None = Field(None, gt=0)
     """The same, for one call with one image."""
+    serve_on: Annotated[Literal["auto", "cpu"], AnyCase] = "auto"
+    """Where the search times its candidates: on the kind of device that trains, or on this machine's `cpu`."""
     candidates: list[Candidate] = Field([], max_length=64)
-    """Backbones that take the place of the one above. With a budget, the default is `presets/candidates.yaml`."""
-    finalists: int = Field(2, ge=1)
-    """How many of the candidates within budget are trained. The best on validation data ships."""
+    """The backbones to search, in place of the preset's in `presets/candidates.yaml`."""
+    finalists: int = Field(3, ge=1)
+    """The search briefly tunes the best candidate of this many backbones, before it chooses one."""
     refit: bool = False
     """Train the shipped model again on training and validation images, up to the chosen epoch. It keeps the
     temperatures and thresholds of the first fit, which had not seen the validation images."""
     same_room: bool = True
     """Give the model one more output: the embedding by which `tour` tells rooms apart. Needs a single-label head."""
 
+    @property
+    def has_budget(self) -> bool:
+        """Whether it must reach a speed."""
+        return bool(self.min_images_per_second or self.max_latency_ms)
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether the run chooses it among candidates. A named backbone with a dial is the only candidate."""
+        return self.backbone == AUTO or bool(self.candidates) or self.has_budget or self.max_drop is not None
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.refit and not self.epochs:
+            raise ValueError("`refit` trains again, which needs `epochs` above 0")
         if self.online and self.store_activations:
             raise ValueError("`online` needs fresh views, and `store_activations` fixed ones; keep one")
         return self

@@ -116,6 +116,8 @@ class Recipe(Settings):
     """Train the tuned teachers and the student this many times, and report the spread. The first student ships."""
     device: Device = "auto"
     """Where to train: `auto`, `cpu`, `cuda` or `cuda:N`."""
+    minutes: float | None = Field(None, gt=0)
+    """Plan teachers, candidates and epochs so that the run ends within this time."""
     data: DataSettings
     heads: dict[str, HeadSettings] = {}
     """Rules for heads, by name."""
@@ -150,4 +152,6 @@ class Recipe(Settings):
         names = [teacher.name for teacher in self.teachers]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two teachers are named {repeated[0]!r}; give each its own `name`")
+        if all(teacher.on_demand for teacher in self.teachers):
+            raise ValueError("every teacher is `on_demand`; turn that off for the cheapest one")
         return self

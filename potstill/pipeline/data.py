@@ -36,6 +36,7 @@ def read_data(recipe: Recipe, store: Store) -> RunData:
     stages = {t.name: [stage_catalog(stage.data, catalog, store) for stage in t.stages] for t in recipe.teachers}
     val, test = catalog.split("val").labelled(), catalog.split("test").labelled()
     data = RunData(catalog, train, val, test, unlabelled, stages, seen_by_teachers)
+    data = replace(data, selective=_selective_heads(data, recipe))
     catalog.notes.extend(_uneven_note(data, name, recipe) for name in data.uneven)
     heads = "; ".join(f"{head.name} ({head.kind}-label, {len(head.classes)} classes)" for head in catalog.heads)
     counts = ", ".join(f"{count:,} {split}" for split, count in data.summary()["images"].items())
@@ -43,6 +44,15 @@ def read_data(recipe: Recipe, store: Store) -> RunData:
     for note in catalog.notes:
         say(f"  {note}")
     return data
+
+
+def _selective_heads(data: RunData, recipe: Recipe) -> tuple[str, ...]:
+    rules = data.rules(recipe)
+    return tuple(
+        head.name
+        for head in data.catalog.heads
+        if head.name in rules and (rules[head.name].precision or (rules[head.name].threshold and not head.multi))
+    )
 
 
 def _seen_by_teachers(recipe: Recipe) -> np.ndarray:

@@ -5,16 +5,20 @@ import numpy as np
 from potstill.config import TrainingSettings
 from potstill.models.devices import using_torch
 from potstill.pipeline.results import DryRun, EstimatedStep
-from potstill.teachers.planning import make_trainable
+from potstill.student.durations import EXPORT_SECONDS, Durations
+from potstill.student.heads import enough_for_heads
+from potstill.student.trials import judged_images, trial_epochs
+from potstill.teachers.durations import teacher_seconds
 from potstill.training.augmentation import crop_source_size
 from potstill.training.features import Embedder
-from potstill.training.partial import freeze_untuned_blocks
 from potstill.training.plan import Plan, StudentPlan, TeacherPlan
-from potstill.training.throughput import forward_throughput, training_throughput
 
 # The student in the store and in the model folder, and its FP32 and FP16 files in both.
 _COPIES_OF_A_STUDENT = 4.5
+# Its short tuning, and the files that it is timed by.
+_COPIES_OF_A_FINALIST = 2.75
 _BYTES_PER_FEATURE = 4
+_SHORTENED = ("search", "student")
 
 
 @using_torch()
@@ -27,8 +31,19 @@ def estimate(plan: Plan) -> DryRun:
         steps.append(_teacher_step(plan, teacher, is_shared))
         if not teacher.settings.tuned:
             passed_backbones.add(teacher.embedder.key)
-    for index, student in enumerate(plan.students):
-        steps.append(_student_step(plan, student, controls=0 if index else len(student.settings.control_rates)))
+    durations = Durations(plan)
+    if plan.recipe.student.is_searched:
+        steps.append(_search_step(plan, durations))
+    # Of a search's candidates, the costliest to train stands for the winner.
+    costliest = max(plan.students, key=lambda student: durations.training(student, student.settings.epochs, 1))
+    steps.append(_student_step(plan, costliest, durations))
+    if plan.recipe.minutes:
+        left = max(
+            0, 60 * plan.recipe.minutes - sum(step["seconds"] for step in steps if step["step"] not in _SHORTENED)
+        )
+        share = min(1, left / max(1, sum(step["seconds"] for step in steps if step["step"] in _SHORTENED)))
+        for step in (step for step in steps if step["step"] in _SHORTENED):
+            step["seconds"] *= share
     return DryRun(
         recipe=plan.recipe.model_dump(mode="json"),
         data=plan.data.summary(),
@@ -47,38 +62,41 @@ def _teacher_step(plan: Plan, teacher: TeacherPlan, is_shared: bool) -> Estimate
     all_images, labelled = len(data.catalog) + len(data.unlabelled), len(data.train) + len(data.val)
     views = student.epochs if student.online else student.views
     forward_images = all_images + views * (len(data.train) + len(data.unlabelled))
-    seconds = 0.0
-    if settings.tuned:
-        forward_images = seeds * (forward_images + (settings.epochs + 1) * len(data.val)) + labelled
-        staged = sum(stage.epochs * len(images) for stage, images in zip(settings.stages, teacher.stages, strict=True))
-        backbone = teacher.embedder.load_backbone()
-        make_trainable(teacher, backbone)
-        trained_images = seeds * (settings.epochs * len(data.train) + staged)
-        seconds += trained_images / training_throughput(backbone, embedder, settings, context)
-        for tagger in teacher.taggers:
-            seconds += labelled / forward_throughput(tagger.embedder, data.train.photos, context)
-    seconds += forward_images / forward_throughput(embedder, data.train.photos, context)
+    seconds = teacher_seconds(teacher, forward_images, seeds, data, context)
+    if settings.on_demand:
+        what += ", at most"
     size = all_images * 3 * embedder.size**2 + forward_images * _BYTES_PER_FEATURE * embedder.width
     size += _activation_bytes(plan, embedder, settings, labelled)
     return EstimatedStep(step=f"teacher {settings.name}", what=what, seconds=seconds, bytes=size)
 
 
-def _student_step(plan: Plan, student: StudentPlan, controls: int) -> EstimatedStep:
-    data, context, settings, embedder = plan.data, plan.context, student.settings, student.embedder
-    all_images, taught_images = len(data.catalog) + len(data.unlabelled), len(data.train) + len(data.unlabelled)
-    backbone = embedder.load_backbone()
-    freeze_untuned_blocks("The student", backbone, settings)
-    trainings = plan.recipe.seeds + settings.refit
-    trained_images = trainings * settings.epochs * (taught_images + controls * len(data.train))
-    forward_images = (1 + controls) * (all_images + settings.epochs * len(data.val))
-    seconds = trained_images / training_throughput(backbone, embedder, settings, context)
-    seconds += forward_images / forward_throughput(embedder, data.train.photos, context)
+def _search_step(plan: Plan, durations: Durations) -> EstimatedStep:
+    """If no candidate is ruled out early."""
+    students, data = plan.students, plan.data
+    learned = min(enough_for_heads(plan.student_train.heads), len(data.train) + len(data.unlabelled))
+    judged = judged_images(plan)
+    largest_by_backbone = {student.source.name: student for student in students if student.settings.epochs}
+    finalists = list(largest_by_backbone.values())[-plan.recipe.student.finalists :]
+    seconds = sum(durations.trial(student, 0, learned, judged) for student in students)
+    seconds += sum(durations.trial(one, trial_epochs(one), learned, judged) + EXPORT_SECONDS for one in finalists)
+    size = (learned + judged) * sum(3 * side**2 for side in {student.embedder.size for student in students})
+    size += sum(int(_COPIES_OF_A_FINALIST * student.embedder.bytes) for student in finalists)
+    return EstimatedStep(step="search", what=f"{len(students)} candidates, at most", seconds=seconds, bytes=size)
+
+
+def _student_step(plan: Plan, student: StudentPlan, durations: Durations) -> EstimatedStep:
+    data, settings, embedder = plan.data, student.settings, student.embedder
+    unlabelled, controls = len(data.unlabelled.ids[: settings.max_unlabelled]), len(settings.control_rates)
+    all_images, taught_images = len(data.catalog) + unlabelled, len(data.train) + unlabelled
+    seconds = (plan.recipe.seeds + settings.refit) * durations.training(student, settings.epochs, taught_images)
+    seconds += plan.recipe.seeds * durations.control(student, settings.epochs) + durations.finishing(student)
     size = all_images * sum(3 * side**2 for side in {embedder.size, crop_source_size(embedder.size)})
     size += int((controls + _COPIES_OF_A_STUDENT) * embedder.bytes)
     size += _activation_bytes(plan, embedder, settings, taught_images)
     what = f"{student.title}, {settings.epochs} epochs"
     if controls:
-        what += f", and {controls} controls"
+        what += ", a control" if controls == 1 else f", {controls} controls"
+    what += " and the export, at most" if plan.recipe.student.is_searched else " and the export"
     return EstimatedStep(step="student", what=what, seconds=seconds, bytes=size)
 
 

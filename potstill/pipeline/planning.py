@@ -10,10 +10,12 @@ from potstill.errors import BadInput
 from potstill.labelling.suspects import NO_CLASS, WRONG, find_suspects
 from potstill.models.devices import choose_device
 from potstill.pipeline.defaults import with_balance, with_flip
+from potstill.pipeline.minutes import teachers_in_time
 from potstill.pipeline.networks import Networks
 from potstill.progress import say
 from potstill.store import Store
-from potstill.student.candidates import choose_students
+from potstill.student.candidates import plan_students
+from potstill.student.speed import Stopwatch
 from potstill.teachers.costs import prototype_costs, stated_costs
 from potstill.teachers.planning import plan_teacher
 from potstill.training.context import RunContext
@@ -29,6 +31,7 @@ def make_plan(
     store: Store,
     distributed: DistributedContext | None = None,
     networks: Networks | None = None,
+    deadline: float | None = None,
 ) -> Plan:
     """Fetch and try each backbone, and fill in the recipe's defaults. No teacher makes a pass over the data yet."""
     distributed, networks = distributed or DistributedContext(), networks or Networks()
@@ -40,16 +43,25 @@ def make_plan(
     student_heads = [data.head_name(name, "student.heads") for name in recipe.student.heads] or main_heads
     student = with_balance(recipe.student, data, "student").model_copy(update={"heads": student_heads})
 
-    teachers = [_plan_teacher(settings, recipe, main_heads, data, store, networks) for settings in recipe.teachers]
+    def planned(settings: TeacherSettings) -> TeacherPlan:
+        return _plan_teacher(settings, recipe, main_heads, data, store, networks)
+
+    if deadline is None:
+        teachers = [planned(settings) for settings in recipe.teachers]
+    else:
+        teachers = teachers_in_time(recipe, planned, data, context, deadline)
     _check_student(student, teachers, data)
     student = distributed.broadcast(lambda: _with_views(student, teachers, data, context))
     recipe = recipe.model_copy(update={"teachers": [teacher.settings for teacher in teachers], "student": student})
     plan = _with_stated_costs(Plan(recipe, data, context, teachers, students=[]))
 
-    students = choose_students(student, plan.student_train, plan.student_val, plan.context, networks.student_source())
+    students = plan_students(recipe, teachers, store, networks.student_source())
     augment = with_flip(recipe, data, students[0].embedder, plan.context)
-    recipe = recipe.model_copy(update={"student": students[0].settings, "augment": augment})
-    return Plan(recipe, data, replace(plan.context, augment=augment), teachers, students)
+    student = student if student.is_searched else students[0].settings
+    recipe = recipe.model_copy(update={"student": student, "augment": augment})
+    plan = Plan(recipe, data, replace(plan.context, augment=augment), teachers, students, deadline)
+    Stopwatch(plan).require_budget()
+    return plan
 
 
 def refine_plan(plan: Plan) -> Plan:

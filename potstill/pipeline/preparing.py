@@ -1,5 +1,6 @@
 """`prepare`: what comes before the stages."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,7 @@ def prepare(
     preset: str | None = None,
     overrides: Overrides = (),
     device: str | None = None,
+    minutes: float | None = None,
     logs: PathLike = "logs",
     check_only: bool = False,
     **data: Any,
@@ -34,11 +36,14 @@ def prepare(
     takes the place of the recipe's, and each is a `Network`, an `nn.Module`, a backbone's name or a dict of a teacher's
     keys. `student` is a `Network` or an `nn.Module`. `overrides` are dotted recipe keys with their values, and `data`
     takes the recipe's data keys, such as `labels`, `group` and `unlabelled`. `logs` is the folder for `report.loggers`.
-    With `check_only`, the passes over the data for `drop_suspects` and for transport costs are left out.
+    `minutes` plans the stages to end within that time from now. With `check_only`, the passes over the data for
+    `drop_suspects` and for transport costs are left out.
     """
-    networks = Networks.of(teachers, student)
+    started, networks = time.monotonic(), Networks.of(teachers, student)
     require_extra("cpu", "onnxruntime")
-    recipe = training_recipe(source, preset, recipe_options(data, device) | networks.recipe_keys, overrides)
+    options = recipe_options(data, device) | networks.recipe_keys | {"minutes": minutes}
+    recipe = training_recipe(source, preset, options, overrides)
+    deadline = started + 60 * recipe.minutes if recipe.minutes else None
 
     # Only now, so that a mistake in the recipe is reported before these slow imports.
     from potstill.models.devices import using_torch
@@ -51,6 +56,6 @@ def prepare(
     store = Store(rank=distributed.rank, processes=distributed.world_size)
     loggers = make_loggers(recipe.report.loggers, Path(logs))
     with using_torch():
-        plan = make_plan(recipe, read_data(recipe, store), store, distributed, networks)
+        plan = make_plan(recipe, read_data(recipe, store), store, distributed, networks, deadline)
         plan = replace(plan, context=replace(plan.context, loggers=loggers))
         return plan if check_only else refine_plan(plan)

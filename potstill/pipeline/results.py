@@ -3,6 +3,7 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 from potstill.evaluation.results import Gap
+from potstill.student.results import SearchSummary
 from potstill.training.results import DataSummary, ResultRow
 
 
@@ -25,7 +26,7 @@ class RunSummary(TypedDict):
     model: str | None
     """The model's folder, if the run made one."""
     passed: bool
-    """Whether the FP32 and FP16 files passed parity."""
+    """Whether the FP32 and FP16 files passed parity, and the model is within its speed budget."""
     results: list[ResultRow]
     """A row for each teacher, the ensemble, each student and each exported file."""
     seconds: dict[str, float]
@@ -40,12 +41,20 @@ class RunSummary(TypedDict):
     """By head, each member's share of the weights."""
     lost_without_teacher: NotRequired[dict[str, dict[str, Gap]]]
     """By teacher and head, what the ensemble loses without that teacher."""
-    learning_curve: NotRequired[dict[str, list[dict[str, float]]]]
+    learning_curve: NotRequired[dict[str, list[dict[str, Any]]]]
     """By head, the untuned teachers' validation error at each share of the labels."""
+    search: NotRequired[SearchSummary]
+    """The candidates for the student, and why one won. Absent if the recipe names it."""
     shipped: NotRequired[Literal["student", "control"]]
     """Which of the two was better on validation data."""
     lost_to_ensemble: NotRequired[dict[str, Gap]]
     """By head, how far the model that ships is below the ensemble."""
+    gained_over_control: NotRequired[dict[str, Gap]]
+    """By head, how far the distilled student is above its control."""
+    next_step: NotRequired[str]
+    """What is most likely to give a better model."""
+    missed_budget: NotRequired[str]
+    """How the file that ships misses the speed budget, if it does."""
     variants: NotRequired[dict[str, dict[str, Any]]]
     """Each ONNX file with its size, parity and speed, and whether it `passed`."""
     serving: NotRequired[Serving]

@@ -48,6 +48,7 @@ def run(
     preset: str | None = None,
     overrides: Overrides = (),
     device: str | None = None,
+    minutes: float | None = None,
     until: str | None = None,
     dry_run: Literal[False] = False,
     **data: Any,
@@ -66,6 +67,7 @@ def run(
     preset: str | None = None,
     overrides: Overrides = (),
     device: str | None = None,
+    minutes: float | None = None,
     until: str | None = None,
     dry_run: bool = False,
     **data: Any,
@@ -75,12 +77,12 @@ def run(
     This calls `prepare`, `train_teachers`, `build_ensemble`, `distill` and `export_student`, and writes the report.
     `loss`, `transform` and `callbacks` are as for `distill`, and the other arguments as for `prepare`. `until` names
     the last stage to run, and `dry_run` only checks and estimates. Raises `CheckFailed`, which carries the summary, if
-    the FP32 or FP16 file fails parity.
+    the FP32 or FP16 file fails parity or the model misses its speed budget, and without one if it misses `max_drop`.
     """
     started = time.monotonic()
     if until not in (None, *STAGES):
         raise BadInput(f"There is no stage {until!r}. {suggest(str(until), STAGES)}")
-    options = recipe_options(data, device) | Networks.of(teachers, student).recipe_keys
+    options = recipe_options(data, device) | Networks.of(teachers, student).recipe_keys | {"minutes": minutes}
     recipe = likely_recipe(source, preset, options, overrides)
     folder = RunFolder.choose(out, "run", source_path(source) or recipe.data.source)
     check_run_folder(folder, saved_teachers(recipe))
@@ -98,6 +100,7 @@ def run(
         preset=preset,
         overrides=overrides,
         device=device,
+        minutes=minutes,
         logs=folder.path / LOGS,
         check_only=dry_run,
         **data,
@@ -110,6 +113,8 @@ def run(
         return estimate(plan)
     summary = run_into_folder(plan, folder, until, Customisation(loss, transform, callbacks), started)
     say(f"Finished in {duration(time.monotonic() - started)}.")
+    if "missed_budget" in summary:
+        raise CheckFailed(summary["missed_budget"], summary)
     if not summary["passed"]:
         failed = [name for name, variant in summary["variants"].items() if not variant["passed"]]
         raise CheckFailed(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from potstill.errors import CannotMeasure
-from potstill.evaluation.calibration import calibrate, predictions_from
+from potstill.evaluation.calibration import calibrate, predictions_from, with_rule
 from potstill.evaluation.metrics import Outcomes
 from potstill.evaluation.results import Gap
 from potstill.models.devices import using_torch
@@ -13,15 +13,13 @@ from potstill.student.distill import Student
 from potstill.teachers.ensemble import Ensemble
 from potstill.teachers.selection import choose_ensemble
 from potstill.teachers.teacher import Teacher
-from potstill.training.features import Embedder
 from potstill.training.loop import History
 from potstill.training.plan import Plan
 from potstill.training.results import ResultRow, Role
 from potstill.training.scoring import result_row
-from potstill.training.throughput import forward_throughput
 from potstill.training.trained import TrainedModel
 
-ENSEMBLE = "ensemble"
+ENSEMBLE, STUDENT, CONTROL = "ensemble", "student", "control"
 
 
 @using_torch()
@@ -46,19 +44,19 @@ class Scoreboard:
         self.plan = plan
         self.rows: list[ResultRow] = []
         self.predictions: dict[str, Predictions] = {}
-        self._throughputs: dict[str, float] = {}
 
     def add_teachers(self, teachers: Sequence[Teacher]) -> None:
         """A row for each teacher."""
         modes = {settings.name: settings.mode.replace("_", "-") for settings in self.plan.recipe.teachers}
         for teacher in teachers:
+            kept_its_start = ", tuning did not help" if teacher.history and not teacher.tuned else ""
             self._add(
                 "teacher",
                 f"teacher {teacher.name}",
                 [self._predict(of_seed) for of_seed in (teacher, *teacher.repeats)],
                 size=teacher.embedder.bytes,
-                speed=self._throughput(teacher.embedder),
-                note=f"{modes[teacher.name]}, PyTorch on {self.plan.context.device}",
+                speed=self.plan.throughput(teacher.embedder),
+                note=f"{modes[teacher.name]}{kept_its_start}, PyTorch on {self.plan.context.device}",
                 history=teacher.history,
             )
 
@@ -70,35 +68,34 @@ class Scoreboard:
             ENSEMBLE,
             [self._predict(of_seed) for of_seed in (ensemble, *ensemble.repeats)],
             size=sum(embedder.bytes for embedder in embedders),
-            speed=1 / sum(1 / self._throughput(embedder) for embedder in embedders),
+            speed=1 / sum(1 / self.plan.throughput(embedder) for embedder in embedders),
             note=" + ".join(teacher.name for teacher in ensemble.members),
         )
 
     def add_student(self, student: Student) -> None:
-        """A row for each finalist, for the control, and for the refitted model."""
+        """A row for the distilled student, for the control, and for the refitted model."""
         is_refitted = self.plan.recipe.student.refit
-        firsts = [by_seed[0] for by_seed in student.finalists]
-        for by_seed in student.finalists:
-            first, name, notes = by_seed[0], "student", ["distilled"]
-            speed = first.plan.speed
-            if speed:
-                name = f"student {first.plan.title}"
-                notes += ["as ONNX", "on the frontier"] if _is_on_frontier(first, firsts) else ["as ONNX"]
-            if first.plan is student.model.plan and not (student.is_control or is_refitted):
-                notes.append("shipped")
-            self._add_trained("student", name, by_seed, notes, speed.images_per_second if speed else None)
-        if student.control:
-            notes = ["labels alone", "shipped"] if student.is_control and not is_refitted else ["labels alone"]
-            self._add_trained("control", "control", student.control, notes)
-        if is_refitted:
-            self._add_trained("refit", "refit", [student.model], ["with the validation images", "shipped"])
+        shipped = "refit" if is_refitted else CONTROL if student.is_control else STUDENT
+        rows: list[tuple[Role, Sequence[TrainedModel], str]] = [
+            ("student", student.distilled, "distilled"),
+            ("control", student.control, "labels alone"),
+            ("refit", [student.model] if is_refitted else [], "with the validation images"),
+        ]
+        for role, by_seed, how in rows:
+            if by_seed:
+                is_untuned = not by_seed[0].history.best_epoch and role != "refit"
+                notes = [how, "backbone not tuned"] if is_untuned else [how]
+                self._add_trained(role, by_seed, [*notes, "shipped"] if role == shipped else notes)
 
     def lost_to_ensemble(self, predictions: Predictions) -> dict[str, Gap]:
         """Per head, how much of the headline metric these predictions lose against the ensemble's."""
-        ensemble = Outcomes.by_head(self.predictions[ENSEMBLE], self.plan.data.reported)
-        gaps = {}
-        for name, outcomes in Outcomes.by_head(predictions, self.plan.data.reported).items():
-            drop = ensemble[name].drop_to(outcomes, self.plan.data.headline_metric(outcomes.head))
+        return self.gaps(self.predictions[ENSEMBLE], predictions)
+
+    def gaps(self, first: Predictions, second: Predictions) -> dict[str, Gap]:
+        """Per head of the second predictions, how far their headline metric is below that of the first."""
+        higher, gaps = Outcomes.by_head(first, self.plan.data.reported), {}
+        for name, outcomes in Outcomes.by_head(second, self.plan.data.reported).items():
+            drop = higher[name].drop_to(outcomes, self.plan.data.headline_metric(outcomes.head))
             gaps[name] = Gap(value=drop.value, low=drop.low, high=drop.high)
         return gaps
 
@@ -128,17 +125,14 @@ class Scoreboard:
         )
         self.predictions[name] = by_seed[0]
 
-    def _add_trained(
-        self, role: Role, name: str, by_seed: Sequence[TrainedModel], notes: list[str], speed: float | None = None
-    ) -> None:
+    def _add_trained(self, role: Role, by_seed: Sequence[TrainedModel], notes: list[str]) -> None:
         first, context = by_seed[0], self.plan.context
-        if speed is None:
-            speed, notes = self._throughput(first.plan.embedder), [f"PyTorch on {context.device}", *notes]
+        speed, note = self.plan.throughput(first.plan.embedder), ", ".join([f"PyTorch on {context.device}", *notes])
         # The refitted model keeps its first fit's thresholds.
         models = by_seed if role == "refit" else [self._with_rules(model) for model in by_seed]
         predictions = [model.predict(self.plan.data.reported.photos, context) for model in models]
-        size = first.plan.embedder.bytes
-        self._add(role, name, predictions, size=size, speed=speed, note=", ".join(notes), history=first.history)
+        history = first.history if first.history.val_loss else None
+        self._add(role, role, predictions, size=first.plan.embedder.bytes, speed=speed, note=note, history=history)
 
     def _with_rules(self, model: TrainedModel) -> TrainedModel:
         """A precision that is out of reach stops the run only for the model that ships."""
@@ -147,22 +141,14 @@ class Scoreboard:
         return model
 
     def _predict(self, model: Teacher | Ensemble) -> Predictions:
-        """On the reported split, with temperatures and thresholds from validation data."""
+        """On the reported split, with temperatures and thresholds from validation data, as for the student."""
         val, photos, context = self.plan.data.val, self.plan.data.reported.photos, self.plan.context
         val_logits = model.logits(val.photos, context)
         heads = calibrate([head for head in val.heads if head.name in val_logits], val_logits, val.targets)
-        return predictions_from(photos.ids, heads, model.logits(photos, context))
-
-    def _throughput(self, embedder: Embedder) -> float:
-        if embedder.key not in self._throughputs:
-            self._throughputs[embedder.key] = forward_throughput(embedder, self.plan.data.val.photos, self.plan.context)
-        return self._throughputs[embedder.key]
-
-
-def _is_on_frontier(model: TrainedModel, finalists: Sequence[TrainedModel]) -> bool:
-    """Whether every faster finalist is worse on validation data."""
-
-    def throughput(finalist: TrainedModel) -> float:
-        return finalist.plan.speed.images_per_second if finalist.plan.speed else 0
-
-    return all(other.val_score < model.val_score for other in finalists if throughput(other) > throughput(model))
+        val_scores = predictions_from(val.photos.ids, heads, val_logits).scores
+        ruled = list(heads)
+        for at, head in enumerate(heads):
+            with suppress(CannotMeasure):
+                rule = self.plan.recipe.heads.get(head.name)
+                ruled[at] = with_rule(head, rule, val_scores[head.name], val.targets[head.name])
+        return predictions_from(photos.ids, ruled, model.logits(photos, context))

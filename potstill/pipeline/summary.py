@@ -11,14 +11,16 @@ from potstill.benchmarks.bench import files_per_second
 from potstill.config import Recipe
 from potstill.config.resolve import recipe_yaml
 from potstill.export.student import ExportedModel
+from potstill.pipeline.advice import command_for, next_step
 from potstill.pipeline.results import RunSummary, Serving
-from potstill.pipeline.scoreboard import Scoreboard
+from potstill.pipeline.scoreboard import CONTROL, STUDENT, Scoreboard
 from potstill.report.findings import write_report
 from potstill.report.tables import export_name
 from potstill.run_folder import MODEL, RECIPE, REPORT, SUMMARY
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 from potstill.runtime.predictor import Predictor
 from potstill.student.distill import Student
+from potstill.student.speed import missed_budget
 from potstill.teachers.curve import learning_curve
 from potstill.teachers.ensemble import Ensemble
 from potstill.teachers.teacher import Teacher
@@ -71,8 +73,10 @@ class SummaryBuilder:
         self._scoreboard.add_ensemble(ensemble)
         self.summary["ensemble"] = ensemble.shares
         self.summary["lost_without_teacher"] = self._scoreboard.lost_without_teacher(ensemble)
+        trained = {teacher.name for teacher in ensemble.teachers}
+        teachers = [teacher for teacher in plan.teachers if teacher.settings.name in trained]
         self.summary["learning_curve"] = learning_curve(
-            plan.teachers, plan.student_train, plan.student_val, plan.recipe.report.learning_curve, plan.context
+            teachers, plan.student_train, plan.student_val, plan.recipe.report.learning_curve, plan.context
         )
         self._end_stage("ensemble")
 
@@ -83,6 +87,14 @@ class SummaryBuilder:
         self.summary["shipped"] = "control" if student.is_control else "student"
         predictions = student.model.predict(self.plan.data.reported.photos, self.plan.context)
         self.summary["lost_to_ensemble"] = self._scoreboard.lost_to_ensemble(predictions)
+        if student.control:
+            by_name = self._scoreboard.predictions
+            self.summary["gained_over_control"] = self._scoreboard.gaps(by_name[STUDENT], by_name[CONTROL])
+        if student.search:
+            self.summary["search"] = student.search
+            for row in student.search["candidates"]:
+                row["command"] = command_for(Path(self.summary["out"]), row["overrides"])
+        self.summary["next_step"] = next_step(self.summary, self.plan.recipe)
         self._end_stage("student")
 
     def add_export(self, exported: ExportedModel) -> None:
@@ -99,6 +111,10 @@ class SummaryBuilder:
             summary["serving"] = self._time_serving(artifact)
             served = exported.predictions[export_name(summary["serving"]["precision"])]
             summary["lost_to_ensemble"] = self._scoreboard.lost_to_ensemble(served)
+            summary["next_step"] = next_step(summary, self.plan.recipe)
+            if missed := missed_budget(self.plan, exported.folder):
+                summary["passed"], summary["missed_budget"] = False, missed
+                summary["notes"].append(missed)
             started = time.monotonic()
             report = exported.folder.with_name(REPORT)
             write_report(report, artifact.manifest, summary, self.plan.data.reported, self._scoreboard.predictions)

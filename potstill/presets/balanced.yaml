@@ -14,8 +14,8 @@ teachers:
     epochs: 4
     auxiliary: {backbone: google/vit-base-patch16-224, weight: 0.3}
 student:
-  backbone: facebook/dinov2-small
-  size: 112
+  backbone: auto
+  size: 112 # For a backbone that you name. Each candidate of the search has its own.
   epochs: 16
   batch_size: 64
   views: 7

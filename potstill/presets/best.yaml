@@ -5,8 +5,8 @@ teachers:
   - {name: siglip-base, backbone: google/siglip2-base-patch16-224, size: 224, mode: lora, epochs: 6}
   - {name: dinov2-base, backbone: facebook/dinov2-base, size: 336, mode: lora, epochs: 6, batch_size: 16}
 student:
-  backbone: facebook/dinov2-small
-  size: 168
+  backbone: auto
+  size: 168 # For a backbone that you name. Each candidate of the search has its own.
   epochs: 32
   batch_size: 64
   views: 15

@@ -1,6 +1,6 @@
 # For a laptop or a CI machine without a GPU.
 teachers:
-  - {name: siglip, backbone: google/siglip-base-patch16-224, size: 224, mode: frozen}
+  - {name: siglip, backbone: google/siglip-base-patch16-224, size: 224, mode: frozen, on_demand: true}
   - name: dinov2
     backbone: facebook/dinov2-small
     size: 168
@@ -10,6 +10,6 @@ teachers:
     epochs: 2
     batch_size: 16
 student:
-  backbone: mobilenetv3_large_100.ra_in1k
-  size: 144
+  backbone: auto
+  size: 144 # For a backbone that you name. Each candidate of the search has its own.
   epochs: 10

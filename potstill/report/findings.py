@@ -10,6 +10,7 @@ from potstill.data.holdout import describe_counts
 from potstill.predictions import Predictions
 from potstill.report import plots
 from potstill.report.head_section import head_section
+from potstill.report.outcome import candidates_table, other_commands, outcome_sentences
 from potstill.report.pages import write_page
 from potstill.report.tables import Table, class_remarks, export_name, parity_table, percent, rate, results_table
 
@@ -22,7 +23,8 @@ def write_report(
     """Write a run's report, from its summary and each model's predictions for the images of `catalog`."""
     rows = summary["results"]
     shipped = export_name(summary["serving"]["precision"])
-    scores = next(row for row in rows if row["name"] == shipped)["heads"]
+    shipped_row = next(row for row in rows if row["name"] == shipped)
+    scores, search = shipped_row["heads"], summary.get("search")
     price = manifest.recipe["report"]["price_per_hour"]
     _write(
         path,
@@ -34,6 +36,10 @@ def write_report(
         shipped=shipped,
         split=rows[0]["split"],
         serving=summary["serving"],
+        coverage=shipped_row["coverage"],
+        outcome=outcome_sentences(summary),
+        candidates=candidates_table(search) if search else None,
+        commands=other_commands(search) if search else {},
         results=results_table(rows),
         overview=_overview_plots(summary, scores),
         tables=[_costs(rows, summary["serving"], price), _contributions(summary), parity_table(manifest.variants)],
@@ -54,6 +60,7 @@ def write_evaluation(
         manifest=manifest,
         model_id=result["model_id"],
         summary=None,
+        coverage={},
         shipped="model",
         split="unseen",
         serving=result["serving"],
@@ -80,11 +87,13 @@ def _overview_plots(summary: Mapping[str, Any], scores: Mapping[str, Any]) -> di
     """The addresses of the plots that compare a run's models, by caption."""
     rows = summary["results"]
     overview = {f"{name}: accuracy against throughput": plots.frontier(rows, name) for name in scores}
+    if search := summary.get("search"):
+        overview["The candidates for the student"] = plots.candidates(search["candidates"])
     if trained := [row for row in rows if row["history"] and row["role"] != "refit"]:
         overview["Training"] = plots.training_curves(trained)
     for name, points in summary["learning_curve"].items():
         caption = f"{name}: the untuned teachers' validation error by the labels used"
-        overview[caption] = plots.learning_curve(points, scores[name]["metric"])
+        overview[caption] = plots.learning_curve(points, points[0]["metric"])
     return overview
 
 

@@ -54,7 +54,9 @@ def _plot(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Argume
     return as_address
 
 
-def _short(name: str) -> str:
+def _short(name: str, from_the_middle: bool = False) -> str:
+    if from_the_middle and len(name) > _LONGEST_NAME:
+        return printable(f"{name[: _LONGEST_NAME // 2]}…{name[-10:]}")
     return printable(name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…")
 
 
@@ -76,10 +78,27 @@ def frontier(axes: Axes, rows: Sequence[Mapping[str, Any]], head: str) -> None:
         bars = [[score["value"] - score["low"]], [score["high"] - score["value"]]]
         style: Any = {"fmt": marker, "color": colour, "elinewidth": 0.8, "markersize": 11 if marker == "*" else 6}
         axes.errorbar(row["images_per_second"], score["value"], bars, label=_short(row["name"]), **style)
+    _log_speeds(axes)
+    _finish(axes, "images a second, model alone", metric_name(rows[0]["heads"][head]["metric"]))
+
+
+@_plot
+def candidates(axes: Axes, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Each candidate's distance from the ensemble against its speed, with a line through the frontier."""
+    best = [row for row in rows if row["on_frontier"]]
+    axes.plot([row["files_per_second"] for row in best], [-100 * row["drop"] for row in best], color="#c3c9d1")
+    for row, colour in zip(rows, cycle(matplotlib.color_sequences["tab10"])):
+        style: Any = {"fmt": "*", "markersize": 13} if row["chosen"] else {"fmt": "o"}
+        style |= {"color": colour, "elinewidth": 0.8, "label": _short(row["name"], from_the_middle=True)}
+        axes.errorbar(row["files_per_second"], -100 * row["drop"], 100 * row["error"], **style)
+    _log_speeds(axes)
+    _finish(axes, "files a second (a star marks the one chosen)", "points against the ensemble", percent=False)
+
+
+def _log_speeds(axes: Axes) -> None:
     axes.set_xscale("log")
     axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter=NullFormatter())
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
-    _finish(axes, "images a second, model alone", metric_name(rows[0]["heads"][head]["metric"]))
 
 
 @_plot
@@ -126,9 +145,9 @@ def reliability(axes: Axes, sides: Mapping[str, Outcomes]) -> None:
 def thresholds(axes: Axes, outcomes: Outcomes, chosen: float) -> None:
     """Precision, recall, F1 and the share of images without a label at each threshold, with the chosen one marked."""
     curves = threshold_curves(outcomes)
-    candidates = curves.pop("threshold")
+    thresholds = curves.pop("threshold")
     for name, values in curves.items():
-        axes.plot(candidates, values, label=metric_name(name))
+        axes.plot(thresholds, values, label=metric_name(name))
     if outcomes.head.multi:
         axes.axhline((outcomes.targets == 0).all(axis=1).mean(), color="C3", linestyle=":", label="truly have none")
     axes.axvline(chosen, color="#1c2430", linestyle="--", linewidth=1, label=f"threshold {chosen:.2f}")

@@ -104,9 +104,13 @@ def results_table(results: Sequence[Mapping[str, Any]]) -> Table:
     heads = {name: score for result in results for name, score in result["heads"].items()}
     seeds = {name: score["seeds"] for row in results for name, score in row["heads"].items() if score.get("seeds")}
     uneven = [name for name, score in heads.items() if score["metric"] == "balanced_accuracy"]
+    # The results of models from earlier releases lack it.
+    coverages = [result.get("coverage", {}) for result in results]
+    selective = {name: score["metric"] for coverage in coverages for name, score in coverage.items()}
     header = [
         "model",
         *(f"{name}: {metric_name(score['metric'])} %" for name, score in heads.items()),
+        *(f"{name}: {metric} %" for name, metric in selective.items()),
         *(f"{name}: {column}" for name in uneven for column in ("accuracy %", "worst class's recall")),
         *(f"{name}: mean ± sd of {len(spread['values'])} seeds" for name, spread in seeds.items()),
         "MB",
@@ -117,13 +121,14 @@ def results_table(results: Sequence[Mapping[str, Any]]) -> Table:
         [
             result["name"],
             *(with_interval(result["heads"][name]) if name in result["heads"] else "" for name in heads),
+            *(with_interval(coverage[name]) if name in coverage else "" for name in selective),
             *(cell for name in uneven for cell in _beside_balanced(result["heads"].get(name))),
             *(_spread(result["heads"].get(name, {}).get("seeds")) for name in seeds),
             f"{result['bytes'] / 1e6:,.1f}",
             rate(result["images_per_second"]),
             result["note"],
         ]
-        for result in results
+        for result, coverage in zip(results, coverages, strict=True)
     ]
     return Table(_results_title(results[0], heads), header, rows)
 

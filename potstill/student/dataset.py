@@ -39,7 +39,8 @@ class DistillationSet(TrainSet):
         super().__init__(labelled, student, settings, seed, context, unlabelled=unlabelled, transform=transform)
         self.teachers = ensemble.embedders
         views = range(1 if settings.online else 1 + settings.views)
-        self.features = [[teacher.features(self.photos, context, view) for view in views] for teacher in self.teachers]
+        by_view = [ensemble.features(self.photos, context, view) for view in views]
+        self.features = [list(of_teacher) for of_teacher in zip(*by_view, strict=True)]
         """By teacher and view."""
 
     def mean_features(self) -> list[Tensor]:

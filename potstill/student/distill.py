@@ -1,13 +1,20 @@
 """`distill`: the third stage. It trains the student and its control, and settles which model ships."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 from pytorch_lightning import Callback
 
+from potstill.errors import CheckFailed
 from potstill.models.devices import using_torch
 from potstill.progress import say
+from potstill.student.durations import Durations, shortened
+from potstill.student.results import SearchSummary
+from potstill.student.search import Search
 from potstill.student.training import StudentTraining
+from potstill.student.trials import Judge
 from potstill.teachers.ensemble import Ensemble
 from potstill.tours.same_room import with_same_room
 from potstill.training.customisation import Customisation, Loss, Transform
@@ -23,10 +30,12 @@ class Student:
     """The model that ships, with the recipe's thresholds. Pass it to `export_student`."""
     is_control: bool
     """Whether that is the control, because it beat the distilled student on validation data."""
-    finalists: list[list[TrainedModel]]
-    """For each of the plan's students, its model by seed. Only the best is trained with further seeds."""
+    distilled: list[TrainedModel]
+    """The student that learned from the ensemble, by seed."""
     control: list[TrainedModel]
     """The best of the controls, by seed. Empty if the recipe asks for none."""
+    search: SearchSummary | None = None
+    """The candidates and why this one won. None if the recipe names the student."""
 
 
 @dataclass(frozen=True)
@@ -48,37 +57,45 @@ def distill(
 ) -> Student:
     """Train the student on the ensemble's answers, and a control on the labels alone. The better one ships.
 
+    Unless the recipe names the student, a search finds it first. Raises `CheckFailed` if none is within `max_drop`.
+
     `loss` takes a `TrainingStep` and returns what the student minimises. `transform` takes the place of the recipe's
     `augment`, for the control too: it gets a PIL image, and returns one or a uint8 tensor. `callbacks` go to the
     student's Lightning trainer. With any of these, or with a `Network` as the student, it is always trained anew.
     """
     custom = Customisation(loss, transform, callbacks)
-    finalists = [_train_finalist(plan, student, ensemble, custom) for student in plan.students]
-    ranks = [(finalist.model.val_score, -finalist.model.val_loss) for finalist in finalists]
-    best = finalists[plan.context.distributed.broadcast(lambda: ranks.index(max(ranks)))]
-    control = _train_best_control(best.training)
+    for student in plan.students:
+        custom.check_student(student.settings)
+
+    def training_of(student: StudentPlan) -> StudentTraining:
+        return _training(plan, student, ensemble, custom)
+
+    if plan.recipe.student.is_searched:
+        distilled, search = _train_winner(Search(plan, ensemble, training_of))
+    else:
+        distilled, search = _train(training_of(_in_time(plan.students[0], Durations(plan), ensemble))), None
+    control = _train_best_control(distilled.training)
 
     is_control = plan.context.distributed.broadcast(
-        lambda: bool(control and control.model.val_score > best.model.val_score)
+        lambda: bool(control and control.model.val_score > distilled.model.val_score)
     )
     if is_control:
         plan.data.note("The control, trained on labels alone, beat the student on validation data, so it ships.")
     return Student(
-        finalists=[_by_seed(plan, finalist) if finalist is best else [finalist.model] for finalist in finalists],
+        distilled=_by_seed(plan, distilled),
         control=_by_seed(plan, control) if control else [],
-        model=_finished(plan, control if control and is_control else best, ensemble),
+        model=_finished(plan, control if control and is_control else distilled, ensemble),
         is_control=is_control,
+        search=search,
     )
 
 
-def _train_finalist(plan: Plan, student: StudentPlan, ensemble: Ensemble, custom: Customisation) -> _Trained:
-    custom.check_student(student.settings)
-    say(f"Student: {student.title}")
-    settings = student.settings
+def _training(plan: Plan, student: StudentPlan, ensemble: Ensemble, custom: Customisation) -> StudentTraining:
+    settings, unlabelled = student.settings, plan.data.unlabelled
     if custom.transform is not None:
         # The teachers' stored views are of the built-in augmentation, so the student learns their whole-photo answers.
         settings = settings.model_copy(update={"views": 0})
-    training = StudentTraining(
+    return StudentTraining(
         plan=student,
         settings=settings,
         train=plan.student_train,
@@ -86,10 +103,44 @@ def _train_finalist(plan: Plan, student: StudentPlan, ensemble: Ensemble, custom
         seed=plan.recipe.seed,
         context=plan.context,
         ensemble=ensemble,
-        unlabelled=plan.data.unlabelled,
+        unlabelled=unlabelled.take(np.arange(len(unlabelled))[: settings.max_unlabelled]),
         custom=custom,
     )
+
+
+def _train(training: StudentTraining) -> _Trained:
+    say(f"Student: {training.plan.title}")
     return _Trained(training, training.model())
+
+
+def _in_time(student: StudentPlan, durations: Durations, ensemble: Ensemble) -> StudentPlan:
+    """The student, with less training if the recipe's `minutes` ask for that."""
+    plan = durations.plan
+    if plan.deadline is None:
+        return student
+    seconds = plan.context.distributed.broadcast(lambda: sum(1 / plan.throughput(e) for e in ensemble.embedders))
+    return shortened(student, durations, seconds / plan.context.distributed.world_size)
+
+
+def _train_winner(search: Search) -> tuple[_Trained, SearchSummary]:
+    """Search, and train the winner in full. Raises `CheckFailed` if even that leaves it beyond `max_drop`."""
+    plan, (winner, reason) = search.plan, search.run()
+    trained = _train(search.training_of(_in_time(winner.plan, search.durations, search.ensemble)))
+    max_drop = plan.recipe.student.max_drop
+    if max_drop is not None and winner.drop.value > max_drop:
+        val = plan.student_val
+        judge = Judge.of(plan, val, search.ensemble.logits(val.photos, plan.context))
+        drop = judge.drop(trained.training.logits(val.photos))
+        if drop.value > max_drop:
+            enough = math.ceil(1000 * min(drop.value, winner.drop.value)) / 1000
+            others = "loosen the speed budget" if plan.recipe.student.has_budget else "list larger student.candidates"
+            raise CheckFailed(
+                f"No student is within student.max_drop={max_drop:g} of the ensemble. The closest, "
+                f"{winner.plan.title}, is {drop} below it. Set student.max_drop={enough:g}, add unlabelled photos, "
+                f"or {others}. Finished training is kept."
+            )
+        reason += f" After full training it is {drop} below the ensemble on validation data."
+    return trained, search.summary(winner, trained.training.plan, reason)
 
 
 def _train_best_control(student: StudentTraining) -> _Trained | None:

@@ -11,6 +11,7 @@ from potstill.config import StudentSettings
 from potstill.errors import BadInput, CannotMeasure, first_line
 from potstill.export.fp16 import to_fp16
 from potstill.export.tracing import TRACING_VERSION, export_fp32
+from potstill.models.backbones import has_attention
 from potstill.models.classifier import InferenceModel, build_classifier
 from potstill.models.sources import Source, fetch
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
@@ -35,7 +36,7 @@ def plan_student(settings: StudentSettings, source: Source | None = None) -> Stu
     if settings.store_activations:
         embedder = training_embedder(embedder, settings.tuned_blocks)
     defaults = {"size": embedder.size, "learning_rate": settings.learning_rate or backbone.usual_learning_rate}
-    return StudentPlan(settings.model_copy(update=defaults), source, embedder)
+    return StudentPlan(settings.model_copy(update=defaults), source, embedder, has_attention(backbone))
 
 
 def trial_export(plan: StudentPlan, store: Store, heads: Sequence[Head] = _TRIAL_HEADS) -> tuple[Path, ModelSpec]:

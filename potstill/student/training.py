@@ -1,5 +1,6 @@
 """Training one student, or one control, which learns from the labels alone."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,9 +19,11 @@ from potstill.evaluation.calibration import calibrate, calibrated_loss, predicti
 from potstill.evaluation.metrics import Outcomes
 from potstill.models.backbones import lacks_batch_statistics
 from potstill.models.classifier import Classifier, Heads, InferenceModel, build_classifier, save_weights
+from potstill.predictions import Scores
 from potstill.spec import InputSpec
 from potstill.store import make_key
 from potstill.student.dataset import DistillationSet, OnlineDistillationSet
+from potstill.student.heads import first_photos, taught_heads
 from potstill.student.losses import DistillationCriterion
 from potstill.teachers.ensemble import Ensemble
 from potstill.training.context import RunContext
@@ -50,6 +53,8 @@ class StudentTraining:
     custom: Customisation = field(default_factory=Customisation)
     refit_epochs: int | None = None
     """Also learn from `val`, and stop after this many epochs."""
+    is_trial: bool = False
+    """A short training for the search, which keeps its last epoch."""
 
     @cached_property
     def key(self) -> str:
@@ -65,7 +70,7 @@ class StudentTraining:
             distillation,
             (self.train.digest(), self.val.digest()),
             (self.context.augment, self.context.loss_key(self.settings)),
-            (self.seed, self.refit_epochs),
+            (self.seed, self.refit_epochs, self.is_trial),
         )
 
     def model(self) -> TrainedModel:
@@ -91,12 +96,19 @@ class StudentTraining:
         # Fitted again on images that it has now learned from, the temperatures would make it overconfident.
         return first_fit.with_weights(key, InferenceModel(classifier, first_fit.module.heads))
 
+    def logits(self, photos: Photos) -> Scores:
+        """The trained model's uncalibrated logits for whole photos. The store keeps what they are computed from."""
+        key, classifier, _ = self._trained()
+        tuned = replace(self.plan.embedder, name=self._name(), key=key, load=lambda: deepcopy(classifier.backbone))
+        return tuned.logits(classifier.heads, photos, self.context)
+
     def _trained(self) -> tuple[str, Classifier, History]:
         store = self.context.store
         folder = self.context.distributed.entry(store, "students", self.key, self._train)
         classifier = self._classifier()
         classifier.load_state_dict(load_file(folder / WEIGHTS_FILE))
-        return make_key(self.plan.embedder.key, store.digest(folder)), classifier, History.read(folder)
+        history = History.read(folder) if self.settings.epochs else History([], best_epoch=0)
+        return make_key(self.plan.embedder.key, store.digest(folder)), classifier, history
 
     def _classifier(self) -> Classifier:
         classifier = build_classifier(self.plan.source, self.settings.architecture, self.train.heads)
@@ -106,17 +118,18 @@ class StudentTraining:
     def _train(self, folder: Path) -> None:
         classifier = self._classifier()
         classifier.heads.load_state_dict(self._starting_heads(classifier).state_dict())
-        train_set, criterion = self._train_set_and_criterion()
-        fit(
-            self._name(),
-            classifier,
-            train_set,
-            criterion,
-            self.val,
-            folder,
-            keep_epoch=self.refit_epochs,
-            callbacks=self.custom.callbacks,
-        )
+        if self.settings.epochs:
+            train_set, criterion = self._train_set_and_criterion()
+            fit(
+                self._name(),
+                classifier,
+                train_set,
+                criterion,
+                self.val,
+                folder,
+                keep_epoch=self.settings.epochs if self.is_trial else self.refit_epochs,
+                callbacks=self.custom.callbacks,
+            )
         save_weights(classifier, folder / WEIGHTS_FILE)
 
     def _starting_heads(self, classifier: Classifier) -> Heads:
@@ -124,7 +137,10 @@ class StudentTraining:
         if self.settings.update_batch_norm and lacks_batch_statistics(classifier.backbone):
             torch.manual_seed(self.seed)
             return Heads(self.train.heads, classifier.backbone.width, self.settings.hidden)
-        return fit_probe(self.plan.embedder, self.train, self.val, self.settings, self.context).heads
+        if self.ensemble is None or self.settings.hidden or not self.settings.alpha:
+            return fit_probe(self.plan.embedder, self.train, self.val, self.settings, self.context).heads
+        photos = first_photos(self.train, self.unlabelled, are_final=not self.settings.epochs)
+        return taught_heads(self.plan.embedder, self.ensemble, self.train.heads, photos, self.context)
 
     def _train_set_and_criterion(self) -> tuple[TrainSet, Criterion]:
         labelled = join(self.train, self.val) if self.refit_epochs else self.train
@@ -150,6 +166,8 @@ class StudentTraining:
     def _name(self) -> str:
         """For messages and loggers."""
         parts = ["student" if self.ensemble else f"control at rate {self.settings.learning_rate:g}"]
+        if self.is_trial:
+            parts = [f"trial of {self.plan.title}"]
         if self.seed:
             parts.append(f"seed {self.seed}")
         if self.refit_epochs:

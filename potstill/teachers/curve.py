@@ -38,7 +38,7 @@ def learning_curve(
     return curve
 
 
-def _error(embedders: Iterable[Embedder], train: Catalog, val: Catalog, context: RunContext) -> dict[str, float]:
+def _error(embedders: Iterable[Embedder], train: Catalog, val: Catalog, context: RunContext) -> dict[str, Any]:
     (head,) = train.heads
     uneven = head.name in context.uneven
     fitting = HeadFitting(balance="loss" if uneven else None)
@@ -48,5 +48,6 @@ def _error(embedders: Iterable[Embedder], train: Catalog, val: Catalog, context:
         by_teacher.append(embedder.logits(probe.heads, val.photos, context)[head.name])
     logits = {head.name: np.mean(by_teacher, axis=0)}
     answers = predictions_from(val.photos.ids, calibrate([head], logits, val.targets), logits)
-    score = Outcomes.by_head(answers, val)[head.name].estimate(headline_metric(head, uneven))
-    return {"error": 1 - score.value, "low": 1 - score.high, "high": 1 - score.low}
+    metric = headline_metric(head, uneven)
+    score = Outcomes.by_head(answers, val)[head.name].estimate(metric)
+    return {"metric": metric, "error": 1 - score.value, "low": 1 - score.high, "high": 1 - score.low}

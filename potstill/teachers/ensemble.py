@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from potstill.data.catalog import Catalog
 from potstill.data.photos import Photos
 from potstill.predictions import Scores
-from potstill.store import make_key
+from potstill.store import Rows, make_key
+from potstill.teachers.stand_in import StandIn
 from potstill.teachers.teacher import Teacher
+from potstill.training.augmentation import WHOLE_PHOTO
 from potstill.training.context import RunContext
 from potstill.training.features import Embedder
 
@@ -30,9 +34,11 @@ class Ensemble(nn.Module):
         """Each member's share of its head's weights."""
         self.repeats: tuple[Ensemble, ...] = ()
         """With a recipe's `seeds`, the ensemble of each further seed's teachers."""
-        self.embedders: list[Embedder] = list({teacher.embedder.key: teacher.embedder for teacher in teachers}.values())
-        """The networks that give the teachers' features. Untuned teachers on one backbone share one."""
-        self.heads = nn.ModuleList(teacher.heads for teacher in teachers).requires_grad_(False)
+        self.embedders: list[Embedder] = list({one.embedder.key: one.embedder for one in self.members}.values())
+        """The networks that give the members' features. Untuned teachers on one backbone share one."""
+        self.stand_in: StandIn | None = None
+        """What answers for the `on_demand` members about the unlabelled photos that are plain without them."""
+        self.heads = nn.ModuleList(teacher.heads for teacher in self.members).requires_grad_(False)
 
     @property
     def key(self) -> str:
@@ -40,7 +46,7 @@ class Ensemble(nn.Module):
         factors = [
             [round(members.get(teacher.name, 0), 4) for teacher in self.teachers] for members in self.factors.values()
         ]
-        return make_key([teacher.key for teacher in self.teachers], factors)
+        return make_key([teacher.key for teacher in self.teachers], factors, self.stand_in and self.stand_in.key)
 
     @property
     def members(self) -> list[Teacher]:
@@ -62,12 +68,28 @@ class Ensemble(nn.Module):
     def forward(self, features: Sequence[Tensor]) -> dict[str, Tensor]:
         """From the features of each of `embedders`, the ensemble's logits by head."""
         by_key = {embedder.key: values for embedder, values in zip(self.embedders, features, strict=True)}
-        return self.mix({teacher.name: teacher.heads(by_key[teacher.embedder.key]) for teacher in self.teachers})
+        return self.mix({teacher.name: teacher.heads(by_key[teacher.embedder.key]) for teacher in self.members})
 
     def logits(self, photos: Photos, context: RunContext) -> Scores:
         """Its logits by head for whole photos."""
-        by_teacher = {
-            teacher.name: {head: torch.from_numpy(values) for head, values in teacher.logits(photos, context).items()}
-            for teacher in self.teachers
-        }
-        return {head: values.numpy() for head, values in self.mix(by_teacher).items()}
+        return self._mixed({teacher.name: teacher.logits(photos, context) for teacher in self.members})
+
+    def out_of_fold_logits(self, train: Catalog, rows: np.ndarray, context: RunContext) -> Scores:
+        """Its logits for these rows of the run's training images, from heads that have not seen them."""
+        return self._mixed({teacher.name: teacher.out_of_fold_logits(train, rows, context) for teacher in self.members})
+
+    def features(self, photos: Photos, context: RunContext, view: int = WHOLE_PHOTO) -> list[Rows]:
+        """What a student learns from: the features of each of `embedders`, with the stand-in's where it answers."""
+        if self.stand_in:
+            return [self.stand_in.features(embedder, photos, context, view) for embedder in self.embedders]
+        return [embedder.features(photos, context, view) for embedder in self.embedders]
+
+    @torch.no_grad()
+    def logits_from(self, features: Sequence[np.ndarray]) -> Scores:
+        """As `forward`, for arrays."""
+        logits = self.cpu()([torch.from_numpy(values) for values in features])
+        return {head: values.numpy() for head, values in logits.items()}
+
+    def _mixed(self, by_teacher: Mapping[str, Scores]) -> Scores:
+        tensors = {name: {h: torch.from_numpy(v) for h, v in logits.items()} for name, logits in by_teacher.items()}
+        return {head: values.numpy() for head, values in self.mix(tensors).items()}

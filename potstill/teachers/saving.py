@@ -28,7 +28,9 @@ Saver = Callable[[Path], None]
 
 def save_teachers(plan: Plan, teachers: Sequence[Teacher], folder: Path) -> None:
     """Write each teacher that has `save` to `folder/NAME/HEAD`."""
-    for planned, teacher in zip(plan.teachers, teachers, strict=True):
+    plans = {planned.settings.name: planned for planned in plan.teachers}
+    for teacher in teachers:
+        planned = plans[teacher.name]
         if planned.settings.save:
             save_teacher(planned.settings, planned.source, teacher, folder, plan.recipe.data.pad)
 

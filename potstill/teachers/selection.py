@@ -13,6 +13,7 @@ from potstill.models.devices import using_torch
 from potstill.progress import say
 from potstill.spec import Head
 from potstill.teachers.ensemble import Ensemble
+from potstill.teachers.stand_in import fit_stand_in
 from potstill.teachers.teacher import Teacher
 from potstill.training.context import RunContext
 from potstill.training.plan import Plan
@@ -50,6 +51,8 @@ def build_ensemble(plan: Plan, teachers: Sequence[Teacher]) -> Ensemble:
         choose_ensemble([teacher.of_repeat(repeat) for teacher in teachers], train, val, plan.context)
         for repeat in further_seeds
     )
+    for of_seed in (ensemble, *ensemble.repeats):
+        of_seed.stand_in = fit_stand_in(plan, of_seed.members, of_seed.embedders, of_seed.logits_from)
     return ensemble
 
 

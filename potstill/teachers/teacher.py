@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from potstill.data.catalog import Catalog
 from potstill.data.photos import Photos
 from potstill.models.classifier import Heads
 from potstill.predictions import Scores
 from potstill.training.context import RunContext
 from potstill.training.features import Embedder
 from potstill.training.loop import History
+from potstill.training.probes import enough_rows
 
 
 @dataclass(frozen=True)
@@ -41,3 +45,12 @@ class Teacher:
     def logits(self, photos: Photos, context: RunContext) -> Scores:
         """Its logits by head for whole photos."""
         return self.embedder.logits(self.heads, photos, context)
+
+    def out_of_fold_logits(self, train: Catalog, rows: np.ndarray, context: RunContext) -> Scores:
+        """Its logits for these rows of its training images, out of fold wherever it has such."""
+        logits = self.logits(train.photos.take(rows), context)
+        for head in train.heads:
+            if head.name in self.out_of_fold:
+                _, here, there = np.intersect1d(rows, enough_rows(train, head), return_indices=True)
+                logits[head.name][here] = self.out_of_fold[head.name][there]
+        return logits

@@ -10,12 +10,16 @@ from potstill.models.devices import using_torch
 from potstill.models.text import ZeroShotHeads
 from potstill.progress import say
 from potstill.store import make_key
+from potstill.teachers.on_demand import error_of
 from potstill.teachers.teacher import Teacher
 from potstill.teachers.tuning import Tuning
 from potstill.training.context import RunContext
 from potstill.training.customisation import Customisation, Loss, Transform
 from potstill.training.plan import Plan, TeacherPlan
 from potstill.training.probes import enough_rows, fit_probe
+
+# With fewer mistakes than this, another teacher could add less than a run can measure.
+_NEGLIGIBLE_ERROR = 0.01
 
 
 @using_torch()
@@ -24,19 +28,39 @@ def train_teachers(
 ) -> list[Teacher]:
     """Fit each teacher's heads, and tune those whose `mode` is lora or full. Finished work is taken from the store.
 
-    `loss`, `transform` and `callbacks` are as for `distill`, and apply to each teacher that is tuned.
+    `loss`, `transform` and `callbacks` are as for `distill`, and apply to each teacher that is tuned. A teacher that is
+    `on_demand` comes after the others, and is left out if they make next to no mistake.
     """
     custom = Customisation(loss, transform, callbacks)
     custom.check_teachers([teacher.settings for teacher in plan.teachers])
-    teachers = []
-    for planned in plan.teachers:
-        settings, by_seed = planned.settings, []
-        for seed in range(plan.recipe.seeds if settings.tuned else 1):
-            again = f", seed {seed}" if seed else ""
-            say(f"Teacher {settings.name}: {settings.backbone}, {settings.mode}, on {plan.context.device}{again}")
-            by_seed.append(train_teacher(planned, plan.data.train, plan.data.val, plan.context, seed, custom))
-        teachers.append(replace(by_seed[0], repeats=tuple(by_seed[1:])))
-    return teachers
+    teachers: list[Teacher] = []
+    for planned in sorted(plan.teachers, key=lambda teacher: teacher.settings.on_demand):
+        if not _is_needless(planned, teachers, plan):
+            teachers.append(_with_each_seed(planned, plan, custom))
+    names = [planned.settings.name for planned in plan.teachers]
+    return sorted(teachers, key=lambda teacher: names.index(teacher.name))
+
+
+def _is_needless(planned: TeacherPlan, earlier: Sequence[Teacher], plan: Plan) -> bool:
+    if not planned.settings.on_demand or planned.settings.save:
+        return False
+    error = error_of(earlier, plan)
+    if plan.context.distributed.broadcast(lambda: error is None or error > _NEGLIGIBLE_ERROR):
+        return False
+    plan.data.note(
+        f"Teacher {planned.settings.name} is skipped: without it, only {error:.1%} of the answers for held-out images "
+        f"are wrong. To use it anyway, set teachers.{planned.settings.name}.on_demand=false."
+    )
+    return True
+
+
+def _with_each_seed(planned: TeacherPlan, plan: Plan, custom: Customisation) -> Teacher:
+    settings, by_seed = planned.settings, []
+    for seed in range(plan.recipe.seeds if settings.tuned else 1):
+        again = f", seed {seed}" if seed else ""
+        say(f"Teacher {settings.name}: {settings.backbone}, {settings.mode}, on {plan.context.device}{again}")
+        by_seed.append(train_teacher(planned, plan.data.train, plan.data.val, plan.context, seed, custom))
+    return replace(by_seed[0], repeats=tuple(by_seed[1:]))
 
 
 def train_teacher(

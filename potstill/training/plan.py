@@ -1,8 +1,10 @@
 """What a run will do, once its recipe, data and backbones have been checked. Each stage takes this."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import torch
 
 from potstill.config import Recipe, StudentSettings, TeacherSettings
 from potstill.config.models import AuxiliaryTask
@@ -14,6 +16,8 @@ from potstill.spec import Head
 from potstill.training.context import RunContext
 from potstill.training.features import Embedder
 from potstill.training.run_data import RunData
+from potstill.training.throughput import forward_throughput
+from potstill.training.timing_batch import small_batch
 
 
 @dataclass(frozen=True)
@@ -56,25 +60,15 @@ class TeacherPlan:
 
 
 @dataclass(frozen=True)
-class Speed:
-    """How fast a model alone is, as `predict` would run it here."""
-
-    images_per_second: float
-    latency_ms: float
-
-    def __str__(self) -> str:
-        return f"{self.images_per_second:,.0f} images/s, {self.latency_ms:.2f} ms"
-
-
-@dataclass(frozen=True)
 class StudentPlan:
     """A student whose backbone has been fetched and tried, with its settings complete."""
 
     settings: StudentSettings
     source: Source
     embedder: Embedder
-    speed: Speed | None = None
-    """Known if it was chosen among candidates."""
+    is_transformer: bool
+    flops: int = 0
+    """The arithmetic for one image. It is counted only for the candidates of a search."""
 
     @property
     def title(self) -> str:
@@ -97,7 +91,10 @@ class Plan:
     teachers: list[TeacherPlan]
     """One for each of the recipe's teachers."""
     students: list[StudentPlan]
-    """The students to train. There are several only if the recipe has candidates or a speed budget."""
+    """The student that the recipe names, or the candidates of its search, from the cheapest to the costliest."""
+    deadline: float | None = None
+    """With `minutes`, when the run must end, on the clock of `time.monotonic`."""
+    _throughputs: dict[tuple[str, str], float] = field(default_factory=dict)
 
     @property
     def student_train(self) -> Catalog:
@@ -109,6 +106,14 @@ class Plan:
         """The validation images that have a label for one of those heads."""
         return self.data.val.with_heads(self.recipe.student.heads).labelled()
 
+    def throughput(self, embedder: Embedder, device: torch.device | None = None) -> float:
+        """A backbone's images per second in PyTorch, by default on the run's device. It is timed once."""
+        context = replace(self.context, device=device or self.context.device)
+        key = embedder.key, context.device.type
+        if key not in self._throughputs:
+            self._throughputs[key] = forward_throughput(embedder, self.data.val.photos, context, small_batch(context))
+        return self._throughputs[key]
+
     def recipe_with(self, student: StudentPlan) -> Recipe:
         """The recipe that names this student alone, and so repeats its run on any machine."""
-        return self.recipe.model_copy(update={"student": student.settings})
+        return self.recipe.model_copy(update={"student": student.settings, "minutes": None})

@@ -49,6 +49,8 @@ class ResultRow(TypedDict):
     """How many those are."""
     heads: dict[str, Score]
     """The score of each head."""
+    coverage: dict[str, Score]
+    """For each head whose score is its precision: the share of images that it answers, or its recall if multi-label."""
     bytes: int
     """The size of its weights or its file."""
     images_per_second: float | None

@@ -32,6 +32,8 @@ class RunData:
     """By teacher, the data of its earlier stages."""
     seen_by_teachers: np.ndarray = field(default_factory=lambda: np.empty(0, FINGERPRINT))
     """The fingerprints of the images that shaped the potstill models among the teachers."""
+    selective: tuple[str, ...] = ()
+    """The heads that the recipe has answer only where they are sure. Their headline is precision and coverage."""
 
     @property
     def not_for_test(self) -> Catalog:

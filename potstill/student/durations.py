@@ -1,0 +1,117 @@
+"""How long the work on a student will take here, from a few small batches. For dry runs, and for `minutes`."""
+
+import time
+from dataclasses import dataclass, replace
+
+from potstill.student.heads import enough_for_heads
+from potstill.training.partial import freeze_untuned_blocks
+from potstill.training.plan import Plan, StudentPlan
+from potstill.training.throughput import forward_throughput, training_throughput
+from potstill.training.timing_batch import small_batch, with_small_batch
+
+EXPORT_SECONDS = 25.0
+"""About what it takes to trace and convert one small network. That is mostly Python, on one core."""
+# Calibration, the fitting of an embedding and INT8's parity each go over some hundred training images.
+_FURTHER_IMAGES = 1000
+# The finished student is run in PyTorch and in each of its files, of which the INT8 one is quick.
+_PASSES_OVER_HELD_OUT = 3.5
+
+
+@dataclass(frozen=True)
+class PerImage:
+    """Seconds for one image."""
+
+    forward: float
+    training: float
+
+
+class Durations:
+    """Estimates for the students of one plan."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._timed: dict[str, PerImage] = {}
+
+    def per_image(self, student: StudentPlan, timed: bool = False) -> PerImage:
+        """Unless it is to be `timed` itself, this is scaled by arithmetic from the middle candidate of its kind."""
+        alike = [other for other in self.plan.students if other.is_transformer == student.is_transformer]
+        model = student if timed or student.embedder.key in self._timed else alike[len(alike) // 2]
+        if model.embedder.key not in self._timed:
+            self._timed[model.embedder.key] = self.plan.context.distributed.broadcast(lambda: self._time(model))
+        seconds, factor = self._timed[model.embedder.key], student.flops / model.flops if model.flops else 1
+        return PerImage(factor * seconds.forward, factor * seconds.training)
+
+    def trial(self, student: StudentPlan, epochs: int, learned: int, judged: int) -> float:
+        """A trial on this many images. With 0 epochs it fits heads alone, free for a teacher's own backbone."""
+        seconds = self.per_image(student)
+        if epochs:
+            return epochs * learned * seconds.training + judged * seconds.forward
+        is_stored = any(teacher.embedder.key == student.embedder.key for teacher in self.plan.teachers)
+        return 0 if is_stored else (learned + judged) * seconds.forward
+
+    def training(self, student: StudentPlan, epochs: int, images: int) -> float:
+        """One training on this many images, with its starting heads and its validation."""
+        if not epochs:
+            return 0
+        seconds, val = self.per_image(student), len(self.plan.data.val)
+        starting = min(images, enough_for_heads(self.plan.student_train.heads)) if not student.flops else 0
+        return epochs * images * seconds.training + (starting + (epochs + 1) * val) * seconds.forward
+
+    def control(self, student: StudentPlan, epochs: int) -> float:
+        """All controls, each with its scoring."""
+        data, forward = self.plan.data, self.per_image(student).forward
+        one = self.training(student, epochs, len(data.train)) + len(data.catalog) * forward
+        return len(student.settings.control_rates) * one
+
+    def finishing(self, student: StudentPlan) -> float:
+        """From the trained student to the end of the run."""
+        data = self.plan.data
+        images = _PASSES_OVER_HELD_OUT * (len(data.val) + len(data.test)) + min(_FURTHER_IMAGES, 2 * len(data.train))
+        return 2 * EXPORT_SECONDS + images * self.per_image(student).forward
+
+    def _time(self, student: StudentPlan) -> PerImage:
+        context, embedder = self.plan.context, student.embedder
+        backbone = embedder.load_backbone()
+        freeze_untuned_blocks("The student", backbone, student.settings)
+        forward = forward_throughput(embedder, self.plan.data.train.photos, context, small_batch(context))
+        training = training_throughput(backbone, embedder, with_small_batch(student.settings, context), context)
+        processes = context.distributed.world_size
+        return PerImage(1 / (processes * forward), 1 / (processes * training))
+
+
+def seconds_left(plan: Plan) -> float:
+    """Until the run's deadline."""
+    deadline = plan.deadline
+    if deadline is None:
+        return float("inf")
+    return plan.context.distributed.broadcast(lambda: deadline - time.monotonic())
+
+
+def shortened(student: StudentPlan, durations: Durations, labelling_seconds: float) -> StudentPlan:
+    """The student with as much training as the time left allows. An unlabelled photo costs `labelling_seconds`.
+
+    The control goes first, then epochs, and then unlabelled photos, since a new photo teaches more than a repeated one.
+    """
+    plan, settings = durations.plan, student.settings
+    per_image = durations.per_image(student, timed=True).training
+    seconds = (seconds_left(plan) - durations.finishing(student)) / (plan.recipe.seeds + settings.refit)
+    labelled, unlabelled = len(plan.data.train), len(plan.data.unlabelled.ids[: settings.max_unlabelled])
+
+    def needed(epochs: int, photos: int) -> float:
+        views = min(settings.views, max(0, epochs - 1))
+        labelling = photos + (epochs if settings.online else views) * (labelled + photos)
+        return durations.training(student, epochs, labelled + photos) + labelling * labelling_seconds
+
+    if needed(settings.epochs, unlabelled) + durations.control(student, settings.epochs) <= seconds:
+        return student
+    epochs = next((count for count in range(settings.epochs, 0, -1) if needed(count, unlabelled) <= seconds), 0)
+    changes: dict[str, object] = {"control_rates": []}
+    if settings.epochs and not epochs and needed(1, 0) <= seconds:
+        epochs, spare = 1, seconds - needed(1, 0)
+        changes["max_unlabelled"] = int(spare / (per_image + (1 + settings.online) * labelling_seconds))
+    changes |= {"epochs": max(epochs, settings.refit), "views": min(settings.views, max(0, epochs - 1))}
+    plan.data.note(
+        f"To end in time, the student trains for {changes['epochs']} of its {settings.epochs} epochs, "
+        f"with {changes.get('max_unlabelled', unlabelled if epochs else 0):,} unlabelled photos and no control."
+    )
+    return replace(student, settings=settings.model_copy(update=changes))

@@ -1,0 +1,38 @@
+"""Whether the teachers so far leave anything for another one to add."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from potstill.evaluation.calibration import calibrate, predictions_from
+from potstill.evaluation.metrics import Outcomes
+from potstill.teachers.selection import choose_ensemble
+from potstill.teachers.teacher import Teacher
+from potstill.training.plan import Plan
+from potstill.training.probes import enough_rows
+
+# On fewer images, a teacher that is wrong about one in fifty may well be right about nearly all.
+_LEAST_IMAGES = 300
+
+
+def error_of(teachers: Sequence[Teacher], plan: Plan) -> float | None:
+    """What these teachers' ensemble lacks of a full score on its worst head, or None if that cannot be told.
+
+    It is scored on the validation images, and on the training images for which all have out-of-fold predictions.
+    """
+    train, val, context = plan.data.train, plan.data.val, plan.context
+    ensemble, errors = choose_ensemble(teachers, train, val, context), []
+    for head in plan.student_train.heads:
+        if head.name not in ensemble.factors:
+            return None
+        images, logits = val, ensemble.logits(val.photos, context)[head.name]
+        if all(teacher.out_of_fold for teacher in ensemble.members):
+            rows = enough_rows(train, head)
+            images = val.followed_by(train.take(rows))
+            logits = np.concatenate([logits, ensemble.out_of_fold_logits(train, rows, context)[head.name]])
+        heads = calibrate([head], {head.name: logits}, images.targets)
+        outcomes = Outcomes.by_head(predictions_from(images.photos.ids, heads, {head.name: logits}), images)
+        if len(outcomes.get(head.name, ())) < _LEAST_IMAGES:
+            return None
+        errors.append(1 - outcomes[head.name].counted(plan.data.headline_metric(head)))
+    return max(errors)
