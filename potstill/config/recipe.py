@@ -118,6 +118,9 @@ class Recipe(Settings):
     """Where to train: `auto`, `cpu`, `cuda` or `cuda:N`."""
     minutes: float | None = Field(None, gt=0)
     """Plan teachers, candidates and epochs so that the run ends within this time."""
+    training_precision: Annotated[Literal["auto", "fp32", "fp16", "bf16"], AnyCase] = "auto"
+    """What teachers and students compute in during a run. `auto` takes the device's fastest, which is FP16 on a T4.
+    Choose `fp32` for a backbone whose values overflow in FP16."""
     data: DataSettings
     heads: dict[str, HeadSettings] = {}
     """Rules for heads, by name."""

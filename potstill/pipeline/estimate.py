@@ -18,7 +18,6 @@ _COPIES_OF_A_STUDENT = 4.5
 # Its short tuning, and the files that it is timed by.
 _COPIES_OF_A_FINALIST = 2.75
 _BYTES_PER_FEATURE = 4
-_SHORTENED = ("search", "student")
 
 
 @using_torch()
@@ -38,12 +37,7 @@ def estimate(plan: Plan) -> DryRun:
     costliest = max(plan.students, key=lambda student: durations.training(student, student.settings.epochs, 1))
     steps.append(_student_step(plan, costliest, durations))
     if plan.recipe.minutes:
-        left = max(
-            0, 60 * plan.recipe.minutes - sum(step["seconds"] for step in steps if step["step"] not in _SHORTENED)
-        )
-        share = min(1, left / max(1, sum(step["seconds"] for step in steps if step["step"] in _SHORTENED)))
-        for step in (step for step in steps if step["step"] in _SHORTENED):
-            step["seconds"] *= share
+        steps = _within(steps, 60 * plan.recipe.minutes)
     return DryRun(
         recipe=plan.recipe.model_dump(mode="json"),
         data=plan.data.summary(),
@@ -51,6 +45,14 @@ def estimate(plan: Plan) -> DryRun:
         store=str(plan.context.store.root),
         steps=steps,
     )
+
+
+def _within(steps: list[EstimatedStep], seconds: float) -> list[EstimatedStep]:
+    """The teachers are already planned to fit. The search and the student are shortened as the run goes."""
+    later = [step for step in steps if step["step"] in ("search", "student")]
+    wanted, total = (sum(step["seconds"] for step in part) for part in (later, steps))
+    share = float(np.clip((seconds - total + wanted) / wanted, 0, 1))
+    return [step | {"seconds": share * step["seconds"]} if step in later else step for step in steps]
 
 
 def _teacher_step(plan: Plan, teacher: TeacherPlan, is_shared: bool) -> EstimatedStep:

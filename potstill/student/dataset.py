@@ -39,8 +39,8 @@ class DistillationSet(TrainSet):
         super().__init__(labelled, student, settings, seed, context, unlabelled=unlabelled, transform=transform)
         self.teachers = ensemble.embedders
         views = range(1 if settings.online else 1 + settings.views)
-        by_view = [ensemble.features(self.photos, context, view) for view in views]
-        self.features = [list(of_teacher) for of_teacher in zip(*by_view, strict=True)]
+        loaded = (teacher.loaded_once() for teacher in self.teachers)
+        self.features = [[ensemble.features(one, self.photos, context, view) for view in views] for one in loaded]
         """By teacher and view."""
 
     def mean_features(self) -> list[Tensor]:
@@ -93,4 +93,4 @@ class OnlineDistillationSet(DistillationSet):
 
     @cached_property
     def _running(self) -> list[EmbedFunction]:
-        return [teacher.start(self.context.device) for teacher in self.teachers]
+        return [teacher.start(self.context) for teacher in self.teachers]

@@ -37,7 +37,7 @@ def taught_heads(
 ) -> Heads:
     """Linear heads by ridge regression from the embedder's features of these photos to the ensemble's logits."""
     features = embedder.features(photos, context)[:]
-    logits = ensemble.logits_from([rows[:] for rows in ensemble.features(photos, context)])
+    logits = ensemble.logits_from([ensemble.features(teacher, photos, context)[:] for teacher in ensemble.embedders])
     fitted = Heads(heads, embedder.width)
     for head, layer in zip(heads, fitted.layers, strict=True):
         ridge = LinearMap.fit(features, logits[head.name])

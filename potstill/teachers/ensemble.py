@@ -78,11 +78,11 @@ class Ensemble(nn.Module):
         """Its logits for these rows of the run's training images, from heads that have not seen them."""
         return self._mixed({teacher.name: teacher.out_of_fold_logits(train, rows, context) for teacher in self.members})
 
-    def features(self, photos: Photos, context: RunContext, view: int = WHOLE_PHOTO) -> list[Rows]:
-        """What a student learns from: the features of each of `embedders`, with the stand-in's where it answers."""
+    def features(self, embedder: Embedder, photos: Photos, context: RunContext, view: int = WHOLE_PHOTO) -> Rows:
+        """What a student learns from: the features of one of `embedders`, with the stand-in's where it answers."""
         if self.stand_in:
-            return [self.stand_in.features(embedder, photos, context, view) for embedder in self.embedders]
-        return [embedder.features(photos, context, view) for embedder in self.embedders]
+            return self.stand_in.features(embedder, photos, context, view)
+        return embedder.features(photos, context, view)
 
     @torch.no_grad()
     def logits_from(self, features: Sequence[np.ndarray]) -> Scores:

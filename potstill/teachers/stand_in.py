@@ -122,7 +122,7 @@ def fit_stand_in(
     if least_doubt is None:
         return None
     weights = [layer.round(3).tolist() for layer in logits_from([v[:1] for v in features.values()]).values()]
-    key = make_key(list(features), sorted(cheap), known.digest(), weights, least_doubt)
+    key = make_key(list(features), sorted(cheap), known.digest(), weights, least_doubt, context.precision)
     return StandIn(key, fitted(np.arange(len(known))), least_doubt, frozenset(plan.data.unlabelled.ids))
 
 
