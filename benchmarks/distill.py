@@ -128,7 +128,7 @@ def finalists(sizes=SIZES):
 def objects():
     plan, rows = small_plan("objects", WITH_CONTROL), []
     student, test = potstill.distill(plan, taught(plan)), plan.data.test
-    for name, model in (("student", student.finalists[0][0]), ("control", student.control[0])):
+    for name, model in (("student", student.distilled[0]), ("control", student.control[0])):
         outcomes = Outcomes.by_head(model.predict(test.photos, plan.context), test)
         tags = outcomes["objects"].details()["metrics"]
         scores = outcomes["scene"].counted("accuracy"), tags["micro_f1"], tags["map"]

@@ -150,7 +150,7 @@ def refit(_):
     for seed in range(3):
         plan = planned(CONFIGS / "quick.yaml", {"seed": seed, "student.refit": True})
         student, test = potstill.distill(plan, taught(plan)), plan.data.test
-        first_fit, refitted = student.finalists[0][0], student.model
+        first_fit, refitted = student.distilled[0], student.model
         outcomes = (Outcomes.by_head(model.predict(test.photos, plan.context), test) for model in (first_fit, refitted))
         scores.append([100 * of_seed["scene"].counted("accuracy") for of_seed in outcomes])
     cells = [f"{column.mean():.1f} ± {column.std(ddof=1):.1f}" for column in np.transpose(scores)]

@@ -46,7 +46,7 @@ def estimated_drop(
         if not is_labelled.any():
             continue
         # Only its labels say to which images a dependent head applies.
-        rows = is_labelled if head.parent else np.ones(len(is_labelled), bool)
+        rows = is_labelled if head.parent else np.ones_like(is_labelled)
         metric = headline_metric(head, name in uneven)
         drops.append(_drop_of_head(head, metric, reference[name][rows], logits[name][rows], targets[name][rows]))
     return max(drops, key=lambda drop: drop.value)

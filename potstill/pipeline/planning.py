@@ -32,7 +32,7 @@ def make_plan(
     networks: Networks | None = None,
     deadline: float | None = None,
 ) -> Plan:
-    """Fetch and try each backbone, and fill in the recipe's defaults. No teacher makes a pass over the data yet."""
+    """Fetch and try each backbone, and fill in the recipe's defaults. No network makes a pass over the data yet."""
     distributed, networks = distributed or DistributedContext(), networks or Networks()
     device = distributed.device(recipe.device)
     context = RunContext(
@@ -57,16 +57,17 @@ def make_plan(
     plan = _with_stated_costs(Plan(recipe, data, context, teachers, students=[]))
 
     students = plan_students(recipe, teachers, store, networks.student_source())
-    augment = with_flip(recipe, data, students[0].embedder, plan.context)
     student = student if student.is_searched else students[0].settings
-    recipe = recipe.model_copy(update={"student": student, "augment": augment})
-    plan = Plan(recipe, data, replace(plan.context, augment=augment), teachers, students, deadline)
+    plan = Plan(recipe.model_copy(update={"student": student}), data, plan.context, teachers, students, deadline)
     Stopwatch(plan).require_budget()
     return plan
 
 
 def refine_plan(plan: Plan) -> Plan:
-    """The last changes to data and losses, which need the untuned teachers' features."""
+    """The last changes to views, data and losses, which need passes over the data."""
+    augment = with_flip(plan.recipe, plan.data, plan.students[0].embedder, plan.context)
+    recipe, context = plan.recipe.model_copy(update={"augment": augment}), replace(plan.context, augment=augment)
+    plan = replace(plan, recipe=recipe, context=context)
     if plan.recipe.data.drop_suspects:
         plan = _without_suspects(plan)
     if not _uses_transport_loss(plan.recipe):

@@ -37,7 +37,7 @@ def prepare(
     keys. `student` is a `Network` or an `nn.Module`. `overrides` are dotted recipe keys with their values, and `data`
     takes the recipe's data keys, such as `labels`, `group` and `unlabelled`. `logs` is the folder for `report.loggers`.
     `minutes` plans the stages to end within that time from now. With `check_only`, the passes over the data for
-    `drop_suspects` and for transport costs are left out.
+    `flip: auto`, for `drop_suspects` and for transport costs are left out.
     """
     started, networks = time.monotonic(), Networks.of(teachers, student)
     require_extra("cpu", "onnxruntime")

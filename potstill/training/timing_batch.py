@@ -20,5 +20,5 @@ def small_batch(context: RunContext) -> int:
 def with_small_batch(settings: Training, context: RunContext) -> Training:
     """The settings to time a training step with. On a GPU the real batch also shows whether the memory is enough."""
     if context.device.type == "cpu":
-        return settings.model_copy(update={"batch_size": min(settings.batch_size, 2 * small_batch(context))})
+        return settings.model_copy(update={"batch_size": min(settings.batch_size, small_batch(context))})
     return settings

@@ -54,7 +54,7 @@ def test_each_tuning_setting_is_refused_on_an_untuned_teacher(resolve, mode):
         (teacher(mode="lora", views=2), [], "views.*store_activations"),
         (teacher(transport_blur=1), [], "transport_blur.*transport_weight"),
         ({"student": {"transport_blur": 1}}, [], "student.transport_blur"),
-        ({"student": {"finalists": 3}}, [], "student.finalists.*candidates"),
+        ({"student": {"backbone": "a/b", "finalists": 2}}, [], "student.finalists.*candidates"),
         ({"student": {"online": True, "views": 3}}, [], "student.views.*online"),
         ({"student": {"view_minutes": 1, "views": 3}}, [], "student.views.*view_minutes"),
         ({"student": {"alpha": 0, "temperature": 4}}, [], "student.temperature.*alpha"),
@@ -96,7 +96,7 @@ def test_defaults_are_never_refused_and_an_override_can_give_a_setting_its_effec
 def test_a_resolved_recipe_keeps_its_leftovers_but_takes_no_new_ones(resolve):
     stored = yaml.safe_load(recipe_yaml(resolve({})))
     stored["teachers"][1]["mode"] = "frozen"
-    stored["student"]["finalists"] = 3
+    stored["student"] |= {"backbone": "a/b", "finalists": 2}
     assert yaml.safe_load(recipe_yaml(resolve(stored))) == stored
     with pytest.raises(BadInput, match=r"teachers\.dinov2\.epochs"):
         resolve(stored, "teachers.dinov2.epochs=7")
@@ -137,3 +137,23 @@ def test_a_default_name_outlasts_a_change_of_backbone_and_is_suggested():
     assert (changed.backbone, changed.size) == ("a/b", 64)
     with pytest.raises(BadInput, match="Did you mean 'resnet18'"):
         with_teacher("teachers.resnet.size=64")
+
+
+NAMED = {"student": {"backbone": "a/b", "size": 98, "learning_rate": 0.01, "epochs": 3}}
+
+
+@pytest.mark.parametrize(
+    ("values", "overrides", "student"),
+    [
+        ({}, [], ("auto", None, None, True)),
+        ({}, ["student.size=96"], ("auto", 96, None, True)),
+        ({}, ["student.backbone=a/b"], ("a/b", 144, None, False)),
+        (NAMED, [], ("a/b", 98, 0.01, False)),
+        (NAMED, ["student.max_drop=0"], ("auto", None, None, True)),
+        (NAMED, ["student.backbone=auto", "student.size=64"], ("auto", 64, None, True)),
+        ({}, ["student.backbone=a/b", "student.max_drop=1%"], ("a/b", 144, None, True)),
+    ],
+)
+def test_a_search_replaces_only_a_backbone_that_an_earlier_layer_names(resolve, values, overrides, student):
+    settings = resolve(values, *overrides).student
+    assert (settings.backbone, settings.size, settings.learning_rate, settings.is_searched) == student

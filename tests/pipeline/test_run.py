@@ -18,6 +18,7 @@ from potstill.data.images import decode
 from potstill.errors import BadInput, CheckFailed
 from potstill.export.fp16 import fp16_attempts
 from potstill.store import file_sha256
+from potstill.student.speed import Speed
 from tests.support import photo, scramble_heads, write_table
 
 
@@ -221,33 +222,23 @@ def test_a_dry_run_prints_the_plan_and_trains_nothing(recipe, tmp_path, cli, mon
     assert not (tmp_path / "run").exists()
 
 
-def test_the_student_is_chosen_among_those_within_the_speed_budget(recipe, backbones, tmp_path, cli, monkeypatch):
-    from potstill.student import candidates as budget
+def test_a_speed_budget_is_held_before_training_and_against_the_file_that_ships(
+    trained, recipe, tmp_path, cli, monkeypatch
+):
+    """Really timed, with budgets that no machine misses or meets."""
+    backbone = f"student.backbone={yaml.safe_load(recipe.read_text())['student']['backbone']}"
+    options = ["run", recipe, "--out", tmp_path, "--set", backbone, "--set", "export.precisions=fp32", "--set"]
+    with monkeypatch.context() as patch:
+        forbid(patch, "teachers.training.train_teacher")
+        refused = cli(*options, "student.max_latency_ms=1e-6")
+    assert (refused.code, "No student meets the speed budget" in refused.err) == (3, True)
 
-    time, rates = budget.measure_speed, {32: 300, 48: 200, 64: 100}
-
-    def timed(plan, *rest):
-        """Really timed, but reported by a made-up clock, since a test may not depend on the machine's speed."""
-        return replace(time(plan, *rest), images_per_second=rates[plan.settings.size])
-
-    monkeypatch.setattr(budget, "measure_speed", timed)
-    candidates = [{"backbone": str(backbones / "cnn"), "size": size} for size in rates]
-    student = {
-        "candidates": candidates,
-        "min_images_per_second": 150,
-        "view_minutes": 10,
-        "control_rates": [],
-        "epochs": 2,
-    }
-    summary = potstill.run(recipe, tmp_path, overrides={"student": student}, until="student")
-    rows = [row for row in summary["results"] if row["role"] == "student"]
-    assert [row["name"] for row in rows] == ["student cnn at 32 px", "student cnn at 48 px"]
-    assert "on the frontier" in rows[0]["note"]
-    resolved = yaml.safe_load((tmp_path / "recipe.yaml").read_text())["student"]
-    assert [f"student cnn at {resolved['size']} px"] == [row["name"] for row in rows if "shipped" in row["note"]]
-    assert (resolved["candidates"], resolved["min_images_per_second"], resolved["views"]) == ([], None, 1)
-    options = ["--set", f"student.candidates={json.dumps(candidates)}", "--set", "student.max_latency_ms=1e-6"]
-    assert "No student meets the speed budget" in cli("run", recipe, "--out", tmp_path, *options).err
+    monkeypatch.setattr("potstill.student.speed.measure_speed", lambda *_: Speed(1e9, 1e-9))
+    missed = cli(*options, "student.max_latency_ms=1e-6")
+    assert (missed.code, "The file that ships misses the speed budget" in missed.err) == (1, True)
+    assert not json.loads((tmp_path / "summary.json").read_text())["passed"]
+    assert cli(*options, "student.max_latency_ms=1e6").code == 0
+    assert yaml.safe_load((tmp_path / "recipe.yaml").read_text())["student"]["max_latency_ms"] is None
 
 
 def test_untuned_teachers_on_one_backbone_count_once_in_the_time_for_views(recipe, backbones, plan, monkeypatch):

@@ -76,3 +76,23 @@ def test_an_evaluation_names_its_model_and_counts_what_it_left_out(trained, tabl
     assert counts in printed
     assert counts in page.inner_text("body")
     assert Artifact.open(trained.model).id in page.inner_text("h1 + div")
+
+
+def test_a_head_with_a_precision_rule_leads_with_precision_and_coverage_for_every_model(recipe, table, tmp_path, page):
+    rows = read_rows(table)
+    rows[::8] = [row | {"colour": "red"} for row in rows[::8]]
+    overrides = {"heads.colour.precision": 0.99, "export.precisions": ["fp32"], "teachers.vit.mode": "frozen"}
+    overrides |= {"data.source": write_rows(tmp_path / "labels.csv", rows), "student.epochs": 0}
+    summary = potstill.run(recipe, tmp_path / "run", overrides=overrides)
+    results = {row["name"]: row for row in summary["results"]}
+    assert {row["heads"]["colour"]["metric"] for row in results.values()} == {"precision"}
+    assert max(results[name]["coverage"]["colour"]["value"] for name in ("ensemble", "ONNX fp32")) < 1
+
+    def right(row):
+        return row["heads"]["colour"]["value"] * row["coverage"]["colour"]["value"]
+
+    gap = right(results["ensemble"]) - right(results["ONNX fp32"])
+    assert summary["lost_to_ensemble"]["colour"]["value"] == pytest.approx(gap)
+    page.goto((tmp_path / "run/report.html").as_uri())
+    headline = " ".join(page.locator(".card").first.inner_text().split())
+    assert f"{100 * results['ONNX fp32']['coverage']['colour']['value']:.1f}% colour: coverage" in headline

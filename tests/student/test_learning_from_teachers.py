@@ -12,6 +12,7 @@ from sklearn.metrics import r2_score
 from torch import nn
 
 import potstill
+from potstill.training.probes import fit_probe
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +31,14 @@ def ensemble(plan):
 
 
 def distilled(plan, ensemble, **changes):
-    """The student gets shuffled labels, or the heads that it starts from would already know the answers."""
+    """The student starts from heads for shuffled labels. Its usual ones would already know the answers."""
     train = plan.data.train
     shuffled = replace(train, targets={"colour": np.random.default_rng(0).permutation(train.targets["colour"])})
     student = replace(plan.students[0], settings=plan.students[0].settings.model_copy(update=changes))
-    return potstill.distill(replace(plan, data=replace(plan.data, train=shuffled), students=[student]), ensemble).model
+    plan = replace(plan, data=replace(plan.data, train=shuffled), students=[student])
+    heads = fit_probe(student.embedder, shuffled, plan.data.val, student.settings, plan.context).heads
+    with patch("potstill.student.training.taught_heads", return_value=heads):
+        return potstill.distill(plan, ensemble).model
 
 
 def test_the_soft_label_loss_alone_brings_the_student_to_agree_with_the_ensemble(plan, ensemble):

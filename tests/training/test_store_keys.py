@@ -22,9 +22,9 @@ from safetensors.torch import load_file, save_file
 import potstill
 from potstill.config import Recipe, TableSettings
 from potstill.config.base import Settings
+from potstill.student.search import Search
 from potstill.student.training import StudentTraining
 from potstill.teachers.tuning import Tuning
-from potstill.training.plan import Speed
 from tests.support import photo, read_rows, write_photos, write_rows, write_table
 
 RECIPE = {
@@ -160,6 +160,9 @@ CHANGES = {
     "student.refit": Change(True, {"student"}),
     **backbone_changes("student.candidates.0", STUDENTS, CANDIDATE),
     "student.candidates.0.learning_rate": Change(0.02, STUDENTS, CANDIDATE),
+    "student.candidates.0.layer_decay": Change(0.5, STUDENTS, CANDIDATE),
+    "student.candidates.0.epoch_share": Change(0.5, STUDENTS, CANDIDATE),
+    "student.max_unlabelled": Change(5, {"student"}, {"data.unlabelled": ["more/images"]}),
 }
 
 AFTER_TRAINING = "It is applied to the trained model anew in each run."
@@ -173,6 +176,10 @@ SHAPES_NOTHING = {
     "teachers.0.name": "It only labels results.",
     "teachers.0.save": "It only copies the finished teacher into the run's folder.",
     "student.view_minutes": "`prepare` replaces it with a number of `views`.",
+    "minutes": "The run replaces it with other teachers, epochs and numbers of photos, which are in the keys.",
+    "teachers.0.on_demand": "It changes the ensemble's members or its stand-in, which are in the ensemble's key.",
+    "student.max_drop": CHOOSES_CANDIDATE,
+    "student.serve_on": CHOOSES_CANDIDATE,
     "student.min_images_per_second": CHOOSES_CANDIDATE,
     "student.max_latency_ms": CHOOSES_CANDIDATE,
     "student.finalists": CHOOSES_CANDIDATE,
@@ -268,7 +275,9 @@ def store_keys(overrides):
         patch.setattr(StudentTraining, "model", trained_model)
         patch.setattr(StudentTraining, "refitted", lambda training, _: trained_model(replace(training, refit_epochs=1)))
         patch.setattr("potstill.student.candidates.trial_export", Mock())
-        patch.setattr("potstill.student.candidates.measure_speed", lambda *_: Speed(1, 1))
+        patch.setattr("potstill.student.search.Trials", Mock())
+        patch.setattr(Search, "run", lambda search: (Mock(plan=search.plan.students[0]), ""))
+        patch.setattr(Search, "summary", Mock())
         plan = potstill.prepare(RECIPE, overrides=overrides)
         potstill.distill(plan, potstill.build_ensemble(plan, potstill.train_teachers(plan)))
 

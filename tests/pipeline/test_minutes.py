@@ -1,0 +1,80 @@
+"""Planning for `minutes`, by a made-up clock and made-up speeds."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import potstill
+from potstill.student.durations import Durations, PerImage, shortened
+
+IMAGES = 240
+
+
+@pytest.fixture
+def planned(recipe, backbones, monkeypatch):
+    """An image costs `siglip` a second. At 64 px it costs `dinov2` a tenth of that, and as much again with tuning."""
+
+    def seconds(teacher, images, *_):
+        settings = teacher.settings
+        return images * (1 if settings.name == "siglip" else 0.1 * (1 + settings.tuned) * (settings.size / 64) ** 2)
+
+    monkeypatch.setattr("potstill.pipeline.minutes.teacher_seconds", seconds)
+    monkeypatch.setattr("potstill.pipeline.minutes.EXPORT_SECONDS", 0)
+    monkeypatch.setattr("potstill.pipeline.minutes.time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr("potstill.pipeline.preparing.time", SimpleNamespace(monotonic=lambda: 0))
+    teachers = [
+        {"name": "siglip", "backbone": str(backbones / "siglip"), "on_demand": True},
+        {"name": "dinov2", "backbone": str(backbones / "dinov2"), "size": 64, "mode": "lora"},
+    ]
+    return lambda minutes: potstill.prepare(recipe, teachers=teachers, minutes=minutes, overrides=["augment.flip=no"])
+
+
+@pytest.mark.parametrize(
+    ("minutes", "teachers", "note"),
+    [
+        (15, [("frozen", 32), ("lora", 64)], None),
+        (5, [("lora", 64)], "does without these teachers: siglip"),
+        (1.5, [("frozen", 64)], "teacher dinov2 is frozen and sees 64 px"),
+        (0.6, [("frozen", 48)], "teacher dinov2 is frozen and sees 48 px"),
+        (0.05, [("frozen", 40)], "will not end in time"),
+    ],
+)
+def test_teachers_are_dropped_frozen_and_shrunk_until_they_fit(planned, minutes, teachers, note):
+    plan = planned(minutes)
+    assert [(teacher.mode, teacher.size) for teacher in plan.recipe.teachers] == teachers
+    notes = " ".join(plan.data.catalog.notes)
+    assert note in notes if note else "in time" not in notes
+    assert plan.recipe_with(plan.students[0]).minutes is None
+
+
+@given(st.floats(0, 400))
+def test_the_student_gets_as_much_training_as_fits(plan, seconds):
+    data = replace(plan.data, unlabelled=plan.data.catalog.photos, catalog=replace(plan.data.catalog, notes=[]))
+    durations, (student,) = Durations(replace(plan, data=data)), plan.students
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Durations, "_time", lambda *_: PerImage(forward=0.01, training=0.1))
+        finishing = durations.finishing(student)
+        patch.setattr("potstill.student.durations.seconds_left", lambda _: finishing + seconds)
+        short = shortened(student, durations, labelling_seconds=0.2)
+    settings = short.settings
+    unlabelled = IMAGES if settings.max_unlabelled is None else settings.max_unlabelled
+
+    def needed(epochs):
+        return durations.training(student, epochs, len(data.train) + unlabelled) + 0.2 * unlabelled
+
+    if settings.epochs:
+        assert needed(settings.epochs) + durations.control(short, settings.epochs) <= seconds + 2
+    if settings.epochs < student.settings.epochs and settings.epochs:
+        assert needed(settings.epochs + 1) > seconds
+    assert bool(settings.epochs) == (durations.training(student, 1, len(data.train)) <= seconds)
+    assert bool(data.catalog.notes) == (short != student)
+
+
+def test_a_run_with_no_time_left_still_ends_with_a_whole_model(recipe, tmp_path, cli):
+    result = cli("run", recipe, "--out", tmp_path, "--minutes", 0.001, "--set", "export.precisions=fp32")
+    assert (result.code, "trains for 0 of its 3 epochs" in result.err) == (0, True)
+    assert "backbone not tuned" in result.out
+    assert potstill.load(tmp_path).spec.heads

@@ -1,0 +1,91 @@
+"""A costly teacher runs only where it can help."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import potstill
+from potstill.models.classifier import Heads
+from potstill.store import Store
+from potstill.teachers.ensemble import Ensemble
+from potstill.teachers.stand_in import fit_stand_in
+from potstill.teachers.teacher import Teacher
+from potstill.training.features import Embedder
+from tests.support import read_rows, write_photos, write_rows
+
+
+@pytest.mark.parametrize(("wrong_labels", "names"), [(0, ["cheap"]), (12, ["costly", "cheap"])])
+def test_it_is_skipped_only_if_the_others_make_next_to_no_mistake(
+    table, backbones, tmp_path, monkeypatch, wrong_labels, names
+):
+    monkeypatch.setattr("potstill.teachers.on_demand._LEAST_IMAGES", 100)
+    rows = read_rows(table)
+    rows[: 3 * wrong_labels : 3] = [row | {"colour": "red"} for row in rows[: 3 * wrong_labels : 3]]
+    teachers = [
+        {"name": "costly", "backbone": str(backbones / "dinov2"), "size": 32, "on_demand": True},
+        {"name": "cheap", "backbone": str(backbones / "siglip")},
+    ]
+    overrides = {"student": {"backbone": str(backbones / "cnn"), "size": 32}, "augment.flip": False}
+    source = write_rows(tmp_path / "labels.csv", rows)
+    summary = potstill.run(
+        source, tmp_path / "run", teachers=teachers, labels=["colour"], overrides=overrides, until="ensemble"
+    )
+    assert [row["name"] for row in summary["results"]] == [*(f"teacher {name}" for name in names), "ensemble"]
+    assert any("Teacher costly is skipped" in note for note in summary["notes"]) == (len(names) == 1)
+
+
+class Colours(torch.nn.Module):
+    """Sees a photo's mean colour, blurred by as much noise as it is told to."""
+
+    def __init__(self, noise, shown):
+        super().__init__()
+        self.noise, self.shown = noise, shown
+
+    def forward(self, pixels):
+        self.shown.append(len(pixels))
+        by_content = torch.sin(pixels[:, 0, 8, 4:7] * 12.9898)
+        return pixels.mean(dim=(2, 3)).flip(1) / 16 + self.noise * by_content
+
+
+def teacher(name, noise, head, shown):
+    heads = Heads([head], 3)
+    heads.layers[0].load_state_dict({"weight": torch.eye(3), "bias": torch.zeros(3)})
+    return Teacher(name, Embedder(name, name, 16, 3, 0, lambda: Colours(noise, shown)), heads, {}, tuned=False)
+
+
+@pytest.fixture(scope="module")
+def with_unlabelled(recipe, tmp_path_factory):
+    more = write_photos(tmp_path_factory.mktemp("unlabelled"), 90, first=5000).parent
+    overrides = {"teachers.siglip.on_demand": True, "data.test_share": 0, "augment.flip": False}
+    return potstill.prepare(recipe, labels=["colour"], unlabelled=more, overrides=overrides)
+
+
+def test_it_is_asked_only_about_doubtful_unlabelled_photos_and_the_answers_hold(with_unlabelled, tmp_path):
+    plan = replace(with_unlabelled, context=replace(with_unlabelled.context, store=Store(tmp_path)))
+    (head,), photos, shown = plan.data.train.heads, plan.data.unlabelled, []
+    teachers = [teacher("siglip", 0, head, shown), teacher("vit", 5, head, [])]
+    ensemble = Ensemble(teachers, {"colour": {"siglip": 1.0, "vit": 0.1}})
+    plain_key = ensemble.key
+    ensemble.stand_in = fit_stand_in(plan, ensemble.members, ensemble.embedders, ensemble.logits_from)
+    assert ensemble.key != plain_key
+    shown.clear()
+    features = [ensemble.features(embedder, photos, plan.context)[:] for embedder in ensemble.embedders]
+    assert 0 < sum(shown) < 0.7 * len(photos)
+
+    real = ensemble.logits(photos, plan.context)["colour"].argmax(axis=1)
+    assert np.mean(teachers[1].logits(photos, plan.context)["colour"].argmax(axis=1) == real) < 0.93
+    assert np.mean(ensemble.logits_from(features)["colour"].argmax(axis=1) == real) > 0.97
+    labelled = plan.data.train.photos
+    taught = ensemble.features(teachers[0].embedder, labelled, plan.context)[:]
+    assert np.array_equal(taught, teachers[0].embedder.features(labelled, plan.context)[:])
+
+
+def test_a_dropped_teacher_does_no_more_work(with_unlabelled):
+    plan, shown = with_unlabelled, []
+    (head,) = plan.data.train.heads
+    ensemble = Ensemble([teacher("kept", 0, head, []), teacher("dropped", 0, head, shown)], {"colour": {"kept": 1.0}})
+    student = replace(plan.students[0], settings=plan.students[0].settings.model_copy(update={"epochs": 1}))
+    assert potstill.distill(replace(plan, students=[student]), ensemble).model.val_score > 0.5
+    assert not shown
