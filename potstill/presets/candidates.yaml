@@ -6,7 +6,24 @@ fast:
   - {<<: *dinov2, size: 98}
   - {<<: *dinov2, size: 126}
   - {<<: *dinov2, size: 168, epoch_share: 0.2}
-  - &vit {backbone: vit_small_patch16_224.augreg_in21k_ft_in1k, size: 128, learning_rate: 0.0001, layer_decay: 0.85, epoch_share: 0.3}
+  - &vit {backbone: vit_small_patch16_224.augreg_in21k_ft_in1k, size: 128, learning_rate: 0.00005, epoch_share: 0.4}
   - {<<: *vit, size: 176}
-balanced: []
-best: []
+balanced: &on_a_gpu
+  - *mobilenet
+  - {<<: *mobilenet, size: 224}
+  - &longer_dinov2 {<<: *dinov2, size: 98, epoch_share: 0.5}
+  - {<<: *longer_dinov2, size: 126}
+  - {<<: *longer_dinov2, size: 168}
+  - {<<: *longer_dinov2, size: 224}
+  - &longer_vit {<<: *vit, epoch_share: 0.5}
+  - {<<: *longer_vit, size: 176}
+  - {<<: *longer_vit, size: 224}
+best: *on_a_gpu
+# With a speed budget these join any preset's, so that some candidate is just within it.
+for_budgets:
+  - {backbone: mobilenetv4_conv_small.e2400_r224_in1k, size: 128, learning_rate: 0.00005}
+  - {<<: *mobilenet, size: 96}
+  - {<<: *mobilenet, size: 224}
+  - *dinov2
+  - {<<: *dinov2, size: 84}
+  - {<<: *dinov2, size: 196, epoch_share: 0.2}

@@ -31,8 +31,8 @@ def plan_students(
     if settings.candidates:
         plans = [_plan_candidate(settings, candidate) for candidate in settings.candidates]
     elif settings.backbone == AUTO:
-        candidates = [Candidate(**values) for values in by_preset[recipe.preset]]
-        candidates = [_overruled(candidate, settings) for candidate in candidates]
+        listed = by_preset[recipe.preset] + (by_preset["for_budgets"] if settings.has_budget else [])
+        candidates = [_overruled(Candidate(**values), settings) for values in listed]
         plans = [_plan_candidate(settings, one) for at, one in enumerate(candidates) if one not in candidates[:at]]
         if settings.max_drop is not None:
             plans = _with_teachers(plans, settings, teachers)
@@ -42,7 +42,7 @@ def plan_students(
         plans = [plan_student(StudentSettings(**settings.model_dump(exclude=_SEARCH_KEYS)), source)]
 
     # The packaged backbones are known to export, which spares the usual run some seconds.
-    exportable = {values["backbone"] for values in by_preset.get(recipe.preset, ())}
+    exportable = {values["backbone"] for listed in by_preset.values() for values in listed}
     if settings.backbone != AUTO and not settings.candidates and settings.backbone not in exportable:
         trial_export(plans[0], store)
     if not settings.is_searched:
