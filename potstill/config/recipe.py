@@ -40,13 +40,19 @@ DEFAULT_PARITY: dict[Precision, dict[str, float]] = {
 class ExportSettings(Settings):
     """The files that a run exports."""
 
-    precisions: Annotated[list[Annotated[Precision, AnyCase]], OneOrMany] = ["fp32", "fp16"]
-    """The ONNX files to write. FP32 is always among them."""
+    precisions: Annotated[list[Annotated[Precision, AnyCase]], OneOrMany] | None = None
+    """The ONNX files to write. FP32 is always among them. By default they are FP32 and FP16, and in a run on a CPU
+    also INT8 for CPUs. Naming `int8` writes TensorRT's INT8 file too."""
     sample_images: int = Field(0, ge=0, le=1024)
     """Put this many validation photos into the model's folder. It then checks itself on another backend with them,
     instead of with drawn images."""
     parity: dict[Precision, ParityLimits] = {}
     """Per precision, what an exported file may change."""
+
+    def precisions_on(self, device_type: str) -> list[Precision]:
+        """The precisions that a run on this kind of device exports, with FP32 first."""
+        usual: list[Precision] = ["fp16", "int8"] if device_type == "cpu" else ["fp16"]
+        return list(dict.fromkeys(("fp32", *(usual if self.precisions is None else self.precisions))))
 
     @model_validator(mode="before")
     @classmethod

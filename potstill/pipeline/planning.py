@@ -40,6 +40,9 @@ def make_plan(
     )
     teacher_settings = [_with_head_names(teacher, data) for teacher in recipe.teachers]
     recipe = recipe.model_copy(update={"heads": data.rules(recipe), "teachers": teacher_settings})
+    if recipe.student.serve_on == "cpu" and device.type != "cpu":
+        export = recipe.export.model_copy(update={"precisions": recipe.export.precisions_on("cpu")})
+        recipe = recipe.model_copy(update={"export": export})
     main_heads = _main_heads(recipe, data)
     student_heads = [data.head_name(name, "student.heads") for name in recipe.student.heads] or main_heads
     student = with_balance(recipe.student, data, "student").model_copy(update={"heads": student_heads})

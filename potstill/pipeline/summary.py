@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from potstill import machine
-from potstill.artifact import Artifact, onnx_file
+from potstill.artifact import Artifact
 from potstill.benchmarks.bench import files_per_second
 from potstill.config import Recipe
 from potstill.config.resolve import recipe_yaml
@@ -17,7 +17,7 @@ from potstill.pipeline.scoreboard import CONTROL, STUDENT, Scoreboard
 from potstill.report.findings import write_report
 from potstill.report.tables import export_name
 from potstill.run_folder import MODEL, RECIPE, REPORT, SUMMARY
-from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
+from potstill.runtime.opening import open_runner, served_on_cpu
 from potstill.runtime.predictor import Predictor
 from potstill.student.distill import Student
 from potstill.student.speed import missed_budget
@@ -127,9 +127,9 @@ class SummaryBuilder:
         self._stage_started = now
 
     def _time_serving(self, artifact: Artifact) -> Serving:
-        precision = artifact.fastest("onnxruntime", machine.cpu_name(), "fp32")
-        predictor = Predictor(artifact.manifest.spec, OnnxCpuRunner(artifact.file(onnx_file(precision)), precision))
+        setup = served_on_cpu(artifact)
+        predictor = Predictor(artifact.manifest.spec, open_runner(artifact, setup))
         paths = self.plan.data.catalog.photos.paths
         files_per_second(predictor, paths, _FILES_WARMING_UP)
         speed = files_per_second(predictor, paths, min(_FILES_TIMED, 4 * len(paths)))
-        return Serving(setup=str(predictor.runner.setup), precision=precision, files_per_second=speed)
+        return Serving(setup=str(setup), precision=setup.precision, files_per_second=speed)

@@ -5,9 +5,11 @@ import shutil
 import yaml
 
 from potstill.artifact import CARD_FILE, EARLIER_CARD_FILE, SAMPLE_FILE, Artifact
+from potstill.machine import cpu_name
 from potstill.progress import say
 from potstill.report.pages import render
 from potstill.report.tables import parity_table, results_table
+from potstill.runtime.opening import served_on_cpu
 
 
 def write_card(artifact: Artifact) -> None:
@@ -28,6 +30,8 @@ def _render(artifact: Artifact) -> str:
         "card.md.jinja",
         manifest=manifest,
         model_id=artifact.id,
+        served=served_on_cpu(artifact),
+        cpu=cpu_name(),
         results=results_table(manifest.results),
         parity=parity_table(manifest.variants),
         recipe=yaml.safe_dump(manifest.recipe, sort_keys=False, allow_unicode=True),

@@ -109,7 +109,7 @@ def missed_budget(plan: Plan, model: Path) -> str | None:
 
 
 def _exports_int8(plan: Plan) -> bool:
-    return "int8" in plan.recipe.export.precisions
+    return "int8" in plan.recipe.export.precisions_on(plan.context.device.type)
 
 
 class Stopwatch:
