@@ -17,11 +17,12 @@ from potstill.training.lightning_module import set_training
 _TIMING_SECONDS = 0.5
 
 
-def forward_throughput(embedder: Embedder, photos: Photos, context: RunContext) -> float:
-    """Images per second from pixels to features."""
-    pixels = photos.first_pixels(context.batch_size, embedder.size, context.store)
+def forward_throughput(embedder: Embedder, photos: Photos, context: RunContext, batch_size: int | None = None) -> float:
+    """Images per second from pixels to features, by default in the context's batches."""
+    batch_size = batch_size or context.batch_size
+    pixels = photos.first_pixels(batch_size, embedder.size, context.store)
     batch, embed = (
-        torch.from_numpy(filled(pixels, context.batch_size)),
+        torch.from_numpy(filled(pixels, batch_size)),
         embedder.from_pixels().start(context),
     )
     return _images_per_second(lambda: embed(batch, None).cpu(), len(batch))
