@@ -122,6 +122,8 @@ class Recipe(Settings):
     """Train the tuned teachers and the student this many times, and report the spread. The first student ships."""
     device: Device = "auto"
     """Where to train: `auto`, `cpu`, `cuda` or `cuda:N`."""
+    minutes: float | None = Field(None, gt=0)
+    """Plan teachers, candidates and epochs so that the run ends within this time."""
     training_precision: Annotated[Literal["auto", "fp32", "fp16", "bf16"], AnyCase] = "auto"
     """What teachers and students compute in during a run. `auto` takes the device's fastest, which is FP16 on a T4.
     Choose `fp32` for a backbone whose values overflow in FP16."""
@@ -159,4 +161,6 @@ class Recipe(Settings):
         names = [teacher.name for teacher in self.teachers]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two teachers are named {repeated[0]!r}; give each its own `name`")
+        if all(teacher.on_demand for teacher in self.teachers):
+            raise ValueError("every teacher is `on_demand`; turn that off for the cheapest one")
         return self

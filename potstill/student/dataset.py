@@ -40,7 +40,7 @@ class DistillationSet(TrainSet):
         self.teachers = ensemble.embedders
         views = range(1 if settings.online else 1 + settings.views)
         loaded = (teacher.loaded_once() for teacher in self.teachers)
-        self.features = [[teacher.features(self.photos, context, view) for view in views] for teacher in loaded]
+        self.features = [[ensemble.features(one, self.photos, context, view) for view in views] for one in loaded]
         """By teacher and view."""
 
     def mean_features(self) -> list[Tensor]:
