@@ -1,5 +1,6 @@
 """`potstill run`, and `potstill demo`, which is a run on built-in data."""
 
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,9 +13,24 @@ from potstill.cli.printing import show_even_if_failed
 from potstill.progress import duration, say
 
 
-def demo(out: Annotated[Path, Option(help="The run's folder.")] = Path("runs/demo")) -> None:
-    """Run the whole job on built-in handwritten digits."""
-    show_even_if_failed(lambda: potstill.demo(out), _show_summary)
+def demo(
+    out: Annotated[Path, Option(help="The run's folder.")] = Path("runs/demo"),
+    seed: Annotated[int, Option(help="The student's seed.")] = 0,
+) -> None:
+    """Run the whole job on drawn shapes, few of which have labels."""
+    from potstill.data.shapes import shapes_folder
+
+    show_even_if_failed(lambda: potstill.demo(out, seed), _show_summary)
+    model, shapes = out / "model", shapes_folder()
+    commands = {
+        "Label an image": ["predict", model, shapes / "images" / "test-0003.png"],
+        "See the score of each class": ["evaluate", model, shapes / "labels.csv"],
+        "Measure its speed": ["bench", model],
+        "Train on your own photos, from class folders or a table": ["run", "PHOTOS", "--unlabelled", "MORE_PHOTOS"],
+    }
+    print(f"\nOpen {out / 'report.html'} for the report. Then try these:")
+    for purpose, arguments in commands.items():
+        print(f"  # {purpose}\n  potstill {shlex.join(map(str, arguments))}")
 
 
 def run(

@@ -130,6 +130,8 @@ def _idle_in_student(student: StudentSettings) -> Iterator[_Idle]:
         context = [("student", key) for key in _CHOOSING_KEYS]
         advice = "Set `candidates`, `min_images_per_second` or `max_latency_ms`"
         yield _Idle(["finalists"], context, "without students to choose from", advice)
+    if not student.control_rates:
+        yield _Idle(["control_same_steps"], [("student", "control_rates")], "without a control", "Set `control_rates`")
     if not student.alpha:
         yield _Idle(["temperature"], [("student", "alpha")], "with `alpha: 0`", "Raise `alpha`")
     yield from _idle_in_loss(student, ("student",))

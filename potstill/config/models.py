@@ -223,6 +223,8 @@ class StudentSettings(BackboneSettings, TrainingSettings, DistillationSettings):
     """The heads that the student keeps. By default all but the auxiliary ones."""
     control_rates: list[Annotated[float, Field(gt=0)]] = [1.0, 0.3]
     """The control learns from labels alone, once at each of these multiples of the learning rate. `[]` skips it."""
+    control_same_steps: bool = False
+    """Repeat the control's images until it takes as many steps as the student, which has unlabelled ones too."""
     view_minutes: float | None = Field(None, gt=0)
     """Set `views` to as many as the teachers can label in this time on this machine."""
     min_images_per_second: float | None = Field(None, gt=0)

@@ -20,7 +20,6 @@ from potstill.pipeline.preparing import prepare
 from potstill.pipeline.results import DryRun, RunSummary
 from potstill.progress import duration, say
 from potstill.run_folder import LOGS, RunFolder
-from potstill.store import Store, make_key
 from potstill.training.recipes import training_recipe
 
 if TYPE_CHECKING:
@@ -118,9 +117,9 @@ def run(
     return summary
 
 
-def demo(out: PathLike = "runs/demo") -> RunSummary:
-    """Run the whole job on scikit-learn's handwritten digits."""
-    from potstill.data.digits import write_digits
+def demo(out: PathLike = "runs/demo", seed: int = 0) -> RunSummary:
+    """Run the whole job on drawn shapes, few of which have labels. `seed` is the recipe's."""
+    from potstill.data.shapes import shapes_folder
 
-    digits = Store().entry("demo", make_key("digits"), write_digits)
-    return run(digits / "labels.csv", out, preset="fast", overrides=packaged_settings("demo"))
+    shapes, settings = shapes_folder(), packaged_settings("demo") | {"seed": seed}
+    return run(shapes / "labels.csv", out, preset="fast", overrides=settings, unlabelled=[shapes / "unlabelled"])

@@ -97,6 +97,7 @@ def _train_best_control(student: StudentTraining) -> _Trained | None:
     """One control for each of `control_rates`, of which the one with the lowest validation loss counts."""
     settings, controls = student.settings, []
     assert settings.learning_rate is not None
+    without_label = len(student.train) - len(student.train.labelled()) + len(student.unlabelled or ())
     for factor in settings.control_rates:
         # Without teachers, stored views are of use only as stored activations.
         views = settings.views if settings.store_activations else 0
@@ -106,6 +107,7 @@ def _train_best_control(student: StudentTraining) -> _Trained | None:
             train=student.train.labelled(),
             ensemble=None,
             unlabelled=None,
+            repeated_images=without_label if settings.control_same_steps else 0,
             custom=Customisation(transform=student.custom.transform),
         )
         controls.append(_Trained(training, training.model()))

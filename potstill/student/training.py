@@ -22,6 +22,7 @@ from potstill.spec import InputSpec
 from potstill.store import make_key
 from potstill.student.dataset import DistillationSet, OnlineDistillationSet
 from potstill.student.losses import DistillationCriterion
+from potstill.student.repeating import RepeatingSet
 from potstill.teachers.ensemble import Ensemble
 from potstill.training.context import RunContext
 from potstill.training.criterion import Criterion
@@ -47,6 +48,8 @@ class StudentTraining:
     context: RunContext
     ensemble: Ensemble | None = None
     unlabelled: Photos | None = None
+    repeated_images: int = 0
+    """How many more images a control draws from its labelled ones in each epoch."""
     custom: Customisation = field(default_factory=Customisation)
     refit_epochs: int | None = None
     """Also learn from `val`, and stop after this many epochs."""
@@ -62,7 +65,7 @@ class StudentTraining:
             self.plan.source,
             self.plan.embedder.key,
             self.settings.only(TrainingSettings),
-            distillation,
+            distillation or self.repeated_images,
             (self.train.digest(), self.val.digest()),
             (self.context.augment, self.context.loss_key(self.settings)),
             (self.seed, self.refit_epochs),
@@ -130,7 +133,10 @@ class StudentTraining:
         labelled = join(self.train, self.val) if self.refit_epochs else self.train
         embedder, transform = self.plan.embedder, self.custom.transform
         if self.ensemble is None:
-            train_set = TrainSet(labelled, embedder, self.settings, self.seed, self.context, transform=transform)
+            more = self.repeated_images
+            train_set = RepeatingSet(
+                labelled, embedder, self.settings, self.seed, self.context, more=more, transform=transform
+            )
             return train_set, Criterion(train_set, self.custom.loss)
         kind = OnlineDistillationSet if self.settings.online else DistillationSet
         taught_set = kind(

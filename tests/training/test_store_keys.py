@@ -157,6 +157,7 @@ CHANGES = {
     "student.online": Change(True, {"student"}),
     "student.heads": Change(["tags"], STUDENTS, TWO_HEADS),
     "student.control_rates": Change([0.5], {"control"}),
+    "student.control_same_steps": Change(True, {"control"}, {"data.unlabelled": ["more/images"]}),
     "student.refit": Change(True, {"student"}),
     **backbone_changes("student.candidates.0", STUDENTS, CANDIDATE),
     "student.candidates.0.learning_rate": Change(0.02, STUDENTS, CANDIDATE),
