@@ -241,6 +241,8 @@ class StudentSettings(BackboneSettings, TrainingSettings, DistillationSettings):
     """The control learns from labels alone, once at each of these multiples of the learning rate. `[]` skips it."""
     max_unlabelled: int | None = Field(None, ge=0)
     """Learn from only this many of the unlabelled photos. By default from all."""
+    control_same_steps: bool = False
+    """Repeat the control's images until it takes as many steps as the student, which has unlabelled ones too."""
     view_minutes: float | None = Field(None, gt=0)
     """Set `views` to as many as the teachers can label in this time on this machine."""
     max_drop: Share | None = None
