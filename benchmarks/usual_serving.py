@@ -1,6 +1,7 @@
 """The usual ways to serve an image classifier, for other scripts to time beside potstill."""
 
 import itertools
+import multiprocessing
 
 import onnx
 import onnxruntime
@@ -14,6 +15,8 @@ from potstill.artifact import onnx_file
 from potstill.machine import usable_cores
 
 SIGLIP = "google/siglip-base-patch16-224"
+# The rivals' loader workers start quickest this way, and their transforms need not be pickled.
+multiprocessing.set_start_method("fork", force=True)
 
 
 class Files(torch.utils.data.Dataset):

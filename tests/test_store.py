@@ -1,10 +1,7 @@
-import gc
 import json
 import os
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -98,31 +95,3 @@ def test_a_shard_whose_name_has_no_checksum_is_not_trusted(tmp_path):
         path.rename(path.with_stem("unchecked"))
     assert squares(store, [1, 2], computed)[:].ravel().tolist() == [1, 4]
     assert computed == [1, 2, 1, 2]
-
-
-def test_threads_read_rows_while_the_garbage_collector_switches_between_them(tmp_path):
-    """Python 3.11's parser, which reads a shard's header, fails if another thread parses during a collection."""
-    rows = squares(Store(tmp_path), [3], [])
-
-    class Litter:
-        def __init__(self):
-            self.circle = self
-
-        def __del__(self):
-            time.sleep(1e-5)
-            if reading:
-                Litter()
-
-    def read(depth):
-        return read(depth - 1) if depth else rows[:].item()
-
-    reading, thresholds = True, gc.get_threshold()
-    gc.set_threshold(10, 10**6, 10**6)
-    try:
-        Litter()
-        with ThreadPoolExecutor(4) as pool:
-            assert set(pool.map(read, [0, 3, 7, 12] * 50)) == {9}
-    finally:
-        reading = False
-        gc.set_threshold(*thresholds)
-        gc.collect()

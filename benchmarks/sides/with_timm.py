@@ -83,7 +83,12 @@ def load(folder):
     torch.set_num_threads(1)
 
     def serve(paths, workers, threads, batch):
-        loader = DataLoader(Files(paths, paths, transform), batch, num_workers=workers)
+        loader = DataLoader(
+            Files(paths, paths, transform),
+            batch,
+            num_workers=workers,
+            multiprocessing_context="fork" if workers else None,
+        )
         answers = (sessions[threads].run(None, {"x": pixels.numpy()})[0].argmax(1) for pixels, _ in loader)
         return [saved["classes"][at] for batch in answers for at in batch]
 

@@ -24,7 +24,7 @@ jobs:
           lfs: true
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version: "3.14"
       - name: Install potstill without PyTorch
         env:
           # A repository variable: the URL of your potstill repository, ending in @COMMIT.

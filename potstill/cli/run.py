@@ -22,7 +22,7 @@ def demo(
 
     show_even_if_failed(lambda: potstill.demo(out, seed), _show_summary)
     model, shapes = out / "model", shapes_folder()
-    commands = {
+    commands: dict[str, list[str | Path]] = {
         "Label an image": ["predict", model, shapes / "images" / "test-0003.png"],
         "See the score of each class": ["evaluate", model, shapes / "labels.csv"],
         "Measure its speed": ["bench", model],

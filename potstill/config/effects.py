@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any
 
 from potstill.config.base import Settings
 from potstill.config.data import HeadSettings
@@ -11,7 +11,6 @@ from potstill.config.models import AUTO, DIALS, HeadFitting, StudentSettings, Te
 from potstill.config.recipe import Recipe
 from potstill.errors import BadInput
 
-Section = TypeVar("Section", bound=Settings)
 Location = tuple[str | int, ...]
 """The keys and list positions that lead to a setting."""
 
@@ -72,7 +71,7 @@ def without_idle_settings(recipe: Recipe, provenance: Provenance, origin: str) -
     """The recipe with leftovers of earlier layers reset. Raises `BadInput` for any other setting without an effect."""
     problems: dict[str, str] = {}
 
-    def checked(section: Section, location: Location, title: str, rules: Iterator[_Idle]) -> Section:
+    def checked[Section: Settings](section: Section, location: Location, title: str, rules: Iterator[_Idle]) -> Section:
         for idle in rules:
             for key in idle.keys:
                 if getattr(section, key) in (None, _default(section, key)):

@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from potstill.errors import BadInput, suggest
-
-Model = TypeVar("Model", bound=BaseModel)
 
 MAX_YAML_BYTES = 2**20
 _MAX_VALUES = 2**19
@@ -75,7 +73,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return values
 
 
-def validate(schema: type[Model], values: Any, origin: str) -> Model:
+def validate[Model: BaseModel](schema: type[Model], values: Any, origin: str) -> Model:
     """The values as an instance of `schema`. Raises `BadInput` with a line per problem, each naming `origin`."""
     try:
         return schema.model_validate(values)

@@ -3,32 +3,24 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice, repeat, takewhile
-from typing import TypeVar, cast
+from itertools import repeat, takewhile
+from typing import cast
 
 from potstill.machine import usable_cores
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _QUEUED_PER_THREAD = 4
 
 
-def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """Lists of `size` consecutive items. The last may be shorter."""
-    stream = iter(items)
-    while chunk := list(islice(stream, size)):
-        yield chunk
-
-
-def prefetched(items: Iterable[Item]) -> Iterator[Item]:
+def prefetched[Item](items: Iterable[Item]) -> Iterator[Item]:
     """The same items, none of which may be None, drawn a few ahead by one other thread."""
     stream = iter(items)
     ahead = parallel_map(lambda _: next(stream, None), repeat(None), threads=1)
     return cast(Iterator[Item], takewhile(lambda item: item is not None, ahead))
 
 
-def parallel_map(work: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None) -> Iterator[Result]:
+def parallel_map[Item, Result](
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
+) -> Iterator[Result]:
     """Yield `work(item)` for each item in order, on one thread per core by default, and only a few items ahead."""
     threads = threads or usable_cores()
     pool = ThreadPoolExecutor(threads)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import batched
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +14,7 @@ from potstill.data.depth import choose_white, white_notes
 from potstill.data.fingerprints import FINGERPRINT, FINGERPRINT_SIZE, connect, copy_sets, fingerprint, mark_look_alikes
 from potstill.data.images import DECODER_VERSION, decode, inspect, read
 from potstill.data.look_alikes import EVIDENCE, evidence_of, sort_out
-from potstill.data.parallel import chunks, parallel_map
+from potstill.data.parallel import parallel_map
 from potstill.errors import BadInput, UnreadableImage
 from potstill.progress import progress
 from potstill.store import Rows, Store, make_key
@@ -128,7 +129,7 @@ def scan(
 def _content_ids(paths: Sequence[Path], problems: dict[int, str]) -> dict[int, str]:
     """The id of each file that can be read, by its position. Why the others cannot is added to `problems`."""
 
-    def identify(rows: list[int]) -> dict[int, str]:
+    def identify(rows: Sequence[int]) -> dict[int, str]:
         chunk_ids = {}
         for row in rows:
             try:
@@ -139,7 +140,7 @@ def _content_ids(paths: Sequence[Path], problems: dict[int, str]) -> dict[int, s
 
     ids: dict[int, str] = {}
     with progress("Reading images", len(paths)) as advance:
-        for chunk_ids in parallel_map(identify, chunks(range(len(paths)), _CHUNK)):
+        for chunk_ids in parallel_map(identify, batched(range(len(paths)), _CHUNK)):
             ids |= chunk_ids
             advance(len(chunk_ids))
     return ids
@@ -158,7 +159,7 @@ def _scan_readable(
             return np.zeros((), _SCANNED)
 
     def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
-        return parallel_map(lambda part: np.stack([try_describe(rows[at]) for at in part]), chunks(missing, _CHUNK))
+        return parallel_map(lambda part: np.stack([try_describe(rows[at]) for at in part]), batched(missing, _CHUNK))
 
     stored = store.rows("fingerprints", _scan_key(None), list(ids.values()), compute, "Checking images")
     scanned = stored[:] if rows else np.empty(0, _SCANNED)
@@ -222,7 +223,7 @@ def _stored(photos: Photos, kind: str, key: str, work: Callable[[bytes], np.ndar
             raise BadInput(f"{photos.paths[row]} can no longer be read ({error}). Run the command again.") from error
 
     def compute(missing: np.ndarray) -> Iterator[np.ndarray]:
-        return parallel_map(lambda rows: np.stack([work_on(row) for row in rows]), chunks(missing, _CHUNK))
+        return parallel_map(lambda rows: np.stack([work_on(row) for row in rows]), batched(missing, _CHUNK))
 
     return store.rows(kind, key, ids, compute, label)
 

@@ -1,7 +1,6 @@
 """`export_model`: more precisions for a finished model, and TensorRT engines for this machine."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,8 @@ from potstill.artifact import (
     SELF_CHECK_FILE,
     TENSORRT_INT8,
     Artifact,
-    EngineVerdict,
     Variant,
     onnx_file,
-    speed_key,
 )
 from potstill.config import ExportSettings
 from potstill.config.files import validate
@@ -28,31 +25,21 @@ from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra
 from potstill.export import privacy
 from potstill.export.cpu_runtimes import is_measured_here, measure_on_cpu
 from potstill.export.data_sources import run_data
-from potstill.export.parity_images import HeldOut, MorePhotos
-from potstill.export.results import EngineResult, ExportResult
+from potstill.export.engines import build_engines
+from potstill.export.parity_images import ExportImages, HeldOut, MorePhotos
+from potstill.export.results import ExportResult
 from potstill.export.self_check import add_self_check
 from potstill.export.variants import add_variants, calibration_pixels
-from potstill.machine import describe, library_versions
 from potstill.outputs import PathLike
 from potstill.progress import say
 from potstill.report.card import write_card
-from potstill.runtime.opening import RuntimeOptions, open_unchecked, processor, served_on_cpu
-from potstill.runtime.self_check import carried_images, self_check
-from potstill.runtime.timing import median_throughputs
+from potstill.runtime.opening import RuntimeOptions, served_on_cpu
+from potstill.runtime.self_check import carried_images
 from potstill.spec import Precision
 from potstill.store import Store, locked, make_key
 
 # Data that is new to the model is needed for checking more than for calibrating.
 _VAL_SHARE_OF_NEW_DATA = 0.45
-
-
-@dataclass(frozen=True)
-class _Images:
-    """What new files are calibrated and checked with."""
-
-    calibration: np.ndarray
-    splits: dict[str, HeldOut]
-    more: MorePhotos | None = None
 
 
 def export_model(
@@ -96,7 +83,7 @@ def export_model(
             if measures:
                 measure_on_cpu(artifact, images.calibration, images.splits, images.more)
             if tensorrt:
-                engines = _build_engines(artifact, wanted, device, images.splits["val"], images.calibration)
+                engines = build_engines(artifact, wanted, device, images)
         if measures or tensorrt or strip or not (artifact.has(SAMPLE_FILE) or artifact.has(SELF_CHECK_FILE)):
             _finish(artifact, strip)
     if (served := served_on_cpu(artifact)) != served_before:
@@ -117,7 +104,7 @@ def export_model(
     return result
 
 
-def _add_precisions(artifact: Artifact, precisions: Sequence[Precision], images: _Images) -> dict[str, Variant]:
+def _add_precisions(artifact: Artifact, precisions: Sequence[Precision], images: ExportImages) -> dict[str, Variant]:
     """Returns what came of each attempt, which for a rejected one may not be what the model keeps."""
     attempted = {}
     for precision in precisions:
@@ -154,7 +141,7 @@ def _raise_unless_passed(variants: Mapping[str, Variant], result: ExportResult) 
 
 def _images(
     artifact: Artifact, data: PathLike | None, options: Mapping[str, Any], store: Store, precisions: Sequence[str]
-) -> _Images:
+) -> ExportImages:
     unlabelled: Photos | None = None
     if data is not None:
         catalog, source = _given_catalog(artifact, data, options, store), Path(data)
@@ -170,7 +157,7 @@ def _images(
     if not (len(train) and len(val)):
         raise BadInput(f"{source} needs training images to calibrate with and validation images to check with.")
     parts = {"val": val, "test": test} if len(test) else {"val": val}
-    return _Images(
+    return ExportImages(
         calibration_pixels(train.photos, artifact.manifest.spec.input.size, store),
         {name: HeldOut.by_fp32_file(artifact, part.photos, part, store) for name, part in parts.items()},
         MorePhotos(train, unlabelled, artifact, store),
@@ -186,40 +173,11 @@ def _given_catalog(artifact: Artifact, data: PathLike, options: Mapping[str, Any
     return split_catalog(settings.model_copy(update={"val_share": _VAL_SHARE_OF_NEW_DATA}), store, heads)
 
 
-def _carried(artifact: Artifact, precisions: Sequence[str]) -> _Images:
+def _carried(artifact: Artifact, precisions: Sequence[str]) -> ExportImages:
     """Drawn images can check an engine against its file, but a new file is made and checked with photos."""
     carried = carried_images(artifact)
     if carried is None or "int8" in precisions or (precisions and not artifact.has(SAMPLE_FILE)):
         source = artifact.manifest.recipe["data"]["source"]
         raise BadInput(f"This needs labelled photos, and the run's data, {source}, is not here. Add --data DATA.")
     pixels, expected = carried
-    return _Images(pixels, {"val": HeldOut(pixels, expected, None)})
-
-
-def _build_engines(
-    artifact: Artifact, precisions: Sequence[str], device: str | None, val: HeldOut, pixels: np.ndarray
-) -> dict[str, EngineResult]:
-    """Build, check and time the engines. FP16 is always among them, since INT8 has to beat it to serve."""
-    engines: dict[str, EngineResult] = {}
-    passed, variants = {}, artifact.manifest.variants
-    for precision in dict.fromkeys(["fp16", *precisions]):
-        name = TENSORRT_INT8 if precision == "int8" else precision
-        if name in variants and variants[name].passed:
-            runner = open_unchecked(artifact, RuntimeOptions("tensorrt", precision, device).resolve(artifact))
-            limits = artifact.parity_limits(precision)
-            parity = val.check(runner, limits)[0] if val.catalog else self_check(artifact, runner, limits)
-            assert parity is not None
-            earlier = variants[name].engines.get(processor(runner.setup))
-            if earlier and earlier.failures and not val.catalog:
-                parity.failures += earlier.failures  # Only photos can clear what photos have found.
-            engines[name] = {"gpu": processor(runner.setup), "parity": parity.model_dump(), "images_per_second": None}
-            variants[name].images_per_second.pop(speed_key("tensorrt", engines[name]["gpu"]), None)
-            verdict = EngineVerdict(tensorrt_version=library_versions().get("tensorrt"), failures=parity.failures)
-            variants[name].engines[engines[name]["gpu"]] = verdict
-            if not parity.failures:
-                passed[name] = runner
-    for name, speed in median_throughputs(passed, pixels).items():
-        engines[name]["images_per_second"] = speed
-        variants[name].images_per_second[speed_key("tensorrt", engines[name]["gpu"])] = speed
-        variants[name].machine = describe()
-    return engines
+    return ExportImages(pixels, {"val": HeldOut(pixels, expected, None)})

@@ -1,6 +1,7 @@
 """FP16 files that are safe on a GPU, and a way to see on a CPU what a GPU would compute from them."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
 import numpy as np
 import onnx
@@ -18,20 +19,20 @@ _HEADROOM = 4
 _IMAGES_FOR_OVERFLOW = 128
 
 
-def fp16_attempts(model: onnx.ModelProto, pixels: np.ndarray) -> Attempts:
-    """FP16 versions, each with the nodes that it keeps in FP32: first those near overflow, then ever more."""
-    near_overflow = nodes_near_overflow(model, pixels)
+def fp16_attempts(model: onnx.ModelProto, pixels: np.ndarray, in_fp32: Collection[str] = ()) -> Attempts:
+    """FP16 versions, each with the nodes that it keeps in FP32: first `in_fp32` and those near overflow, then more."""
+    always_kept = nodes_near_overflow(model, pixels).union(in_fp32)
     types = tensor_types(model)
     layers = defaultdict(list)
     for node in model.graph.node:
-        if node.name not in near_overflow:
+        if node.name not in always_kept:
             layers[layer_of(node.name)].append(node.name)
 
     def rounding(node: NodeProto, at: int, result: str) -> list[NodeProto]:
         return _round_trip(node.input[at], result) if types.get(node.input[at]) == TensorProto.FLOAT else []
 
     for sensitive in fallback_schedule(model, layers, rounding, pixels):
-        yield to_fp16(model, near_overflow | sensitive), near_overflow | sensitive
+        yield to_fp16(model, always_kept | sensitive), always_kept | sensitive
 
 
 def nodes_near_overflow(model: onnx.ModelProto, pixels: np.ndarray) -> set[str]:
@@ -39,6 +40,19 @@ def nodes_near_overflow(model: onnx.ModelProto, pixels: np.ndarray) -> set[str]:
     largest = peaks(model, pixels[:_IMAGES_FOR_OVERFLOW])
     large = {name for name, peak in largest.items() if FP16_MAX / _HEADROOM < peak < np.inf}
     return {node.name for node in model.graph.node if large.intersection((*node.input, *node.output))}
+
+
+def attention_nodes(model: onnx.ModelProto) -> set[str]:
+    """The products of two activations, and the nodes from those to their softmax. Fused, they may sum in FP16."""
+    weights = {weight.name for weight in model.graph.initializer}
+    products = [node for node in model.graph.node if node.op_type == "MatMul" and weights.isdisjoint(node.input)]
+    names, scores = {node.name for node in products}, {node.output[0] for node in products}
+    for node in model.graph.node:
+        if node.op_type in ("Mul", "Div", "Add", "Softmax") and scores.intersection(node.input):
+            names.add(node.name)
+            if node.op_type != "Softmax":
+                scores.update(node.output)
+    return names
 
 
 def to_fp16(model: onnx.ModelProto, keep: set[str]) -> onnx.ModelProto:

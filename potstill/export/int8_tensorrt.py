@@ -1,5 +1,6 @@
 """Making the INT8 file for TensorRT: symmetric, with the rest of the graph in FP16."""
 
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,20 +18,22 @@ _PRODUCTS = ("Conv", "MatMul", "Gemm")
 _BATCH = 8
 
 
-def tensorrt_attempts(model: onnx.ModelProto, pixels: np.ndarray, scratch: Path) -> Attempts:
+def tensorrt_attempts(
+    model: onnx.ModelProto, pixels: np.ndarray, scratch: Path, in_fp32: Collection[str] = ()
+) -> Attempts:
     """INT8 versions, each with the nodes that it keeps in float: none at first, then ever more sensitive ones.
 
-    The calibration is left in `scratch`, where it serves each later version of this model.
+    The nodes `in_fp32` are never rounded. The calibration is left in `scratch`, where it serves each later version.
     """
     weights = {weight.name: weight for weight in model.graph.initializer}
     # Attention's own products have no weights and are left out: quantising them stops TensorRT from fusing attention.
     products = [node for node in model.graph.node if node.op_type in _PRODUCTS and node.input[1] in weights]
-    near_overflow = nodes_near_overflow(model, pixels)
+    always_kept = nodes_near_overflow(model, pixels).union(in_fp32)
     # The heads and the first layer are a sliver of the work, and the most sensitive.
     names = [
         node.name
         for node in products[1:]
-        if node.name.partition(".")[0] not in ("heads", *EMBEDDING_NAMES) and node.name not in near_overflow
+        if node.name.partition(".")[0] not in ("heads", *EMBEDDING_NAMES) and node.name not in always_kept
     ]
     largest = cache(lambda: peaks(model, pixels[:_BATCH]))
 
@@ -51,7 +54,7 @@ def tensorrt_attempts(model: onnx.ModelProto, pixels: np.ndarray, scratch: Path)
 
     for keep in fallback_schedule(model, {name: [name] for name in names}, rounding, pixels):
         quantised = _quantise(model, set(names) - keep, pixels, scratch)
-        yield to_fp16(quantised, near_overflow), keep | near_overflow
+        yield to_fp16(quantised, always_kept), keep | always_kept
 
 
 class _Feed:

@@ -63,6 +63,15 @@ class MorePhotos:
         return HeldOut.by_fp32_file(self._artifact, self.photos, self.catalog, self._store)
 
 
+@dataclass(frozen=True)
+class ExportImages:
+    """What a finished model's new files are calibrated and checked with."""
+
+    calibration: np.ndarray
+    splits: dict[str, HeldOut]
+    more: MorePhotos | None = None
+
+
 def too_few_for_int8(val: HeldOut, more: MorePhotos | None, limits: ParityLimits) -> Parity | None:
     """The undecided result, if not even a flawless file could pass on so few images."""
     images, needed = len(val.pixels) + (len(more.photos) if more else 0), images_to_rule_out(limits.max_changed)

@@ -76,6 +76,21 @@ def add_variants(
             yield name, variant, predictions
 
 
+def replace_variant(
+    artifact: Artifact, name: str, attempts: Attempts, splits: dict[str, HeldOut], more: MorePhotos | None
+) -> bool:
+    """Put the first of these versions that passes parity in the place of a file. Returns whether there was one."""
+    precision = artifact.manifest.variants[name].precision
+    limits = artifact.parity_limits(precision)
+    for attempt in attempts:
+        variant, content, predictions = _first_to_pass(name, precision, iter([attempt]), splits, limits, more)
+        if variant.passed:
+            _add_files(artifact, name, content, predictions.get("test", predictions["val"]))
+            artifact.manifest.variants[name] = variant
+            return True
+    return False
+
+
 def _not_made(precision: Precision, reason: Parity) -> tuple[Variant, bytes, dict[str, Predictions]]:
     return Variant(precision=precision, bytes=0, parity={"val": reason}, machine=describe()), b"", {}
 

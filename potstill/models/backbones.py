@@ -3,12 +3,11 @@
 import inspect
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import timm
 import torch
 from torch import Tensor, nn
-from typing_extensions import override
 
 from potstill.errors import BadInput, first_line
 from potstill.host import quiet_transformers

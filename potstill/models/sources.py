@@ -6,12 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, override
 
 import timm
 from huggingface_hub import snapshot_download
 from huggingface_hub.repocard import metadata_load
-from typing_extensions import override
 
 from potstill.errors import BadInput, first_line
 from potstill.models.backbones import Backbone, build_backbone, is_timm

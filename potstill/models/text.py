@@ -3,16 +3,16 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import batched
 from pathlib import Path
+from typing import override
 
 import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional
-from typing_extensions import override
 
-from potstill.data.parallel import chunks
 from potstill.errors import BadInput, suggest
 from potstill.host import quiet_transformers
 from potstill.models.backbones import load_transformers_model
@@ -93,9 +93,9 @@ def _embed(source: FolderSource, texts: list[str], store: Store) -> np.ndarray:
             tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
             tower = load_transformers_model(transformers.SiglipTextModel, source.folder)
         length = tower.config.max_position_embeddings
-        for batch in chunks((texts[at] for at in missing), _TEXTS_AT_ONCE):
+        for batch in batched((texts[at] for at in missing), _TEXTS_AT_ONCE):
             # The tower was trained on padded texts, and reads its answer from the last position.
-            ids = tokenizer(batch, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+            ids = tokenizer(list(batch), padding="max_length", max_length=length, truncation=True, return_tensors="pt")
             with torch.no_grad():
                 vectors = functional.normalize(tower(input_ids=ids.input_ids).pooler_output)
             yield vectors.numpy()

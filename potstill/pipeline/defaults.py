@@ -1,7 +1,5 @@
 """The defaults that depend on the data: which heads' classes are balanced, and whether training mirrors photos."""
 
-from typing import TypeVar
-
 from potstill.config import AugmentSettings, HeadFitting, Recipe
 from potstill.errors import first_few
 from potstill.training.context import RunContext
@@ -9,10 +7,8 @@ from potstill.training.features import Embedder
 from potstill.training.mirroring import named_twins, sided_classes
 from potstill.training.run_data import RunData
 
-Fitting = TypeVar("Fitting", bound=HeadFitting)
 
-
-def with_balance(settings: Fitting, data: RunData, key: str) -> Fitting:
+def with_balance[Fitting: HeadFitting](settings: Fitting, data: RunData, key: str) -> Fitting:
     """The settings without `balance: auto`, and with the data's spelling of their heads. `key` is their place."""
     heads = [data.head_name(name, f"{key}.balance_heads") for name in settings.balance_heads]
     if settings.balance != "auto":

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from potstill.errors import BadInput
 
@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from potstill.models.custom import Network
     from potstill.models.sources import Source
 
-TeacherChoice: TypeAlias = "Network | nn.Module | str | Mapping[str, Any]"
+type TeacherChoice = Network | nn.Module | str | Mapping[str, Any]
 """Your own network, a backbone's name, or a teacher's keys as a recipe has them."""
-StudentChoice: TypeAlias = "Network | nn.Module"
+type StudentChoice = Network | nn.Module
 """Your own network, with or without settings."""
 
 
@@ -28,7 +28,7 @@ class Networks:
     student: "Network | None" = None
 
     @classmethod
-    def of(cls, teachers: Sequence[TeacherChoice] | None, student: "StudentChoice | None") -> "Networks":
+    def of(cls, teachers: Sequence[TeacherChoice] | None, student: StudentChoice | None) -> "Networks":
         """Sort out the arguments. PyTorch is imported only if there are any."""
         keys: dict[str, Any] = {}
         by_name = {}

@@ -21,7 +21,7 @@ def prepare(
     source: RecipeSource,
     *,
     teachers: Sequence[TeacherChoice] | None = None,
-    student: "StudentChoice | None" = None,
+    student: StudentChoice | None = None,
     preset: str | None = None,
     overrides: Overrides = (),
     device: str | None = None,

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from itertools import cycle
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate
 
 import matplotlib
 import numpy as np
@@ -17,8 +17,6 @@ from potstill.data.images import data_address
 from potstill.evaluation.curves import threshold_curves
 from potstill.evaluation.metrics import Outcomes
 from potstill.report.tables import metric_name, printable
-
-Arguments = ParamSpec("Arguments")
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -40,7 +38,7 @@ _LABEL_PIXELS = 12
 _POINTER = {"arrowstyle": "-", "linewidth": 0.6, "shrinkA": 0, "shrinkB": 0}
 
 
-def _plot(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Arguments, str]:
+def _plot[**Arguments](draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Arguments, str]:
     """Turn a function that draws on axes into one that returns the picture's address."""
 
     @wraps(draw)

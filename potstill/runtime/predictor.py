@@ -5,14 +5,14 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from potstill.data.images import ImageSource, decode, find_images
-from potstill.data.parallel import chunks, parallel_map
+from potstill.data.parallel import parallel_map
 from potstill.data.photos import Photos
 from potstill.errors import BadInput, UnreadableImage
 from potstill.predictions import Predictions, Scores, applies, decide, join_scores
@@ -93,7 +93,7 @@ class Predictor:
             return
         # Even a handful of images is spread over all threads.
         size = math.ceil(len(first) / runner.callers)
-        for rows in parallel_map(label, chunks(chain(first, sources), size), runner.callers):
+        for rows in parallel_map(label, batched(chain(first, sources), size), runner.callers):
             yield from rows
 
     def score(self, photos: Photos) -> Predictions:
@@ -105,12 +105,12 @@ class Predictor:
             except UnreadableImage as error:
                 raise BadInput(f"{path} can no longer be read ({error}). Run the command again.") from error
 
-        def score_chunk(paths: list[Path]) -> Scores:
+        def score_chunk(paths: Sequence[Path]) -> Scores:
             scores = self.runner.run(np.stack([pixels_of(path) for path in paths]))
             advance(len(paths))
             return scores
 
-        batches = chunks(photos.paths, self.runner.batch_size)
+        batches = batched(photos.paths, self.runner.batch_size)
         with progress("Scoring images", len(photos)) as advance:
             scores = join_scores(parallel_map(score_chunk, batches, self.runner.callers))
         return Predictions(photos.ids, self.spec.heads, scores)

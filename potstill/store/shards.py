@@ -1,6 +1,5 @@
 """One array per id, kept in shards: `.npy` files that never change, each with an `.ids` file that lists its rows."""
 
-import threading
 import time
 import uuid
 import zlib
@@ -17,7 +16,6 @@ from potstill.store.files import replacing
 # A shard is closed at either limit, which bounds both the memory held and the work that a crash can lose.
 _SHARD_BYTES = 64 * 2**20
 _SHARD_SECONDS = 30.0
-_OPENING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Rows:
         values = np.empty(0)
         for number, shard in enumerate(np.unique(shards)):
             # Mapped only for this read, so that neither open files nor resident pages pile up with the data set.
-            stored = _mapped(self.shards[shard])
+            stored = np.load(self.shards[shard], mmap_mode="r")
             if number == 0:
                 values = np.empty((len(shards), *stored.shape[1:]), stored.dtype)
             values[shards == shard] = stored[offsets[shards == shard]]
@@ -125,16 +123,10 @@ def write_shard(folder: Path, ids: list[str], rows: np.ndarray) -> None:
         partial.write_text(listing)
 
 
-def _mapped(shard: Path) -> np.ndarray:
-    # NumPy reads the header with Python's parser, which in some 3.11 releases fails when two threads are in it.
-    with _OPENING:
-        return np.load(shard, mmap_mode="r")
-
-
 @cache
 def _is_whole(shard: Path, listing: str, _modified_ns: int) -> bool:
     """The modification time is an argument so that a changed shard is checked again."""
-    rows = _mapped(shard)
+    rows = np.load(shard, mmap_mode="r")
     return len(rows) == len(listing.split()) and shard.stem.endswith(f"-{_checksum(rows, listing)}")
 
 

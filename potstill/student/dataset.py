@@ -1,11 +1,11 @@
 """The student's batches, which also hold what the teachers need to answer for the same images."""
 
 from functools import cached_property
+from typing import override
 
 import numpy as np
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from potstill.config import StudentSettings
 from potstill.data.catalog import Catalog

@@ -1,11 +1,11 @@
 """The student's loss: the labels, the ensemble's answers, and the teachers' embeddings."""
 
 from dataclasses import replace
+from typing import override
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from typing_extensions import override
 
 from potstill.spec import Head
 from potstill.student.dataset import DistillationSet

@@ -1,7 +1,8 @@
 """Batches for a control that takes as many steps as its student, from fewer images."""
 
+from typing import override
+
 import numpy as np
-from typing_extensions import override
 
 from potstill.config import TrainingSettings
 from potstill.data.catalog import Catalog

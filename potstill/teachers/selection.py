@@ -99,7 +99,8 @@ def _calibrated(
 ) -> tuple[HeldOutLogits, list[float]]:
     temperatures = [fit_temperature(head, values, targets, balanced)[0] for values in logits]
     scaled = np.stack([values / temperature for values, temperature in zip(logits, temperatures, strict=True)])
-    return HeldOutLogits(scaled, targets, min(most_weight, (targets >= 0).any(axis=1).sum()), balanced), temperatures
+    labelled = int((targets >= 0).any(axis=1).sum())
+    return HeldOutLogits(scaled, targets, min(most_weight, labelled), balanced), temperatures
 
 
 def _fit_weights(head: Head, sets: Sequence[HeldOutLogits], members: np.ndarray) -> tuple[np.ndarray, float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from potstill.training.distributed import DistributedContext
 if TYPE_CHECKING:
     from pytorch_lightning.loggers import Logger
 
-Batch = TypeVar("Batch")
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -48,7 +47,7 @@ class RunContext:
         """The precision in which this model computes."""
         return _DTYPES.get(self.precision) or fast_dtype(model, self.device)
 
-    def read_ahead(self, batches: Iterable[Batch]) -> Iterable[Batch]:
+    def read_ahead[Batch](self, batches: Iterable[Batch]) -> Iterable[Batch]:
         """The same batches, read by another thread while a GPU computes. A CPU has no core to spare for that."""
         return batches if self.device.type == "cpu" else prefetched(batches)
 

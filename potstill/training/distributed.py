@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -14,7 +14,6 @@ from potstill.errors import BadInput
 from potstill.models.devices import choose_device
 from potstill.store import Store
 
-Value = TypeVar("Value")
 # The others wait this long while the main process works alone, as it does when it times candidates.
 _TIMEOUT = timedelta(hours=24)
 
@@ -57,14 +56,14 @@ class DistributedContext:
             )
         return choose_device(wanted, self.local_rank)
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Each process's value, by rank."""
         values: list[Any] = [value] * self.world_size
         if self.world_size > 1:
             torch.distributed.all_gather_object(values, value)
         return values
 
-    def broadcast(self, decide: Callable[[], Value]) -> Value:
+    def broadcast[Value](self, decide: Callable[[], Value]) -> Value:
         """What `decide` gives in the main process. For timings and rounding, in which processes could disagree."""
         return self._from_main(decide() if self.is_main_process else None)
 

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers import Logger
 from torch import Tensor, nn
-from typing_extensions import override
 
 from potstill.errors import BadInput, CannotMeasure
 from potstill.models.backbones import BATCH_NORMS

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import override
 from zipfile import is_zipfile
 
 import numpy as np
@@ -16,7 +17,6 @@ from pytorch_lightning.plugins.environments import LightningEnvironment, TorchEl
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch import Tensor
-from typing_extensions import override
 
 from potstill.data.catalog import Catalog
 from potstill.evaluation.calibration import calibrated_loss

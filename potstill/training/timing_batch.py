@@ -1,13 +1,9 @@
 """Batches that are just large enough to time a network by."""
 
-from typing import TypeVar
-
 import torch
 
 from potstill.config import TrainingSettings
 from potstill.training.context import RunContext
-
-Training = TypeVar("Training", bound=TrainingSettings)
 
 
 def small_batch(context: RunContext) -> int:
@@ -17,7 +13,7 @@ def small_batch(context: RunContext) -> int:
     return context.batch_size
 
 
-def with_small_batch(settings: Training, context: RunContext) -> Training:
+def with_small_batch[Training: TrainingSettings](settings: Training, context: RunContext) -> Training:
     """The settings to time a training step with. On a GPU the real batch also shows whether the memory is enough."""
     if context.device.type == "cpu":
         return settings.model_copy(update={"batch_size": min(settings.batch_size, small_batch(context))})

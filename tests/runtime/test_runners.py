@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 import potstill
 from potstill.artifact import SELF_CHECK_FILE, Artifact, speed_key
 from potstill.errors import CannotMeasure, CheckFailed
+from potstill.export.graphs import tensor_types
 from potstill.machine import cpu_name, gpus, usable_cores
 from potstill.runtime import opening
 from potstill.runtime.backends.table import BACKENDS, find_backend
@@ -142,7 +144,7 @@ def test_a_gpu_that_is_asked_for_and_absent_is_an_error(trained, table, cli, opt
 def engines(simulated_cuda, monkeypatch, tmp_path):
     """Each ONNX file stands in for its own engine."""
 
-    def open_file(path, setup, signature, max_batch):
+    def open_file(path, setup, signature, max_batch=64):
         return SimulatedRunner(simulated_cuda, path, setup, signature, max_batch)
 
     monkeypatch.setattr(opening, "require_backend", lambda *_: None)
@@ -184,6 +186,31 @@ def test_an_engines_failed_parity_outlives_the_store(model_copy, table, engines,
         potstill.export_model(model_copy, tensorrt=True)
     potstill.export_model(model_copy, tensorrt=True, data=table)
     assert potstill.load(model_copy, backend="tensorrt")
+
+
+def test_an_engine_that_fails_parity_is_built_again_with_attention_in_fp32(
+    recipe, backbones, table, engines, tmp_path, monkeypatch
+):
+    student = {"backbone": str(backbones / "vit"), "epochs": 0, "control_rates": []}
+    model = potstill.run(recipe, tmp_path / "run", overrides={"student": student})["model"]
+    open_file, run = opening.open_file, SimulatedRunner.run
+
+    def open_with_faulty_fusion(path, *arguments):
+        graph, runner = onnx.load(path), open_file(path, *arguments)
+        types = tensor_types(graph)
+        softmaxes = [node for node in graph.graph.node if node.op_type == "Softmax" and "attn" in node.name]
+        if any(types[node.input[0]] == onnx.TensorProto.FLOAT16 for node in softmaxes):
+            runner.run = lambda pixels, _=False: {name: rows[:, ::-1] for name, rows in run(runner, pixels).items()}
+        return runner
+
+    monkeypatch.setattr(opening, "open_file", open_with_faulty_fusion)
+    with pytest.raises(CheckFailed, match="fails parity"):
+        potstill.load(model, backend="tensorrt")
+    result = potstill.export_model(model, tensorrt=True, data=table)
+    assert not result["engines"]["fp16"]["parity"]["failures"]
+    kept = result["variants"]["fp16"]["kept_in_float"]
+    assert kept and all(layer.endswith("attn") for layer in kept), kept
+    assert potstill.load(model, backend="tensorrt").predict(table.parent / "images/0001.jpg")[0]["colour"] == "green"
 
 
 def test_int8_is_the_default_only_where_it_measured_faster(model_copy):

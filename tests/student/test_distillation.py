@@ -76,7 +76,12 @@ def test_stored_activations_are_of_the_view_that_the_teachers_saw(plan, backbone
     student = plan_student(plan.recipe.student.model_copy(update=settings))
     teacher = Teacher("key", replace(student.embedder, key="twin", frozen_prefix=None), Heads((), 64), {}, tuned=False)
     train_set = DistillationSet(
-        plan.data.train, student.embedder, Ensemble([teacher], {"colour": {teacher.name: 1.0}}), student.settings, 0, plan.context
+        plan.data.train,
+        student.embedder,
+        Ensemble([teacher], {"colour": {teacher.name: 1.0}}),
+        student.settings,
+        0,
+        plan.context,
     )
     first, second = (train_set.batch(np.arange(20), epoch) for epoch in (0, 1))
     features = student.embedder.apply(student.embedder.load(), first["inputs"], first["views"])

@@ -66,7 +66,7 @@ def _head_checks(
             yield Check(head.name, "undecided", "no judged image has a label for this head; add its column or rows")
         return
     yield from floor_checks(head, limits, outcomes)
-    if is_added and limits.min.keys().isdisjoint(_FLOORS_ON_BOTH_ERRORS):
+    if is_added and not any(metric in _FLOORS_ON_BOTH_ERRORS for metric in limits.min):
         yield from added_class_checks(head, None, limits, outcomes)
     if baseline:
         baseline_head = baseline.judged.head(head.name)

@@ -8,11 +8,10 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from cuda.bindings import runtime as cudart
-from typing_extensions import override
 
 from potstill.errors import CannotMeasure
 from potstill.machine import old_driver_message

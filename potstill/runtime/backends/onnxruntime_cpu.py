@@ -6,10 +6,9 @@ import time
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import numpy as np
-from typing_extensions import override
 
 from potstill.errors import BadInput, require_extra
 from potstill.machine import usable_cores

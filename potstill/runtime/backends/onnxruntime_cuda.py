@@ -2,11 +2,10 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import onnxruntime
-from typing_extensions import override
 
 from potstill.errors import CannotMeasure
 from potstill.runtime.backends.cuda import CudaRunner, Launch

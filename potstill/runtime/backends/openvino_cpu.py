@@ -4,11 +4,10 @@ import queue
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import openvino
-from typing_extensions import override
 
 from potstill.errors import CannotMeasure
 from potstill.predictions import Scores, join_scores

@@ -73,7 +73,7 @@ def build_engine(
 ) -> bytes:
     """Build an engine from an ONNX file, and return its bytes. `adjust` may change the builder's settings.
 
-    It is strongly typed, so each layer has the precision that the file gives it. TensorRT 11 has no other mode.
+    It is strongly typed, so each layer has the precision that the file gives it.
     """
     builder = trt.Builder(LOG)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))

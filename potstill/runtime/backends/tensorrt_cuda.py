@@ -1,13 +1,12 @@
-"""Running a TensorRT engine. The same calls serve TensorRT 10 and 11."""
+"""Running a TensorRT engine."""
 
 import time
 from functools import partial
 from pathlib import Path
-from typing import SupportsFloat
+from typing import SupportsFloat, override
 
 import numpy as np
 import tensorrt as trt
-from typing_extensions import override
 
 from potstill.runtime.backends.cuda import CudaRunner, gpu_name
 from potstill.runtime.backends.tensorrt_build import LOG, batch_profiles, cached_engine

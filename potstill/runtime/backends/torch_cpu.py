@@ -4,12 +4,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import override
 
 import numpy as np
 import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, record_function
-from typing_extensions import override
 
 from potstill.artifact import Artifact
 from potstill.models.devices import choose_device

@@ -2,12 +2,11 @@
 
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from typing_extensions import override
 
 from potstill.artifact import Artifact
 from potstill.models.devices import choose_device
