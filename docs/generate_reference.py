@@ -114,7 +114,7 @@ def entry(item):
     heading = f"### `{item.name}`"
     if item.is_function:
         return [heading, signature(item.name, item), docstring(item)]
-    if item.is_attribute:
+    if item.is_attribute or item.is_type_alias:
         meaning = str(item.value).removeprefix("'").removesuffix("'")
         return [heading, f"```python\n{item.name} = {meaning}\n```", docstring(item)]
     paragraphs = [heading]
@@ -134,7 +134,7 @@ def entry(item):
 def annotations(item):
     if item.is_function:
         return [*(parameter.annotation for parameter in item.parameters), item.returns]
-    if item.is_attribute:
+    if item.is_attribute or item.is_type_alias:
         return [item.value]
     of_methods = [annotation for method in methods(item) for annotation in annotations(method)]
     return [*(member.annotation for member in attributes(item)), *of_methods]
@@ -150,7 +150,7 @@ def named_types(package, public):
                     continue
                 item = package[part.canonical_path.removeprefix("potstill.")]
                 item = item.final_target if item.is_alias else item
-                if item.path not in found and (is_typed_dict(item) or item.is_attribute):
+                if item.path not in found and (is_typed_dict(item) or item.is_attribute or item.is_type_alias):
                     found[item.path] = item
                     waiting.append(item)
     return sorted(list(found.values())[len(public) :], key=lambda item: item.name)

@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, override
 
@@ -44,19 +45,11 @@ class OpenVinoRunner(Runner):
     def trace(self, pixels: np.ndarray, calls: int) -> tuple[list[Kernel], float]:
         pieces = self._pieces(pixels)
         sizes = {len(piece) for piece in pieces}
-        requests = {size: self._compile(size, 1, PERF_COUNT=True).create_infer_request() for size in sizes}
-        started = time.perf_counter()
-        for piece in pieces * calls:
-            requests[len(piece)].infer([piece])
-        seconds = time.perf_counter() - started
-        # OpenVINO reports each node's mean over all calls.
-        nodes = [
-            (node.node_name, node.node_type, node.real_time.total_seconds())
-            for piece in pieces
-            for node in requests[len(piece)].profiling_info
-            if node.real_time
-        ]
-        return end_to_end(nodes * calls), seconds
+        profiled = {size: _Profiled(self._compile(size, 1, PERF_COUNT=True).create_infer_request()) for size in sizes}
+        for piece in pieces:
+            profiled[len(piece)].call(piece)  # To warm up.
+        traces = [profiled[len(piece)].call(piece) for piece in pieces * calls]
+        return end_to_end(node for nodes, _ in traces for node in nodes), sum(seconds for _, seconds in traces)
 
     def _pieces(self, pixels: np.ndarray) -> list[np.ndarray]:
         size = self.signature.fixed_batch or self.batch_size
@@ -100,6 +93,30 @@ class OpenVinoRunner(Runner):
 
     def _cannot_run(self, error: RuntimeError) -> CannotMeasure:
         return CannotMeasure(f"OpenVINO cannot run {self.model}: {error}. Use --backend onnxruntime.")
+
+
+class _Profiled:
+    """Gives each call's own node times. OpenVINO reports only their means so far, which one slow call would spoil."""
+
+    def __init__(self, request: Any) -> None:
+        self.request = request
+        self.calls = 0
+        self.totals: dict[str, float] = defaultdict(float)
+
+    def call(self, pixels: np.ndarray) -> tuple[list[tuple[str, str, float]], float]:
+        """Each node's name, operator and seconds, and the seconds of the whole call."""
+        started = time.perf_counter()
+        self.request.infer([pixels])
+        seconds = time.perf_counter() - started
+        self.calls += 1
+        nodes = []
+        for node in self.request.profiling_info:
+            # The means are rounded to microseconds, so a total may seem to shrink.
+            spent = max(0, self.calls * node.real_time.total_seconds() - self.totals[node.node_name])
+            self.totals[node.node_name] += spent
+            if node.real_time:
+                nodes.append((node.node_name, node.node_type, spent))
+        return nodes, seconds
 
 
 def open_file(path: Path, setup: RuntimeConfig, signature: Signature, max_batch: int) -> Runner:
