@@ -70,7 +70,7 @@ def write_student(backbone, size, count, path):
     classifier = build_classifier(fetch(backbone), Architecture(size=size), heads).eval()
     features = torch.cat([classifier.backbone(to_images(batch)) for batch in torch.from_numpy(pixels).split(8)]).numpy()
     mean, spread = features.mean(axis=0), features.std(axis=0).mean()
-    probe = LogisticRegression(C=0.02, max_iter=300).fit((features - mean) / spread, labels)
+    probe = LogisticRegression(alpha=50, max_iter=300).fit((features - mean) / spread, labels)
     state = {"weight": probe.coef_ / spread, "bias": probe.intercept_ - probe.coef_ @ mean / spread}
     classifier.heads.layers[0].load_state_dict({name: torch.tensor(values) for name, values in state.items()})
     export_fp32(InferenceModel(classifier, heads), ModelSpec(input=classifier.backbone.input, heads=heads), path)

@@ -6,7 +6,9 @@ import sys
 import pytest
 import torch
 import yaml
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torchvision.models import resnet18
+from torchvision.transforms import Compose, Normalize, Resize, ToTensor
 
 import potstill
 from tests.support import COLOURS, ROOT, photo, write_photos
@@ -34,10 +36,15 @@ def example(recipe, tmp_path, monkeypatch, capsys):
 
 
 def test_a_torchvision_teacher_from_a_state_dict(example):
-    network = resnet18(num_classes=3)
+    network = resnet18(num_classes=3).eval()
+    prepare = Compose([Resize((224, 224)), ToTensor(), Normalize(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)])
+    images = torch.stack([prepare(photo(seed, colour)) for colour in ("red", "green", "blue") for seed in range(3)])
+    with torch.no_grad():  # The last layer answers with the class whose mean features are nearest.
+        means = torch.nn.Sequential(*list(network.children())[:-1])(images).view(3, 3, -1).mean(dim=1)
+        network.fc.load_state_dict({"weight": means, "bias": -means.square().sum(dim=1) / 2})
     torch.save(network.state_dict(), "resnet18.pt")
     teacher = example("torchvision_teacher.py", "resnet18.pt", "red", "green", "blue")["summary"]["results"][0]
-    assert teacher["name"] == "teacher resnet"
+    assert (teacher["name"], teacher["heads"]["colour"]["value"] > 0.8) == ("teacher resnet", True)
 
 
 def test_a_hand_written_student(example):

@@ -10,16 +10,28 @@ from potstill.selftest import backends, run
 from potstill.selftest.handmade import handmade_specimen
 
 
-def test_the_selftest_trains_exports_and_runs_both_models_and_leaves_nothing(cli, tmp_path, monkeypatch):
+def test_without_pytorch_the_backends_are_checked_and_nothing_is_left(cli, tmp_path, monkeypatch):
+    """The whole self-test, with training, is a cell of the notebook that `.ci/run` runs."""
     monkeypatch.setenv("POTSTILL_STORE", str(tmp_path / "store"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(run, "find_spec", lambda _: None)
     done = cli("doctor", "--selftest", "--json")
     result = json.loads(done.out)
     assert (done.code, result["passed"]) == (0, True), result["report"]
-    passed = {(check["model"], check["step"]) for check in result["checks"] if check["status"] == "passed"}
-    steps = ("train", "export", "onnxruntime on cpu, fp32", "onnxruntime on cpu, fp16", "torch on cpu, fp32")
-    assert passed >= {(model, step) for model in ("ViT", "CNN") for step in steps}
+    speeds = {check["step"]: check.get("images_per_second") for check in result["checks"]}
+    assert speeds["onnxruntime on cpu, fp32"] and speeds["onnxruntime on cpu, fp16"]
     assert os.environ["POTSTILL_STORE"] == str(tmp_path / "store") and not any(tmp_path.iterdir())
+
+
+def test_a_student_that_does_not_learn_fails_and_the_backends_are_still_checked(monkeypatch):
+    from potstill.selftest import trained
+
+    monkeypatch.setattr(trained, "_IMAGES", 90)
+    monkeypatch.setitem(trained._TRAINING, "learning_rate", 1e-12)
+    monkeypatch.setitem(trained._TRAINING, "epochs", 1)
+    result = run.selftest()
+    failed = [check for check in result["checks"] if check["status"] == "failed"]
+    assert [(check["step"], "did not learn" in check["detail"]) for check in failed] == [("train", True)] * 2
+    assert not result["passed"] and "passed  untrained, onnxruntime on cpu" in result["report"]
 
 
 def test_a_backend_that_is_installed_beside_a_gpu_and_does_not_work_fails(cli, monkeypatch):

@@ -54,7 +54,7 @@ def with_same_room(student: TrainedModel, plan: Plan) -> TrainedModel:
         heads = _fitted_heads(student.features(train.photos, context), train.rooms)
         head = max(heads, key=lambda head: roc_auc_score(same, similarities(head)))
         save_weights(head, folder / _HEAD_FILE)
-        odds = LogisticRegression(C=100, class_weight="balanced").fit(similarities(head)[:, None], same)
+        odds = LogisticRegression(alpha=0.01, class_weight="balanced").fit(similarities(head)[:, None], same)
         slope, offset = max(1e-3, float(odds.coef_[0, 0])), float(odds.intercept_[0])
         same_room = SameRoom(width=head.width, slope=slope, offset=offset, learned_from="room ids")
         (folder / _CALIBRATION_FILE).write_text(same_room.model_dump_json())

@@ -126,8 +126,8 @@ def test_resuming_keeps_corrections_for_good(few, tmp_path, cli):
 def test_an_interrupted_predict_can_also_start_again(few, tmp_path, cli, monkeypatch):
     from potstill.runtime.predictor import Predictor
 
-    def interrupted(self, sources, **options):
-        yield from self.label_batch([next(sources)], **options)
+    def interrupted(self, sources, embeddings, by_class):
+        yield from self.label_batch([next(sources)], embeddings=embeddings, by_class=by_class)
         raise KeyboardInterrupt
 
     arguments = ["predict", handmade(tmp_path / "model"), few.parent / "images", "--out", out := tmp_path / "tags.csv"]

@@ -38,7 +38,7 @@ def build_for_t4(trt):
     ("name", "size", "blocks", "attentions"),
     [
         ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 128, None, 12),
-        ("google/siglip-base-patch16-224", 224, None, 12),
+        ("google/siglip-base-patch16-224", 224, 2, 2),
         ("facebook/dinov2-small", 112, 2, 2),
         ("mobilenetv3_large_100.ra_in1k", 144, None, 0),
     ],

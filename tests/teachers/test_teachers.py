@@ -66,7 +66,7 @@ def test_a_reloaded_lora_teacher_scores_as_it_did_when_training_ended(plan, tmp_
         at_the_end.update(model(to_images(torch.from_numpy(val.photos.pixels(32, context.store)[:]))))
 
     monkeypatch.setattr("potstill.training.loop.calibrated_loss", lambda *_: next(losses))
-    monkeypatch.setattr("potstill.training.features.fast_dtype", lambda *_: torch.float32)
+    monkeypatch.setattr("potstill.training.context.fast_dtype", lambda *_: torch.float32)
     monkeypatch.setattr("potstill.teachers.tuning.fit", fit_and_score)
     train_teacher(planned, plan.data.train, val, context)
     reloaded = train_teacher(planned, plan.data.train, val, context)

@@ -38,7 +38,7 @@ def planned(plan, backbones):
 def exact(plan, tmp_path, monkeypatch):
     """A context that computes in FP32, and on which each epoch seems better than the last."""
     losses = iter(range(0, -100, -1))
-    monkeypatch.setattr("potstill.training.features.fast_dtype", lambda *_: torch.float32)
+    monkeypatch.setattr("potstill.training.context.fast_dtype", lambda *_: torch.float32)
     monkeypatch.setattr("potstill.training.loop.calibrated_loss", lambda *_: next(losses))
     return replace(plan.context, store=Store(tmp_path / "store"))
 
