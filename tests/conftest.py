@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -18,6 +19,8 @@ from tests import support
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+# PyTorch and its exporter make millions of objects, which the collector would otherwise walk again and again.
+gc.set_threshold(100_000)
 THREADS = min(torch.get_num_threads(), usable_cores())
 
 
