@@ -4,7 +4,7 @@ fast:
   - &mobilenet {backbone: mobilenetv3_large_100.ra_in1k, size: 144}
   - &dinov2 {backbone: facebook/dinov2-small, size: 70, learning_rate: 0.0001, layer_decay: 0.85, epoch_share: 0.3}
   - {<<: *dinov2, size: 98}
-  - {<<: *dinov2, size: 126}
+  - {<<: *dinov2, size: 140}
   - {<<: *dinov2, size: 168, epoch_share: 0.2}
   - &vit {backbone: vit_small_patch16_224.augreg_in21k_ft_in1k, size: 128, learning_rate: 0.00005, epoch_share: 0.4}
   - {<<: *vit, size: 176}
@@ -12,7 +12,7 @@ balanced: &on_a_gpu
   - *mobilenet
   - {<<: *mobilenet, size: 224}
   - &longer_dinov2 {<<: *dinov2, size: 98, epoch_share: 0.5}
-  - {<<: *longer_dinov2, size: 126}
+  - {<<: *longer_dinov2, size: 140}
   - {<<: *longer_dinov2, size: 168}
   - {<<: *longer_dinov2, size: 224}
   - &longer_vit {<<: *vit, epoch_share: 0.5}
