@@ -2,7 +2,7 @@
 # A run skips the trial export of these backbones, so list only ones that are known to export.
 fast:
   - &mobilenet {backbone: mobilenetv3_large_100.ra_in1k, size: 144}
-  - &dinov2 {backbone: facebook/dinov2-small, size: 70, learning_rate: 0.0001, layer_decay: 0.85, epoch_share: 0.3}
+  - &dinov2 {backbone: facebook/dinov2-small, size: 70, learning_rate: 0.00003, layer_decay: 0.85, epoch_share: 0.3}
   - {<<: *dinov2, size: 98}
   - {<<: *dinov2, size: 140}
   - {<<: *dinov2, size: 168, epoch_share: 0.2}

@@ -24,7 +24,7 @@ def candidates_table(search: Mapping[str, Any]) -> Table:
     ]
     title = (
         f"Candidates for the student, judged on {search['images']:,} photos that are not for testing, with standard "
-        f"errors. Full training brings each closer. Speeds are on {search['device']}."
+        f"errors. Full training may bring each closer. Speeds are on {search['device']}."
     )
     return Table(title, ["candidate", "points below ensemble", "after", "images/s", "files/s", "speed", ""], rows)
 
