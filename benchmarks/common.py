@@ -48,8 +48,9 @@ def per_second(work, count):
 
 
 def planned(source, overrides) -> "potstill.Plan":
-    """The `fast` preset's plan for this data."""
-    return potstill.prepare(source, preset="fast", overrides=overrides)
+    """The `fast` preset's plan for this data, with MobileNetV3-L in place of the search unless `overrides` say else."""
+    student = {"student.backbone": "mobilenetv3_large_100.ra_in1k"}
+    return potstill.prepare(source, preset="fast", overrides=student | overrides)
 
 
 def taught(plan) -> "potstill.Ensemble":

@@ -148,7 +148,7 @@ def dependent(_):
 def refit(_):
     scores = []
     for seed in range(3):
-        plan = planned(CONFIGS / "quick.yaml", {"seed": seed, "student.refit": True})
+        plan = potstill.prepare(CONFIGS / "quick.yaml", overrides={"seed": seed, "student.refit": True})
         student, test = potstill.distill(plan, taught(plan)), plan.data.test
         first_fit, refitted = student.distilled[0], student.model
         outcomes = (Outcomes.by_head(model.predict(test.photos, plan.context), test) for model in (first_fit, refitted))
