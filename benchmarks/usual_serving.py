@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 
 import onnx
+import onnx_ir
 import onnxruntime
 import timm
 import torch
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from potstill.artifact import onnx_file
 from potstill.machine import usable_cores
+from potstill.spec import INPUT_NAME
 
 SIGLIP = "google/siglip-base-patch16-224"
 # The rivals' loader workers start quickest this way, and their transforms need not be pickled.
@@ -41,8 +43,15 @@ def fastest(servers, paths):
 
 def float_model(artifact, scratch):
     """The student's graph cut after its normalisation and without its embedding, its input's name, and a transform."""
-    spec, source = artifact.manifest.spec, artifact.file(onnx_file("fp32"))
-    name = next(node for node in onnx.load(source).graph.node if node.op_type == "Conv").input[0]
+    spec, model, source = artifact.manifest.spec, onnx.load(artifact.file(onnx_file("fp32"))), scratch / "whole.onnx"
+    name = next(node for node in model.graph.node if node.op_type == "Conv").input[0]
+    # A transformer reads the batch size off the pixels, which are cut away.
+    for node in model.graph.node:
+        if node.op_type == "Shape" and node.input[0] == INPUT_NAME:
+            node.input[0] = name
+    sorted_model = onnx_ir.from_proto(model)
+    sorted_model.graph.sort()
+    onnx_ir.save(sorted_model, source)
     onnx.utils.extract_model(source, scratch / "float.onnx", [name], [head.name for head in spec.heads])
     options = {"interpolation": "bicubic", "mean": spec.input.mean, "std": spec.input.std}
     return scratch / "float.onnx", name, timm.data.create_transform(spec.input.size, **options)

@@ -64,6 +64,8 @@ def to_fp16(model: onnx.ModelProto, keep: set[str]) -> onnx.ModelProto:
     last = {node.name for node in model.graph.node if outputs.intersection(node.output)}
     with quiet_loggers("onnxruntime.transformers.float16"):
         halved = convert_float_to_float16(copy_of(model), keep_io_types=True, node_block_list=keep | last)
+    # Where two FP32 nodes read one tensor, the converter may add the same cast for each.
+    replace_nodes(halved, list({tuple(node.output): node for node in halved.graph.node}.values()))
     converted = ir.from_proto(halved)
     converted.graph.sort()
     # The converter casts down and up again between two FP32 nodes, which would overflow all the same.

@@ -152,3 +152,13 @@ def test_a_transformers_embedding_is_exported(recipe, backbones, tmp_path, stude
     assert summary["passed"]
     assert potstill.load(tmp_path, backend="torch", device="cpu").spec.embedding
     assert list(summary["variants"]) == ["fp32", "fp16", *(["int8"] if usual else [])]
+
+
+def test_any_choice_of_nodes_can_stay_in_fp32(trained):
+    model, random = onnx.load(trained.model / "model.fp32.onnx"), np.random.default_rng(0)
+    names, pixels = [node.name for node in model.graph.node], random.integers(0, 255, (2, 32, 32, 3), np.uint8)
+    expected = OnnxCpuRunner(model.SerializeToString(), "fp32").run(pixels)["colour"]
+    for share in (0.2, 0.5, 0.8, 1):
+        halved = to_fp16(model, {name for name in names if random.random() < share})
+        scores = OnnxCpuRunner(halved.SerializeToString(), "fp16").run(pixels)["colour"]
+        assert scores == pytest.approx(expected, abs=0.03)

@@ -38,7 +38,7 @@ def test_merged_adapters_equal_unmerged_ones_and_touch_only_queries_and_values(b
         assert (
             torch.equal(before[key].chunk(3)[1], after[key].chunk(3)[1])
             if "qkv" in key
-            else key.endswith(("q_proj.weight", "v_proj.weight"))
+            else key.endswith(("q_proj.weight", "v_proj.weight", "query.weight", "value.weight"))
         )
 
 
