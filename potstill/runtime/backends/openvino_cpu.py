@@ -16,6 +16,10 @@ from potstill.runtime.backends.openvino_convolutions import int8_linear_layers, 
 from potstill.runtime.runner import Kernel, Runner, RuntimeConfig, end_to_end
 from potstill.runtime.signature import Signature
 
+# OpenVINO's bindings deadlock if two threads make a process's first call at once. So each compiled model gets one call
+# under this lock before any caller can reach it.
+_STARTING = threading.Lock()
+
 
 class OpenVinoRunner(Runner):
     """Runs each call on an OpenVINO stream of its own, and an exclusive call on all cores.
@@ -29,7 +33,6 @@ class OpenVinoRunner(Runner):
         self.setup = setup
         self.signature = signature
         self._core = openvino.Core()
-        self._compiling = threading.Lock()
         self._pools: dict[tuple[int, int], queue.SimpleQueue[Any]] = {}
         try:
             self._graph = self._core.read_model(model)
@@ -68,12 +71,14 @@ class OpenVinoRunner(Runner):
 
     def _new_pool(self, batch_size: int, streams: int) -> "queue.SimpleQueue[Any]":
         """A request for each stream."""
-        with self._compiling:
+        with _STARTING:
             if (batch_size, streams) not in self._pools:
                 compiled = self._compile(batch_size, streams)
                 pool: queue.SimpleQueue[Any] = queue.SimpleQueue()
                 for _ in range(streams):
                     pool.put(compiled.create_infer_request())
+                port = self.signature.input
+                compiled.create_infer_request().infer([np.zeros((batch_size, *port.shape), port.dtype)])
                 self._pools[batch_size, streams] = pool
             return self._pools[batch_size, streams]
 
