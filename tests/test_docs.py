@@ -14,6 +14,7 @@ import potstill
 from docs.generate_reference import pages
 from potstill.cli.main import app
 from potstill.config.files import read_yaml
+from potstill.config.resolve import packaged_settings
 from tests.support import ROOT, photo, read_rows, write_photos, write_rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -64,7 +65,10 @@ def test_links_lead_somewhere_and_commands_parse(page):
 def test_the_readmes_commands_and_code_run(recipe, tmp_path, cli, monkeypatch):
     """On made-up photos, with tiny backbones in place of the preset's."""
     tiny = {key: value for key, value in read_yaml(recipe).items() if key != "data"}
-    monkeypatch.setattr("potstill.config.resolve.packaged_settings", lambda _: deepcopy(tiny))
+    monkeypatch.setattr(
+        "potstill.config.resolve.packaged_settings",
+        lambda name: deepcopy(tiny) if name in ("fast", "balanced") else packaged_settings(name),
+    )
     monkeypatch.chdir(tmp_path)
     for first, name in ((0, "photos"), (2000, "new-photos")):
         rows = [

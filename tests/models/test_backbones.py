@@ -207,5 +207,5 @@ def test_quick_recipe_takes_convolutional_candidates(backbones, table):
         "student": {"min_images_per_second": 1e-6, "candidates": candidates},
     }
     plan = potstill.prepare(ROOT / "configs/quick.yaml", overrides=overrides)
-    tuned = {(student.settings.tuned_blocks, student.settings.store_activations) for student in plan.students}
-    assert tuned == {(None, False), (2, True)}
+    cheapest_first = [student.settings for student in plan.students]
+    assert [(one.tuned_blocks, one.store_activations) for one in cheapest_first] == [(2, True), (None, False)]
