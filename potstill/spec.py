@@ -16,6 +16,7 @@ METADATA_KEY = "potstill.spec"
 
 Precision = Literal["fp32", "fp16", "int8"]
 Pooling = Literal["own", "mean"]
+Filter = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 """From the finest to the coarsest."""
 
@@ -102,8 +103,28 @@ def room_type_head(heads: Sequence[Head]) -> Head | None:
     return next((head for head in single if name_key(head.name) == "room"), single[0] if single else None)
 
 
+class Resizing(BaseModel):
+    """How an imported model's own library makes a photo square: it resizes the photo, and then crops the centre."""
+
+    model_config = ConfigDict(frozen=True)
+
+    side: int
+    """What the photo is resized to. At least the model's size."""
+    keep_aspect: bool
+    """Whether only the shorter side becomes `side`, or both do."""
+    filter: Filter = "bilinear"
+    rounding: Literal["even", "down"] = "even"
+    """How the crop's corner is rounded where it falls between pixels: as in torchvision, or as in transformers."""
+
+    def described(self, size: int) -> str:
+        """What happens to a photo, for people."""
+        first = "resized until its shorter side is" if self.keep_aspect else "stretched to"
+        crop = f", and cropped to the central {size} px" if self.keep_aspect or self.side > size else ""
+        return f"{first} {self.side} px with a {self.filter} filter{crop}"
+
+
 class InputSpec(BaseModel):
-    """Upright RGB pixels as uint8, shaped (batch, size, size, 3): the whole photo, resized without cropping."""
+    """Upright RGB pixels as uint8, shaped (batch, size, size, 3)."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -113,7 +134,8 @@ class InputSpec(BaseModel):
     """Mean and standard deviation are applied inside the model. Callers never apply them."""
     channels: Literal["rgb", "bgr"] = "rgb"
     """The order in which the backbone takes the colours. The model reorders them itself, so callers always give RGB."""
-    resize: Literal["stretch-bilinear", "pad-bilinear"] = "stretch-bilinear"
+    resize: Literal["stretch-bilinear", "pad-bilinear"] | Resizing = "stretch-bilinear"
+    """A model that potstill trains sees the whole photo. Only an imported one has a `Resizing`."""
     white: float | None = None
     """The value that becomes 255 in an image of more than 8 bits. None where the training data had no such image."""
 
@@ -121,6 +143,11 @@ class InputSpec(BaseModel):
     def pad(self) -> bool:
         """Whether a photo is made square by padding instead of stretching."""
         return self.resize == "pad-bilinear"
+
+    @property
+    def resizing(self) -> Resizing | None:
+        """How an imported model resizes a photo, in place of potstill's stretching or padding."""
+        return self.resize if isinstance(self.resize, Resizing) else None
 
 
 class Architecture(BaseModel):

@@ -14,6 +14,7 @@ import numpy as np
 from potstill.benchmarks.attribution import Attribution
 from potstill.benchmarks.flops import Node
 from potstill.data import images
+from potstill.data.resizing import unpacked_size
 from potstill.errors import BadInput, UnreadableImage
 from potstill.progress import progress
 from potstill.runtime.ranges import marked
@@ -134,8 +135,9 @@ class Side:
             wanted = self.spec.input
             try:
                 images.decode(path, wanted.size)  # Once untimed, so that the file is in the system's cache.
-                image = timed("decode", images.unpack, timed("read", images.read, path), wanted.size, wanted.white)
-                pixels = timed("resize", images.resize, image, wanted.size, wanted.pad)
+                content, size = timed("read", images.read, path), unpacked_size(wanted.size, wanted.resizing)
+                image = timed("decode", images.unpack, content, size, wanted.white)
+                pixels = timed("resize", images.resize, image, wanted.size, wanted.pad, wanted.resizing)
             except UnreadableImage as error:
                 raise BadInput(f"{path} cannot be profiled: {error}. Remove it from the folder.") from error
             timed("copy", staged.__setitem__, at % len(staged), pixels)

@@ -15,7 +15,9 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from potstill.data.depth import bright_level, deep_colour_values, has_deep_colour, to_eight_bits
 from potstill.data.formats import MAX_DECODED_PIXELS, MAX_PIXELS, check_sides, opened
+from potstill.data.resizing import resize_and_crop, unpacked_size
 from potstill.errors import UnreadableImage
+from potstill.spec import Resizing
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
@@ -58,14 +60,17 @@ class Inspection:
     """The `bright_level` of an image of more than 8 bits."""
 
 
-def decode(source: ImageSource, size: int, pad: bool = False, white: float | None = None) -> np.ndarray:
+def decode(
+    source: ImageSource, size: int, pad: bool = False, white: float | None = None, resizing: Resizing | None = None
+) -> np.ndarray:
     """The upright RGB picture, stretched or padded to (size, size, 3) uint8. Raises `UnreadableImage`.
 
     `white` is the value that becomes 255 in an image of more than 8 bits. Without it, the number type's range applies.
+    An imported model's `resizing` takes the place of stretching.
     """
     if isinstance(source, str | os.PathLike):
         source = read(source)
-    return resize(unpack(source, size, white), size, pad)
+    return resize(unpack(source, unpacked_size(size, resizing), white), size, pad, resizing)
 
 
 def read(path: str | os.PathLike[str]) -> bytes:
@@ -108,9 +113,11 @@ def inspect(content: bytes, size: int, white: float | None) -> Inspection:
         return Inspection(pixels, np.asarray(_upright(aligned, image)), area, encoding, checksum, level)
 
 
-def resize(image: Image.Image, size: int, pad: bool = False) -> np.ndarray:
-    """An unpacked image, stretched or padded to (size, size, 3) uint8."""
+def resize(image: Image.Image, size: int, pad: bool = False, resizing: Resizing | None = None) -> np.ndarray:
+    """An unpacked image, stretched, padded or cropped to (size, size, 3) uint8."""
     with _as_unreadable():
+        if resizing:
+            return resize_and_crop(image, size, resizing)
         if not pad:
             return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
         width, height = (max(1, round(size * side / max(image.size))) for side in image.size)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import batched
 from pathlib import Path
 from typing import Literal
@@ -17,6 +17,7 @@ from potstill.data.look_alikes import EVIDENCE, evidence_of, sort_out
 from potstill.data.parallel import parallel_map
 from potstill.errors import BadInput, UnreadableImage
 from potstill.progress import progress
+from potstill.spec import Resizing
 from potstill.store import Rows, Store, make_key
 
 White = float | Literal["auto"] | None
@@ -88,15 +89,15 @@ class Photos:
         """How those of more than 8 bits are scaled, for the user to read."""
         return white_notes(self.traits["level"][self.deep], self.white)
 
-    def first_pixels(self, count: int, size: int, store: Store) -> np.ndarray:
+    def first_pixels(self, count: int, size: int, store: Store, resizing: Resizing | None = None) -> np.ndarray:
         """The pixels of the first `count` photos, without decoding the others."""
-        return self.take(np.arange(min(len(self), count))).pixels(size, store)[:]
+        return self.take(np.arange(min(len(self), count))).pixels(size, store, resizing)[:]
 
-    def pixels(self, size: int, store: Store) -> Rows:
+    def pixels(self, size: int, store: Store, resizing: Resizing | None = None) -> Rows:
         """Each photo as (size, size, 3) uint8, decoded once and then kept in the store."""
-        key = make_key(*self.decoding, size)
-        label = f"Decoding at {size} px"
-        return _stored(self, "pixels", key, lambda content: decode(content, size, self.pad, self.white), label, store)
+        key = make_key(*self.decoding, (size, resizing) if resizing else size)
+        decoded = partial(decode, size=size, pad=self.pad, white=self.white, resizing=resizing)
+        return _stored(self, "pixels", key, decoded, f"Decoding at {size} px", store)
 
 
 def scan(

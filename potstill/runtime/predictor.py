@@ -66,7 +66,8 @@ class Predictor:
 
     def pixels(self, source: ImageSource) -> np.ndarray:
         """One image as this model takes it: (size, size, 3) uint8. Raises `UnreadableImage`."""
-        return decode(source, self.spec.input.size, self.spec.input.pad, self.spec.input.white)
+        wanted = self.spec.input
+        return decode(source, wanted.size, wanted.pad, wanted.white, wanted.resizing)
 
     def predict(self, inputs: Inputs, embeddings: bool = False) -> list[Row]:
         """One row per image, in input order. An unreadable image gets an `error`, and None for everything else.
