@@ -7,7 +7,15 @@ from typing import Any
 
 from potstill.config.base import Settings
 from potstill.config.data import HeadSettings
-from potstill.config.models import AUTO, DIALS, HeadFitting, StudentSettings, TeacherSettings, TrainingSettings
+from potstill.config.models import (
+    AUTO,
+    DIALS,
+    BackboneSettings,
+    HeadFitting,
+    StudentSettings,
+    TeacherSettings,
+    TrainingSettings,
+)
 from potstill.config.recipe import Recipe
 from potstill.errors import BadInput
 
@@ -21,10 +29,11 @@ _TUNING_KEYS = (
     "auxiliary",
     "stages",
     "refit_heads",
+    "tune_on_demand",
 )
 _SEARCH_KEYS = ("candidates", *DIALS)
 # These suit one backbone, and mean nothing for the candidates that take its place.
-_BACKBONE_KEYS = ("backbone", "size", "blocks", "pooling", "learning_rate", "layer_decay")
+_BACKBONE_KEYS = (*BackboneSettings.model_fields, "learning_rate", "layer_decay", "tuned_blocks", "store_activations")
 
 
 class Layer(IntEnum):
@@ -112,8 +121,10 @@ def _without_replaced_backbone(student: StudentSettings, provenance: Provenance)
         replaced = layer("backbone")
     else:
         return student
+    # A run's own recipe holds the epochs that its winner got, which may be none.
+    keys = (*_BACKBONE_KEYS, "epochs") if provenance.file_is_resolved else _BACKBONE_KEYS
     defaults = StudentSettings()
-    return student.model_copy(update={key: getattr(defaults, key) for key in _BACKBONE_KEYS if layer(key) <= replaced})
+    return student.model_copy(update={key: getattr(defaults, key) for key in keys if layer(key) <= replaced})
 
 
 def _idle_in_teacher(teacher: TeacherSettings, location: Location) -> Iterator[_Idle]:

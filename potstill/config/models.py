@@ -169,6 +169,8 @@ class TeacherSettings(BackboneSettings, TrainingSettings):
     on_demand: bool = False
     """For a costly teacher: skip it if the others make next to no mistake, and ask it only about those unlabelled
     photos that they are unsure of."""
+    tune_on_demand: bool = False
+    """Skip its tuning if it makes next to no mistake with fitted heads alone."""
     save: bool = False
     """Write the teacher to `teachers/NAME/HEAD` in the run's folder, for plain transformers or timm."""
 
@@ -211,6 +213,8 @@ class Candidate(BackboneSettings):
     """By default the student's."""
     layer_decay: float | None = Field(None, gt=0, le=1)
     """By default the student's."""
+    tuned_blocks: int | None = Field(None, ge=1)
+    """Tune only this many of its last blocks, from stored activations. By default as the student's settings say."""
     epoch_share: float = Field(1, ge=0, le=1)
     """It trains for this share of the student's `epochs`, rounded up."""
 

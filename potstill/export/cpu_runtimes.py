@@ -46,14 +46,17 @@ def measure_on_cpu(
             variant.runtimes[speed_key(backend.name, cpu_name())] = RuntimeVerdict(version=backend.version())
     for (file, backend_name), cause in refusals.items():
         say(f"  {backend_name} is not used for the {names[file]} file: {cause}")
-    predictions = {}
+    predictions, fastest = {}, max(timings, key=lambda timing: timing.images_per_second)
     for timing in timings:
         name, setup = names[timing.file], timing.runner.setup
         speeds, key = variants[name].images_per_second, speed_key(setup.backend, cpu_name())
         speeds[key] = timing.images_per_second
         if speeds[key] > FASTER_RUNTIME * speeds[speed_key(DEFAULT_BACKEND, cpu_name())]:
             verdict = variants[name].runtimes[key]
-            verdict.failures, by_split = _check(artifact, timing.runner, splits, more)
+            # An FP32 file that does not serve by default scores as it did on the default runtime, if it passes.
+            is_spare = name == "fp32" and timing.file != fastest.file
+            scored = {"val": splits["val"]} if is_spare else splits
+            verdict.failures, by_split = _check(artifact, timing.runner, scored, more)
             if verdict.failures:
                 say(f"  {setup.backend} fails parity with the {name} file: {'; '.join(verdict.failures)}")
                 del speeds[key]

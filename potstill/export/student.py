@@ -158,7 +158,7 @@ def _add_checked_variants(plan: Plan, model: TrainedModel, artifact: Artifact) -
         if not artifact.manifest.variants["fp32"].passed:
             return predictions
     for (name, backend), by_split in measure_on_cpu(artifact, calibration, splits, more).items():
-        if backend == served_on_cpu(artifact, name).backend:
+        if backend == served_on_cpu(artifact, name).backend and data.reported_split in by_split:
             predictions[name] = by_split[data.reported_split]
     return predictions
 

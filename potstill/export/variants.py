@@ -119,7 +119,8 @@ def _first_to_pass(
             break
         count = "1 layer" if len(layers) == 1 else f"{len(layers)} layers"
         say(f"  {name} with {count} kept in float: {'; '.join(checks['val'][0].failures)}")
-    checks |= {split: _worst(held_out, runners, limits) for split, held_out in splits.items() if split != "val"}
+    # The other images decide nothing, so the file alone is scored on them, without its stand-in for a GPU.
+    checks |= {split: held_out.check(runners[0], limits) for split, held_out in splits.items() if split != "val"}
     parity = {split: check[0] for split, check in checks.items()}
     variant = Variant(precision=precision, bytes=len(content), kept_in_float=layers, parity=parity, machine=describe())
     return variant, content, {split: check[1] for split, check in checks.items()}

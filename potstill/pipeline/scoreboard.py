@@ -47,16 +47,18 @@ class Scoreboard:
 
     def add_teachers(self, teachers: Sequence[Teacher]) -> None:
         """A row for each teacher."""
-        modes = {settings.name: settings.mode.replace("_", "-") for settings in self.plan.recipe.teachers}
+        by_name = {settings.name: settings for settings in self.plan.recipe.teachers}
         for teacher in teachers:
-            kept_its_start = ", tuning did not help" if teacher.history and not teacher.tuned else ""
+            mode = by_name[teacher.name].mode.replace("_", "-")
+            if by_name[teacher.name].tuned and not teacher.tuned:
+                mode += ", tuning did not help" if teacher.history else ", tuning was not needed"
             self._add(
                 "teacher",
                 f"teacher {teacher.name}",
                 [self._predict(of_seed) for of_seed in (teacher, *teacher.repeats)],
                 size=teacher.embedder.bytes,
                 speed=self.plan.throughput(teacher.embedder),
-                note=f"{modes[teacher.name]}{kept_its_start}, PyTorch on {self.plan.context.device}",
+                note=f"{mode}, PyTorch on {self.plan.context.device}",
                 history=teacher.history,
             )
 

@@ -13,7 +13,7 @@ from potstill.pipeline.results import RunSummary
 from potstill.pipeline.summary import SummaryBuilder, data_summary, write_recipe_and_summary
 from potstill.run_folder import MODEL, TEACHERS, RunFolder
 from potstill.store import Store
-from potstill.student.distill import distill
+from potstill.student.distill import check_customisation, distill
 from potstill.teachers.saving import save_teachers
 from potstill.teachers.selection import build_ensemble
 from potstill.teachers.training import train_teachers
@@ -53,8 +53,7 @@ def run_stages(
 @using_torch()
 def run_into_folder(plan: Plan, out: RunFolder, until: str | None, custom: Customisation, started: float) -> RunSummary:
     """Run the stages, and then replace the folder's files all together."""
-    for student in plan.students:
-        custom.check_student(student.settings)
+    check_customisation(plan, custom)
     if custom.has_code:
         plan.data.note("The student uses your own loss, transform or callbacks, which the run's recipe does not hold.")
     builder = SummaryBuilder(plan, out.path, started)

@@ -1,6 +1,7 @@
 """A run's summary, which grows with each stage, and the files that a run leaves beside its model."""
 
 import json
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,7 +28,7 @@ from potstill.teachers.teacher import Teacher
 from potstill.training.plan import Plan
 from potstill.training.run_data import RunData
 
-_FILES_WARMING_UP, _FILES_TIMED = 16, 512
+_FILES_WARMING_UP, _FILES_TIMED, _SECONDS_TIMED = 16, 512, 4
 
 
 def data_summary(out: Path, data: RunData, seconds: float) -> RunSummary:
@@ -130,6 +131,6 @@ class SummaryBuilder:
         setup = served_on_cpu(artifact)
         predictor = Predictor(artifact.manifest.spec, open_runner(artifact, setup))
         paths = self.plan.data.catalog.photos.paths
-        files_per_second(predictor, paths, _FILES_WARMING_UP)
-        speed = files_per_second(predictor, paths, min(_FILES_TIMED, 4 * len(paths)))
+        in_time = math.ceil(_SECONDS_TIMED * files_per_second(predictor, paths, _FILES_WARMING_UP))
+        speed = files_per_second(predictor, paths, min(_FILES_TIMED, 4 * len(paths), _FILES_WARMING_UP + in_time))
         return Serving(setup=str(setup), precision=setup.precision, files_per_second=speed)

@@ -5,6 +5,7 @@ teachers:
     backbone: facebook/dinov2-small
     size: 168
     mode: lora
+    tune_on_demand: true
     lora_blocks: 4
     store_activations: true
     epochs: 2

@@ -60,6 +60,8 @@ def _plan_candidate(settings: StudentSettings, candidate: Candidate) -> StudentP
     """The student with this backbone. One that is no stack of blocks is tuned whole, from pixels."""
     values = settings.model_dump(exclude=_SEARCH_KEYS) | candidate.only(BackboneSettings)
     values |= candidate.model_dump(exclude={"epoch_share"}, exclude_none=True)
+    if candidate.tuned_blocks and not settings.tuned_blocks and not settings.online:
+        values["store_activations"] = True
     epochs = math.ceil(round(candidate.epoch_share * settings.epochs, 6))
     settings = StudentSettings(**values | {"epochs": max(epochs, settings.refit)})
     is_tuned_in_parts = settings.tuned_blocks or settings.store_activations

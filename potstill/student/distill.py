@@ -65,14 +65,13 @@ def distill(
     student's Lightning trainer. With any of these, or with a `Network` as the student, it is always trained anew.
     """
     custom = Customisation(loss, transform, callbacks)
-    for student in plan.students:
-        custom.check_student(student.settings)
+    check_customisation(plan, custom)
 
     def training_of(student: StudentPlan) -> StudentTraining:
         return _training(plan, student, ensemble, custom)
 
     if plan.recipe.student.is_searched:
-        distilled, search = _train_winner(Search(plan, ensemble, training_of))
+        distilled, search = _train_winner(Search(plan, ensemble, training_of), custom.has_code)
     else:
         distilled, search = _train(training_of(_in_time(plan.students[0], Durations(plan), ensemble))), None
     control = _train_best_control(distilled.training)
@@ -91,11 +90,20 @@ def distill(
     )
 
 
+def check_customisation(plan: Plan, custom: Customisation) -> None:
+    """Raise `BadInput` if the user's code cannot work for one of the plan's students."""
+    # Stored activations that only a candidate asks for give way to a transform.
+    as_asked = {"store_activations": plan.recipe.student.store_activations}
+    for student in plan.students:
+        custom.check_student(student.settings.model_copy(update=as_asked))
+
+
 def _training(plan: Plan, student: StudentPlan, ensemble: Ensemble, custom: Customisation) -> StudentTraining:
     settings, unlabelled = student.settings, plan.data.unlabelled
     if custom.transform is not None:
         # The teachers' stored views are of the built-in augmentation, so the student learns their whole-photo answers.
-        settings = settings.model_copy(update={"views": 0})
+        settings = settings.model_copy(update={"views": 0, "store_activations": False})
+        student = replace(student, settings=settings, embedder=student.embedder.from_pixels())
     return StudentTraining(
         plan=student,
         settings=settings,
@@ -123,10 +131,14 @@ def _in_time(student: StudentPlan, durations: Durations, ensemble: Ensemble) -> 
     return shortened(student, durations, seconds / plan.context.distributed.world_size)
 
 
-def _train_winner(search: Search) -> tuple[_Trained, SearchSummary]:
+def _train_winner(search: Search, has_code: bool) -> tuple[_Trained, SearchSummary]:
     """Search, and train the winner in full. Raises `CheckFailed` if even that leaves it beyond `max_drop`."""
     plan, (winner, reason) = search.plan, search.run()
-    trained = _train(search.training_of(_in_time(winner.plan, search.durations, search.ensemble)))
+    student = winner.plan
+    if student.settings.epochs and search.needs_no_tuning(winner) and not (has_code or student.settings.refit):
+        student = replace(student, settings=student.settings.model_copy(update={"epochs": 0}))
+        reason += " It is that close with fitted heads alone, so its backbone is not tuned."
+    trained = _train(search.training_of(_in_time(student, search.durations, search.ensemble)))
     max_drop = plan.recipe.student.max_drop
     if max_drop is not None and winner.drop.value > max_drop:
         val = plan.student_val

@@ -34,7 +34,7 @@ class Durations:
 
     def per_image(self, student: StudentPlan, timed: bool = False) -> PerImage:
         """Unless it is to be `timed` itself, this is scaled by arithmetic from the middle candidate of its kind."""
-        alike = [other for other in self.plan.students if other.is_transformer == student.is_transformer]
+        alike = [other for other in self.plan.students if _kind(other) == _kind(student)]
         model = student if timed or student.embedder.key in self._timed else alike[len(alike) // 2]
         if model.embedder.key not in self._timed:
             self._timed[model.embedder.key] = self.plan.context.distributed.broadcast(lambda: self._time(model))
@@ -55,6 +55,8 @@ class Durations:
             return 0
         seconds, val = self.per_image(student), len(self.plan.data.val)
         starting = min(images, enough_for_heads(self.plan.student_train.heads)) if not student.flops else 0
+        if student.embedder.frozen_prefix:
+            starting = images * (1 + student.settings.views)
         return epochs * images * seconds.training + (starting + (epochs + 1) * val) * seconds.forward
 
     def control(self, student: StudentPlan, epochs: int) -> float:
@@ -79,6 +81,11 @@ class Durations:
         return PerImage(1 / (processes * forward), 1 / (processes * training))
 
 
+def _kind(student: StudentPlan) -> tuple[bool, int | None]:
+    """Students of one kind take time in proportion to their arithmetic."""
+    return student.is_transformer, student.settings.tuned_blocks
+
+
 def seconds_left(plan: Plan) -> float:
     """Until the run's deadline."""
     deadline = plan.deadline
@@ -93,7 +100,7 @@ def shortened(student: StudentPlan, durations: Durations, labelling_seconds: flo
     The control goes first, then epochs, and then unlabelled photos, since a new photo teaches more than a repeated one.
     """
     plan, settings = durations.plan, student.settings
-    per_image = durations.per_image(student, timed=True).training
+    durations.per_image(student, timed=True)
     seconds = (seconds_left(plan) - durations.finishing(student)) / (plan.recipe.seeds + settings.refit)
     labelled, unlabelled = len(plan.data.train), len(plan.data.unlabelled.ids[: settings.max_unlabelled])
 
@@ -108,7 +115,7 @@ def shortened(student: StudentPlan, durations: Durations, labelling_seconds: flo
     changes: dict[str, object] = {"control_rates": []}
     if settings.epochs and not epochs and needed(1, 0) <= seconds:
         epochs, spare = 1, seconds - needed(1, 0)
-        changes["max_unlabelled"] = int(spare / (per_image + (1 + settings.online) * labelling_seconds))
+        changes["max_unlabelled"] = int(spare / (needed(1, 1) - needed(1, 0)))
     changes |= {"epochs": max(epochs, settings.refit), "views": min(settings.views, max(0, epochs - 1))}
     plan.data.note(
         f"To end in time, the student trains for {changes['epochs']} of its {settings.epochs} epochs, "

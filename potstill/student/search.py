@@ -1,5 +1,6 @@
 """The search for the student: closed-form heads first, then short tuning for the best of each backbone."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -93,6 +94,10 @@ class Search:
         images, device = len(self.trials.judge.photos), serving_device(self.plan).type
         return SearchSummary(reason=reason, images=images, device=device, candidates=rows)
 
+    def needs_no_tuning(self, contender: Contender) -> bool:
+        """Whether heads alone leave it so close to the ensemble that tuning could gain next to nothing."""
+        return contender.untuned.value + contender.untuned.error <= min(DEFAULT_MAX_DROP, self.max_drop or math.inf)
+
     @cached_property
     def ensemble_throughput(self) -> float:
         """The ensemble's images per second in PyTorch, on the device that the student is timed on."""
@@ -122,12 +127,13 @@ class Search:
         if not own:
             return False
         best = min(contender.untuned.value for contender in self.contenders)
-        return (1 - _TUNING_MAY_CLOSE) * (own[-1].value - own[-1].error) > max(best, DEFAULT_MAX_DROP)
+        return _after_tuning(own[-1]) > max(best, DEFAULT_MAX_DROP)
 
     def _tune_finalists(self) -> None:
         """The best candidate of each backbone gets a short tuning, unless that could not change the choice."""
         if close := self._surely_close():
-            eligible = [one for one in self.contenders if self._is_faster(one.plan, self._fastest(close).plan)]
+            hopeful = [one for one in self.contenders if _after_tuning(one.untuned) <= (self.max_drop or 0)]
+            eligible = [one for one in hopeful if self._is_faster(one.plan, self._fastest(close).plan)]
         else:
             eligible = self._fast_enough()
         finalists: dict[str, Contender] = {}
@@ -200,6 +206,11 @@ class Search:
         """Of those that are about equally fast, as when decoding is the limit, the most accurate."""
         unbeaten = [one for one in contenders if not any(self._is_faster(o.plan, one.plan) for o in contenders)]
         return _most_accurate(unbeaten)
+
+
+def _after_tuning(untuned: Drop) -> float:
+    """The least drop that tuning is expected to leave."""
+    return (1 - _TUNING_MAY_CLOSE) * (untuned.value - untuned.error)
 
 
 def _most_accurate(contenders: Sequence[Contender]) -> Contender:

@@ -81,6 +81,8 @@ class StudentTraining:
         key, classifier, history = self._trained()
         module = InferenceModel(classifier, self.train.heads)
         model = TrainedModel(self.plan, self.settings, key, module, self._input(classifier), history)
+        if not history.best_epoch:
+            model = replace(model, _features=self.plan.untuned_features)
         val, uneven = self.val, self.context.uneven
         features = model.features(val.photos, self.context)
         logits = run_batches(classifier.heads, iter([features.numpy()]))

@@ -90,8 +90,7 @@ class Trials:
 
     def with_heads_alone(self, student: StudentPlan) -> Drop:
         """The drop of the pretrained backbone with closed-form heads."""
-        embedder, context = student.embedder.from_pixels(), self.plan.context
-        embedder = replace(embedder, name=student.title)
+        embedder, context = replace(student.embedder, name=student.title), self.plan.context
         embedder.features(self.photos + self.judge.photos, context)  # In one pass, with one bar.
         heads = taught_heads(embedder, self.ensemble, self.train.heads, self.photos, context)
         return self.judge.drop(embedder.logits(heads, self.judge.photos, context))

@@ -1,4 +1,4 @@
-"""Whether the teachers so far leave anything for another one to add."""
+"""Whether the teachers so far leave anything for another one, or for tuning, to add."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,38 @@ from potstill.evaluation.calibration import calibrate, predictions_from
 from potstill.evaluation.metrics import Outcomes
 from potstill.teachers.selection import choose_ensemble
 from potstill.teachers.teacher import Teacher
-from potstill.training.plan import Plan
+from potstill.training.plan import Plan, TeacherPlan
 from potstill.training.probes import enough_rows
 
 # On fewer images, a teacher that is wrong about one in fifty may well be right about nearly all.
 _LEAST_IMAGES = 300
+# With fewer mistakes than this, more work could add less than a run can measure.
+_NEGLIGIBLE_ERROR = 0.01
+
+
+def is_needless(planned: TeacherPlan, earlier: Sequence[Teacher], plan: Plan) -> bool:
+    """Whether an `on_demand` teacher is left out, which a note then says."""
+    settings = planned.settings
+    if not settings.on_demand or settings.save:
+        return False
+    return _are_enough(earlier, plan, f"Teacher {settings.name} is skipped", f"teachers.{settings.name}.on_demand")
+
+
+def needs_no_tuning(untuned: Teacher, plan: Plan) -> bool:
+    """Whether a teacher with `tune_on_demand` stays as it is, which a note then says."""
+    name = untuned.name
+    return _are_enough([untuned], plan, f"The tuning of teacher {name} is skipped", f"teachers.{name}.tune_on_demand")
+
+
+def _are_enough(teachers: Sequence[Teacher], plan: Plan, skipped: str, key: str) -> bool:
+    error = error_of(teachers, plan)
+    if plan.context.distributed.broadcast(lambda: error is None or error > _NEGLIGIBLE_ERROR):
+        return False
+    plan.data.note(
+        f"{skipped}: without it, only {error:.1%} of the answers for held-out images are wrong. "
+        f"To have it anyway, set {key}=false."
+    )
+    return True
 
 
 def error_of(teachers: Sequence[Teacher], plan: Plan) -> float | None:

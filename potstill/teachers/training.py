@@ -10,16 +10,13 @@ from potstill.models.devices import using_torch
 from potstill.models.text import ZeroShotHeads
 from potstill.progress import say
 from potstill.store import make_key
-from potstill.teachers.on_demand import error_of
+from potstill.teachers.on_demand import is_needless, needs_no_tuning
 from potstill.teachers.teacher import Teacher
 from potstill.teachers.tuning import Tuning
 from potstill.training.context import RunContext
 from potstill.training.customisation import Customisation, Loss, Transform
 from potstill.training.plan import Plan, TeacherPlan
 from potstill.training.probes import enough_rows, fit_probe
-
-# With fewer mistakes than this, another teacher could add less than a run can measure.
-_NEGLIGIBLE_ERROR = 0.01
 
 
 @using_torch()
@@ -35,32 +32,24 @@ def train_teachers(
     custom.check_teachers([teacher.settings for teacher in plan.teachers])
     teachers: list[Teacher] = []
     for planned in sorted(plan.teachers, key=lambda teacher: teacher.settings.on_demand):
-        if not _is_needless(planned, teachers, plan):
+        if not is_needless(planned, teachers, plan):
             teachers.append(_with_each_seed(planned, plan, custom))
     names = [planned.settings.name for planned in plan.teachers]
     return sorted(teachers, key=lambda teacher: names.index(teacher.name))
 
 
-def _is_needless(planned: TeacherPlan, earlier: Sequence[Teacher], plan: Plan) -> bool:
-    if not planned.settings.on_demand or planned.settings.save:
-        return False
-    error = error_of(earlier, plan)
-    if plan.context.distributed.broadcast(lambda: error is None or error > _NEGLIGIBLE_ERROR):
-        return False
-    plan.data.note(
-        f"Teacher {planned.settings.name} is skipped: without it, only {error:.1%} of the answers for held-out images "
-        f"are wrong. To use it anyway, set teachers.{planned.settings.name}.on_demand=false."
-    )
-    return True
-
-
 def _with_each_seed(planned: TeacherPlan, plan: Plan, custom: Customisation) -> Teacher:
-    settings, by_seed = planned.settings, []
-    for seed in range(plan.recipe.seeds if settings.tuned else 1):
-        again = f", seed {seed}" if seed else ""
-        say(f"Teacher {settings.name}: {settings.backbone}, {settings.mode}, on {plan.context.device}{again}")
-        by_seed.append(train_teacher(planned, plan.data.train, plan.data.val, plan.context, seed, custom))
-    return replace(by_seed[0], repeats=tuple(by_seed[1:]))
+    settings, train, val, context = planned.settings, plan.data.train, plan.data.val, plan.context
+    say(f"Teacher {settings.name}: {settings.backbone}, {settings.mode}, on {context.device}")
+    if settings.tune_on_demand and not custom.has_code:
+        untuned = _untuned_teacher(planned, train, val, context)
+        if needs_no_tuning(untuned, plan):
+            return untuned
+    first, repeats = train_teacher(planned, train, val, context, 0, custom), []
+    for seed in range(1, plan.recipe.seeds if settings.tuned else 1):
+        say(f"Teacher {settings.name} again, with seed {seed}")
+        repeats.append(train_teacher(planned, train, val, context, seed, custom))
+    return replace(first, repeats=tuple(repeats))
 
 
 def train_teacher(
@@ -72,26 +61,34 @@ def train_teacher(
     custom: Customisation | None = None,
 ) -> Teacher:
     """One teacher, with one seed."""
+    untuned = _untuned_teacher(plan, train, val, context)
+    if not plan.settings.tuned:
+        return untuned
+    train, val = _labelled_for(plan, train), _labelled_for(plan, val)
+    teacher = Tuning(plan, untuned, train, val, context, seed, custom or Customisation()).teacher()
+    if plan.settings.refit_heads and teacher.tuned:
+        probe = fit_probe(teacher.embedder, train, val, plan.settings, context)
+        return replace(teacher, key=probe.key, heads=probe.heads)
+    return teacher
+
+
+def _labelled_for(plan: TeacherPlan, images: Catalog) -> Catalog:
+    return images.with_heads([head.name for head in plan.heads]).labelled()
+
+
+def _untuned_teacher(plan: TeacherPlan, train: Catalog, val: Catalog, context: RunContext) -> Teacher:
+    """The teacher with its backbone as it came, and with heads that are fitted unless its mode needs no fitting."""
     if plan.ready_heads is not None:
         picked_logits = [layer.get_parameter("weight").argmax(dim=1).tolist() for layer in plan.ready_heads.layers]
         key = make_key(plan.embedder.key, plan.heads, picked_logits)
         return Teacher(key, plan.embedder, plan.ready_heads, out_of_fold={}, tuned=False)
-    settings, head_names = plan.settings, [head.name for head in plan.heads]
-    train, val = train.with_heads(head_names).labelled(), val.with_heads(head_names).labelled()
+    settings, train, val = plan.settings, _labelled_for(plan, train), _labelled_for(plan, val)
     if plan.zero_shot is not None and settings.mode == "zero_shot":
         return _zero_shot_teacher(plan, plan.zero_shot, train, context)
 
     anchors = plan.zero_shot.weights() if plan.zero_shot else None
     probe = fit_probe(plan.training_embedder, train, val, settings, context, out_of_fold=True, anchors=anchors)
-    frozen = Teacher(probe.key, plan.embedder, probe.heads, probe.out_of_fold, tuned=False)
-    if not settings.tuned:
-        return frozen
-
-    teacher = Tuning(plan, frozen, train, val, context, seed, custom or Customisation()).teacher()
-    if settings.refit_heads and teacher.tuned:
-        probe = fit_probe(teacher.embedder, train, val, settings, context)
-        return replace(teacher, key=probe.key, heads=probe.heads)
-    return teacher
+    return Teacher(probe.key, plan.embedder, probe.heads, probe.out_of_fold, tuned=False)
 
 
 def _zero_shot_teacher(plan: TeacherPlan, heads: ZeroShotHeads, train: Catalog, context: RunContext) -> Teacher:

@@ -69,6 +69,8 @@ class StudentPlan:
     is_transformer: bool
     flops: int = 0
     """The arithmetic for one image. It is counted only for the candidates of a search."""
+    untuned_features: dict[str, torch.Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """The FP32 features that a student and its control share, if training has left the backbone of both as it was."""
 
     @property
     def title(self) -> str:

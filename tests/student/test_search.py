@@ -78,7 +78,8 @@ def test_each_dial_gets_its_student(plan, dials, winner, reason):
 def test_the_search_ends_at_the_first_candidate_that_is_close_enough(plan):
     result = search(plan, SCENES | {"vit 1": (400, 1.4, 0.5)})
     assert result.winner == "vit 1"
-    assert result.calls == [("heads", "cnn 1"), ("heads", "vit 1"), ("tuned", "vit 1"), ("tuned", "cnn 1")]
+    assert result.calls == [("heads", "cnn 1"), ("heads", "vit 1"), ("tuned", "vit 1")]
+    assert ("tuned", "cnn 1") in search(plan, SCENES | {"cnn 1": (900, 2, 1.5), "vit 1": (400, 0.5, 0.5)}).calls
 
 
 def test_a_backbone_that_is_poor_frozen_wins_if_tuning_shows_it_to_be_good(plan):
@@ -134,6 +135,24 @@ def test_a_run_says_what_it_found_and_its_recipe_and_commands_need_no_search(
     monkeypatch.setattr("potstill.student.training.fit", lambda *_, **__: pytest.fail("it trained again"))
     again = potstill.run(tmp_path / "run/recipe.yaml", tmp_path / "again", until="student")
     assert [row["heads"] for row in again["results"]] == [row["heads"] for row in summary["results"]]
+
+
+def test_a_candidates_stored_activations_give_way_to_a_transform(recipe, backbones, searching):
+    candidate = {"backbone": str(backbones / "dinov2"), "size": 32, "tuned_blocks": 1}
+    overrides = searching | {"student.candidates": [candidate], "student.control_rates": [], "student.embedding": False}
+    plan, shown = potstill.prepare(recipe, teachers=[str(backbones / "siglip")], overrides=overrides), []
+    assert plan.students[0].embedder.frozen_prefix
+    ensemble = potstill.build_ensemble(plan, potstill.train_teachers(plan))
+    student = potstill.distill(plan, ensemble, transform=lambda image: shown.append(image) or image)
+    assert len(shown) >= len(plan.data.train) and student.model.settings.tuned_blocks == 1
+
+
+def test_a_winner_that_is_close_with_heads_alone_is_not_tuned(recipe, backbones, searching, monkeypatch):
+    monkeypatch.setattr(Trials, "with_heads_alone", lambda *_: Drop(0.004, 0.002))
+    monkeypatch.setattr("potstill.student.training.fit", lambda *_, **__: pytest.fail("it was tuned"))
+    plan = potstill.prepare(recipe, teachers=[str(backbones / "siglip")], overrides=searching)
+    student = potstill.distill(plan, potstill.build_ensemble(plan, potstill.train_teachers(plan)))
+    assert "its backbone is not tuned" in student.search["reason"] and student.control
 
 
 def test_trials_are_judged_on_photos_and_groups_that_they_do_not_learn_from(plan):

@@ -17,7 +17,7 @@ from tests.support import read_rows, write_photos, write_rows
 
 
 @pytest.mark.parametrize(("wrong_labels", "names"), [(0, ["cheap"]), (12, ["costly", "cheap"])])
-def test_it_is_skipped_only_if_the_others_make_next_to_no_mistake(
+def test_a_teacher_and_a_tuning_are_skipped_only_if_the_others_make_next_to_no_mistake(
     table, backbones, tmp_path, monkeypatch, wrong_labels, names
 ):
     monkeypatch.setattr("potstill.teachers.on_demand._LEAST_IMAGES", 100)
@@ -25,7 +25,7 @@ def test_it_is_skipped_only_if_the_others_make_next_to_no_mistake(
     rows[: 3 * wrong_labels : 3] = [row | {"colour": "red"} for row in rows[: 3 * wrong_labels : 3]]
     teachers = [
         {"name": "costly", "backbone": str(backbones / "dinov2"), "size": 32, "on_demand": True},
-        {"name": "cheap", "backbone": str(backbones / "siglip")},
+        {"name": "cheap", "backbone": str(backbones / "siglip"), "mode": "lora", "epochs": 1, "tune_on_demand": True},
     ]
     overrides = {"student": {"backbone": str(backbones / "cnn"), "size": 32}, "augment.flip": False}
     source = write_rows(tmp_path / "labels.csv", rows)
@@ -34,6 +34,7 @@ def test_it_is_skipped_only_if_the_others_make_next_to_no_mistake(
     )
     assert [row["name"] for row in summary["results"]] == [*(f"teacher {name}" for name in names), "ensemble"]
     assert any("Teacher costly is skipped" in note for note in summary["notes"]) == (len(names) == 1)
+    assert ("tuning was not needed" in summary["results"][-2]["note"]) == (len(names) == 1)
 
 
 class Colours(torch.nn.Module):

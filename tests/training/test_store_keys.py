@@ -178,6 +178,7 @@ SHAPES_NOTHING = {
     "teachers.0.save": "It only copies the finished teacher into the run's folder.",
     "student.view_minutes": "`prepare` replaces it with a number of `views`.",
     "minutes": "The run replaces it with other teachers, epochs and numbers of photos, which are in the keys.",
+    "teachers.0.tune_on_demand": "A teacher whose tuning is skipped has the key of the frozen one.",
     "teachers.0.on_demand": "It changes the ensemble's members or its stand-in, which are in the ensemble's key.",
     "student.max_drop": CHOOSES_CANDIDATE,
     "student.serve_on": CHOOSES_CANDIDATE,
