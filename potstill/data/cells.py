@@ -8,11 +8,11 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from potstill.data.images import SUFFIXES
 from potstill.errors import BadInput, first_few, require_extra
+from potstill.locations import Location, local_copy
 from potstill.spec import name_key
 
 MAX_TABLE_BYTES = 512 * 2**20
@@ -30,7 +30,7 @@ Record = tuple[int, list[str]]
 """A row that is not empty, with the line that it ends on."""
 
 
-def read_cells(source: Path, key: str = "path") -> tuple[list[str], list[list[str]], list[int]]:
+def read_cells(source: Location, key: str = "path") -> tuple[list[str], list[list[str]], list[int]]:
     """The header, the rows and their lines. The header is the row that names the column `key`."""
     if not source.is_file():
         raise BadInput(f"{source} does not exist. Check the path.")
@@ -63,12 +63,12 @@ def is_image_name(cell: str) -> bool:
     return cell[cell.rfind(".") :].lower() in SUFFIXES
 
 
-def _check_size(source: Path, size: int) -> None:
+def _check_size(source: Location, size: int) -> None:
     if size > MAX_TABLE_BYTES:
         raise BadInput(f"{source} is over the limit of {MAX_TABLE_BYTES >> 20} MB. Drop columns that hold no labels.")
 
 
-def _check_extent(source: Path, rows: int, columns: int = 1) -> None:
+def _check_extent(source: Location, rows: int, columns: int = 1) -> None:
     if rows > MAX_ROWS:
         raise BadInput(f"{source} is over the limit of {MAX_ROWS:,} rows. Split it.")
     if rows * columns > MAX_CELLS:
@@ -78,7 +78,7 @@ def _check_extent(source: Path, rows: int, columns: int = 1) -> None:
         )
 
 
-def _read_text(source: Path) -> str:
+def _read_text(source: Location) -> str:
     """Lines are counted first, which takes neither the time nor the memory of reading them."""
     with source.open("rb") as file:
         lines = sum(block.count(b"\n") for block in iter(lambda: file.read(2**20), b""))
@@ -93,14 +93,14 @@ def _header_position(rows: list[list[str]], key: str) -> tuple[bool, int]:
     return bool(named), (named or above or [-1])[0]
 
 
-def _no_header(source: Path, key: str) -> BadInput:
+def _no_header(source: Location, key: str) -> BadInput:
     return BadInput(
         f"{source} has no header row with a {key!r} column. Start it with the columns' names, separated by commas, "
         "semicolons or tabs."
     )
 
 
-def _delimited(source: Path, key: str) -> Iterator[Record]:
+def _delimited(source: Location, key: str) -> Iterator[Record]:
     text = _read_text(source)
     candidates = []
     for separator in _SEPARATORS:
@@ -154,14 +154,14 @@ def _typed(rows: Iterable[Iterable[Any]]) -> Iterator[Record]:
     return (record for record in records if any(record[1]))
 
 
-def _sheet(source: Path, key: str) -> Iterator[Record]:
+def _sheet(source: Location, key: str) -> Iterator[Record]:
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     tables = {}
     try:
-        with zipfile.ZipFile(source) as archive:
+        with zipfile.ZipFile(local_copy(source)) as archive:
             _check_size(source, sum(part.file_size for part in archive.infolist()))
-        with CalamineWorkbook.from_path(source) as book:
+        with source.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             for sheet in (sheet for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible):
                 records = list(_typed(_unmerged(source, book.get_sheet_by_name(sheet.name, load_merged_cells=True))))
                 _, header_row = _header_position([row for _, row in records[:_HEADER_WITHIN_ROWS]], key)
@@ -180,7 +180,7 @@ def _sheet(source: Path, key: str) -> Iterator[Record]:
     return iter(*tables.values())
 
 
-def _unmerged(source: Path, sheet: Any) -> list[list[Any]]:
+def _unmerged(source: Location, sheet: Any) -> list[list[Any]]:
     """A label in cells that are merged down a column holds for each of their rows."""
     _check_extent(source, *(1 + last for last in sheet.end or (0, 0)))
     rows = sheet.to_python(skip_empty_area=False)
@@ -190,7 +190,7 @@ def _unmerged(source: Path, sheet: Any) -> list[list[Any]]:
     return rows
 
 
-def _json_lines(source: Path, key: str) -> Iterator[Record]:
+def _json_lines(source: Location, key: str) -> Iterator[Record]:
     rows = {}
     for line, text in enumerate(_read_text(source).split("\n"), 1):
         try:
@@ -206,12 +206,12 @@ def _json_lines(source: Path, key: str) -> Iterator[Record]:
     yield from ((line, [row.get(name, "") for name in header]) for line, row in rows.items() if any(row.values()))
 
 
-def _parquet(source: Path, _: str) -> Iterator[Record]:
+def _parquet(source: Location, _: str) -> Iterator[Record]:
     require_extra("parquet", "polars")
     import polars
 
     try:
-        table = polars.scan_parquet(source, glob=False).select(polars.exclude("^__index_level_.*$"))
+        table = polars.scan_parquet(local_copy(source), glob=False).select(polars.exclude("^__index_level_.*$"))
         _check_extent(source, table.select(polars.len()).collect().item(), table.collect_schema().len())
         frame = table.collect()
     except polars.exceptions.PolarsError as error:

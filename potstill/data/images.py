@@ -16,17 +16,18 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from potstill.data.depth import bright_level, deep_colour_values, has_deep_colour, to_eight_bits
 from potstill.data.formats import MAX_DECODED_PIXELS, MAX_PIXELS, check_sides, opened
 from potstill.data.resizing import resize_and_crop, unpacked_size
-from potstill.errors import UnreadableImage
+from potstill.errors import MissingImage, PotstillError, UnreadableImage
+from potstill.locations import Location, VirtualPath, files_under
+from potstill.locations.virtual import MAX_FILE_BYTES, TooLarge
 from potstill.spec import Resizing
 
-ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+ImageSource = str | os.PathLike[str] | VirtualPath | bytes | Image.Image | np.ndarray
 
 DECODER_VERSION = 1
 """Part of every store key that depends on pixels. Raise it when `decode` gives other values."""
 
 SUFFIXES = frozenset((".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif"))
 SUFFIXES |= {".tif", ".tiff", ".gif", ".bmp", ".ppm", ".pgm"}
-MAX_FILE_BYTES = 512 * 2**20
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -68,17 +69,23 @@ def decode(
     `white` is the value that becomes 255 in an image of more than 8 bits. Without it, the number type's range applies.
     An imported model's `resizing` takes the place of stretching.
     """
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike | VirtualPath):
         source = read(source)
     return resize(unpack(source, unpacked_size(size, resizing), white), size, pad, resizing)
 
 
-def read(path: str | os.PathLike[str]) -> bytes:
-    """The content of an image file. Raises `UnreadableImage`."""
-    with _as_unreadable(), Path(path).open("rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-            raise UnreadableImage(f"the file is larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
-        return file.readall()
+def read(path: str | os.PathLike[str] | VirtualPath, keep: bool = True) -> bytes:
+    """The content of an image file. Raises `UnreadableImage`. `keep` is as for `VirtualPath.content`.
+
+    A text is always a path on this machine: only what `locate` has made into a URL is fetched.
+    """
+    with _as_unreadable():
+        if isinstance(path, VirtualPath):
+            return path.content(MAX_FILE_BYTES, keep)
+        with Path(path).open("rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise TooLarge(MAX_FILE_BYTES)
+            return file.readall()
 
 
 def unpack(source: bytes | Image.Image | np.ndarray, size: int, white: float | None = None) -> Image.Image:
@@ -127,7 +134,9 @@ def resize(image: Image.Image, size: int, pad: bool = False, resizing: Resizing 
         return np.asarray(square)
 
 
-def reduced_jpeg(path: str | os.PathLike[str], size: int, quality: int, white: float | None = None) -> bytes:
+def reduced_jpeg(
+    path: str | os.PathLike[str] | VirtualPath, size: int, quality: int, white: float | None = None
+) -> bytes:
     """A JPEG of the upright picture, with no side longer than `size` and without its metadata."""
     with _as_unreadable():
         # A copy, because some of Pillow's decoders keep their own state in `info`.
@@ -144,28 +153,9 @@ def data_address(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def find_images(folder: Path) -> Iterator[Path]:
-    """Image files at any depth, by name, without hidden files. Links are followed, but never in a circle."""
-    return _walk(folder, frozenset())
-
-
-def is_hidden(name: str) -> bool:
-    """Whether a file or folder name is hidden, or is clutter that macOS or a Synology drive leaves."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
-
-
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in above:
-        return
-    with os.scandir(folder) as scan:
-        entries = sorted((entry.name, entry.is_dir()) for entry in scan if not is_hidden(entry.name))
-    for name, is_folder in entries:
-        path = folder / name
-        if is_folder:
-            yield from _walk(path, above | {real})
-        elif path.suffix.lower() in SUFFIXES:
-            yield path
+def find_images(folder: Location) -> Iterator[Location]:
+    """The image files among `files_under`."""
+    return (file for file in files_under(folder) if file.suffix.lower() in SUFFIXES)
 
 
 @contextmanager
@@ -173,8 +163,10 @@ def _as_unreadable() -> Iterator[None]:
     """Whatever goes wrong with one image must not end the work on the others."""
     try:
         yield
-    except UnreadableImage:
+    except PotstillError:
         raise
+    except FileNotFoundError as error:
+        raise MissingImage(error.strerror or str(error)) from error
     except UnidentifiedImageError as error:
         raise UnreadableImage("not an image, or its header is damaged") from error
     except MemoryError as error:

@@ -9,8 +9,9 @@ from potstill.config import TableSettings
 from potstill.data.cells import is_image_name, read_cells
 from potstill.data.fingerprints import connect
 from potstill.data.labels import FLAGS, NOT_LABELLED
-from potstill.data.tables import Table, image_path
+from potstill.data.tables import Table
 from potstill.errors import BadInput
+from potstill.locations import Location, locate_in
 from potstill.spec import name_key
 
 NO_ROOM = -1
@@ -40,22 +41,26 @@ def read_rooms(table: Table, settings: TableSettings, listings: list[str]) -> np
     return np.where(known, rooms, NO_ROOM)
 
 
-def _read_pairs(source: Path, table: Table, root: Path | None) -> list[tuple[tuple[int, int], bool, str]]:
+def _read_pairs(source: Location, table: Table, root: Location | None) -> list[tuple[tuple[int, int], bool, str]]:
     header, rows, lines = read_cells(source, _SAME_COLUMN)
     keys = list(map(name_key, header))
     sides = [at for at, key in enumerate(keys) if key and key != _SAME_COLUMN]
     sides = [at for at in sides if len(sides) == 2 or is_image_name(rows[0][at])]
     if _SAME_COLUMN not in keys or len(sides) != 2:
         raise BadInput(f"{source} needs two path columns and a 0/1 column. Start it with: first,second,same")
-    row_of = {os.path.abspath(path): row for row, path in enumerate(table.paths)}  # noqa: PTH100
+    row_of = {_absolute(path): row for row, path in enumerate(table.paths)}
     pairs = []
     for cells, line in zip(rows, lines, strict=True):
         place = f"{source}, line {line}"
         same = cells[keys.index(_SAME_COLUMN)]
-        paths = [os.path.abspath(image_path(root or source.parent, cells[at])) for at in sides]  # noqa: PTH100
+        paths = [_absolute(locate_in(root or source.parent, cells[at])) for at in sides]
         if FLAGS.get(same.lower()) not in (0, 1):
             raise BadInput(f"{place}: `same` is {same!r}. Write 0 or 1.")
         if unlisted := [path for path in paths if path not in row_of]:
             raise BadInput(f"{place}: {unlisted[0]} is not in {table.source}. Add it there, or delete the pair.")
         pairs.append(((row_of[paths[0]], row_of[paths[1]]), bool(FLAGS[same.lower()]), place))
     return pairs
+
+
+def _absolute(path: Location) -> Location:
+    return Path(os.path.abspath(path)) if isinstance(path, Path) else path.resolve()  # noqa: PTH100

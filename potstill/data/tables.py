@@ -1,11 +1,11 @@
 """Label tables and class folders, read into one shape: paths, and columns of text."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from potstill.data.cells import TABLE_SUFFIXES, is_image_name, read_cells
-from potstill.data.images import find_images, is_hidden
+from potstill.data.images import find_images
 from potstill.errors import BadInput, first_few, suggest
+from potstill.locations import Location, is_hidden, locate_in, names_below
 from potstill.spec import name_key
 
 FOLDER_COLUMN = "label"
@@ -21,8 +21,8 @@ SPLIT_NAMES = {
 class Table:
     """One row per image: its path, and its other cells as text, by column."""
 
-    source: Path
-    paths: list[Path]
+    source: Location
+    paths: list[Location]
     columns: dict[str, list[str]]
     lines: list[int] | None
     """The line of the file that each row ends on. Class folders have none."""
@@ -43,7 +43,7 @@ class Table:
         return f"{self.source}, line {self.lines[row]}" if self.lines else str(self.paths[row])
 
 
-def read_table(source: Path, root: Path | None = None) -> Table:
+def read_table(source: Location, root: Location | None = None) -> Table:
     """Read a label table or a folder of class folders. A table's paths start from `root`, or from its own folder."""
     if source.is_dir():
         return _read_folders(source)
@@ -67,16 +67,11 @@ def read_table(source: Path, root: Path | None = None) -> Table:
             raise BadInput(
                 f"{source}, line {line}: the {header[path_column]!r} cell is empty. Fill it or delete the row."
             )
-        paths.append(image_path(base, row[path_column]))
+        paths.append(locate_in(base, row[path_column]))
     return Table(source, paths, columns, lines)
 
 
-def image_path(base: Path, cell: str) -> Path:
-    """The file that a path cell names. Windows' backslashes count as slashes."""
-    return base / cell.replace("\\", "/")
-
-
-def _path_column(source: Path, header: list[str], rows: list[list[str]]) -> int:
+def _path_column(source: Location, header: list[str], rows: list[list[str]]) -> int:
     named = [at for at, name in enumerate(header) if name_key(name) == "path"]
     candidates = named or [at for at in range(len(header)) if is_image_name(rows[0][at])]
     if len(candidates) != 1:
@@ -85,16 +80,15 @@ def _path_column(source: Path, header: list[str], rows: list[list[str]]) -> int:
     return candidates[0]
 
 
-def _read_folders(source: Path) -> Table:
-    parts = {path: path.relative_to(source).parts for path in find_images(source)}
+def _read_folders(source: Location) -> Table:
+    parts = {path: names_below(source, path) for path in find_images(source)}
     tops = {names[0] for names in parts.values() if len(names) > 1}
     splits = {top for top in tops if name_key(top) in SPLIT_NAMES}
     has_splits = any(len(names) > 2 and names[0] in splits for names in parts.values())
     tables = [
-        path.name
-        for path in sorted(source.iterdir())
-        if path.suffix.lower() in TABLE_SUFFIXES and not is_hidden(path.name)
+        path.name for path in source.iterdir() if path.suffix.lower() in TABLE_SUFFIXES and not is_hidden(path.name)
     ]
+    tables.sort()
     hint = f" If {tables[0]} holds the labels, give {source / tables[0]} instead." if tables else ""
     if not parts:
         raise BadInput(f"{source} holds no images. Put them in one folder per class.{hint}")

@@ -36,6 +36,7 @@ KINDS = (
     "engines",
     "demo",
     "sources",
+    "copies",
     PAID_KIND,
 )
 
@@ -66,7 +67,7 @@ class Store:
 
         `build` may find what an interrupted build left in its folder, and go on from there.
         """
-        folder = self._folder(kind, key)
+        folder = self.folder(kind, key)
         with locked(folder):
             if folder.exists() and not _is_intact(folder):
                 say(f"Redoing a damaged store entry: {folder}")
@@ -87,7 +88,7 @@ class Store:
         self, kind: str, key: str, ids: Sequence[str], compute: Callable[[np.ndarray], Iterable[np.ndarray]], label: str
     ) -> Rows:
         """One array per id. `compute` gets the positions of the ids not yet stored, and yields batches of rows."""
-        folder = self._folder(kind, key)
+        folder = self.folder(kind, key)
         # Shards never change, so a run that finds all its rows need not wait for one that is adding others.
         wanted = set(ids)
         index = index_shards(folder, wanted)
@@ -108,17 +109,17 @@ class Store:
 
     def find_rows(self, kind: str, key: str, ids: Sequence[str]) -> dict[str, np.ndarray]:
         """The stored arrays by id, for work that may leave some ids without one."""
-        index = index_shards(self._folder(kind, key), set(ids))
+        index = index_shards(self.folder(kind, key), set(ids))
         return dict(zip(index.places, index.rows(index.places)[:], strict=True))
 
     def add_rows(self, kind: str, key: str, rows: dict[str, np.ndarray]) -> None:
         """Store one array per id."""
         if rows:
-            folder = self._folder(kind, key)
+            folder = self.folder(kind, key)
             folder.mkdir(parents=True, exist_ok=True)
             write_shard(folder, list(rows), np.stack(list(rows.values())))
 
-    def _folder(self, kind: str, key: str) -> Path:
+    def folder(self, kind: str, key: str) -> Path:
         """The folder for a key, which is marked as used now so that pruning keeps it."""
         assert kind in KINDS
         join_users(self.root)

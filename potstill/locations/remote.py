@@ -1,0 +1,93 @@
+"""What all URLs share: fetching with retries, and the copy in the store."""
+
+import io
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from potstill.errors import BadInput, CannotMeasure
+from potstill.locations.copies import stored_copy
+from potstill.locations.fetching import Passing, with_retries
+from potstill.locations.secrets import without_secrets, without_signature
+from potstill.locations.virtual import MAX_FILE_BYTES, TooLarge, VirtualPath
+from potstill.progress import progress
+
+Advance = Callable[[int], None]
+
+
+class Url(VirtualPath):
+    """A file or folder on another machine."""
+
+    __slots__ = ("_address", "_copy")
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._copy: Path | None = None
+
+    @abstractmethod
+    def download(self, file: IO[bytes], limit: int | None, stored_version: str = "") -> str | None:
+        """Write the content to `file` and return its version, or return None if that is `stored_version`."""
+
+    @property
+    def address(self) -> str:
+        """The URL as it was given."""
+        return self._address
+
+    def __str__(self) -> str:
+        return without_secrets(self._address)
+
+    def content(self, limit: int, keep: bool = True) -> bytes:
+        """The file's bytes, as for `VirtualPath.content`."""
+        if keep:
+            return self._stored(limit).read_bytes()
+        file = io.BytesIO()
+        self.download(file, limit)
+        return file.getvalue()
+
+    def local_copy(self, limit: int | None = MAX_FILE_BYTES) -> Path:
+        """The store's copy. The server is asked once in this object's life whether it is up to date."""
+        with self.naming_failures():
+            return self._stored(limit)
+
+    @contextmanager
+    def naming_failures(self) -> Iterator[None]:
+        """Turn a failure that ends a command into an error for the user."""
+        try:
+            yield
+        except Passing as error:
+            raise CannotMeasure(f"{self} cannot be fetched: {error}. Check the address and the network.") from None
+        except FileNotFoundError:
+            raise BadInput(f"{self} does not exist. Check the address.") from None
+        except TooLarge as error:
+            raise BadInput(f"{self} cannot be read: {error}. Split it.") from None
+        except OSError as error:
+            cause = error.strerror or error
+            raise BadInput(f"{self} cannot be fetched: {cause}. Check the address and your access to it.") from None
+
+    def _retrying[Result](self, attempt: Callable[[], Result]) -> Result:
+        return with_retries("/".join(str(self).split("/", 3)[:3]), attempt)
+
+    @contextmanager
+    def _showing_progress(self, size: int | None) -> Iterator[Advance]:
+        """Yield a function that takes the number of bytes received so far."""
+        if size is not None and size < 2**23:
+            yield lambda _: None
+            return
+        shown = 0
+
+        def received(count: int) -> None:
+            nonlocal shown
+            if more := count // 2**20 - shown:
+                shown += more
+                advance(more)
+
+        with progress(f"Fetching {self.name}, MB", size and size // 2**20) as advance:
+            yield received
+
+    def _stored(self, limit: int | None) -> Path:
+        if self._copy is None:
+            identity = without_signature(self._address)
+            self._copy = stored_copy(identity, lambda file, version: self.download(file, limit, version))
+        return self._copy
