@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from potstill.export.existing_model import export_model
     from potstill.export.results import ExportResult
     from potstill.export.student import ExportedModel, export_student
+    from potstill.importing.model import import_model
+    from potstill.importing.results import ImportResult
     from potstill.labelling.audit import audit
     from potstill.labelling.label import label
     from potstill.labelling.results import AuditResult, LabelResult
@@ -67,6 +69,7 @@ _HOMES = {
     "sweep": "pipeline.sweep",
     "load": "runtime.loading",
     "evaluate": "benchmarks.evaluate",
+    "import_model": "importing.model",
     "export_model": "export.existing_model",
     "bench": "benchmarks.bench",
     "profile": "benchmarks.profile",
@@ -89,6 +92,7 @@ _HOMES = {
     "DryRun": "pipeline.results",
     "SweepResult": "pipeline.results",
     "ResultRow": "training.results",
+    "ImportResult": "importing.results",
     "ExportResult": "export.results",
     "EvaluateResult": "benchmarks.results",
     "GateResult": "benchmarks.results",
@@ -112,6 +116,7 @@ __all__ = [
     "ExportResult",
     "ExportedModel",
     "GateResult",
+    "ImportResult",
     "LabelResult",
     "Network",
     "Plan",
@@ -137,6 +142,7 @@ __all__ = [
     "export_model",
     "export_student",
     "gate",
+    "import_model",
     "label",
     "load",
     "prepare",

@@ -36,6 +36,8 @@ SAMPLE_FILE = "sample.npz"
 """Only if asked for, and in models of formats 1 and 2: validation photos, with the PyTorch student's scores."""
 
 TENSORRT_INT8 = "int8-tensorrt"
+IMPORT_KEY = "import"
+"""In the recipe of an imported model: its source, and what the user said of it."""
 
 _CLEARLY_FASTER = 1.1
 _ID_LENGTH = 8
@@ -159,6 +161,11 @@ class Manifest(BaseModel):
     """The SHA-256 of each file, by its path in the folder."""
     card_sha256: str | None = None
     """Of the card as potstill wrote it. Users may edit the card, so it is not among the files that must match."""
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether `potstill import` made it. It then has no PyTorch weights, and what it has seen is not known."""
+        return IMPORT_KEY in self.recipe
 
     @model_validator(mode="before")
     @classmethod

@@ -99,6 +99,10 @@ def holdout_for(
     holdout = read_holdout(settings[0], Store.shared_or_temporary(), heads, artifacts, more_groups, doubted_rules)
     for head in heads:
         _note_unknown_classes(head, holdout.judged)
+    holdout.judged.notes.extend(
+        f"{artifact.id} was imported, so it is not known which images it has seen. Make sure that these are new to it."
+        for artifact in {artifact.id: artifact for artifact in artifacts if artifact.manifest.is_imported}.values()
+    )
     say(f"{holdout}.")
     for note in holdout.judged.notes:
         say(f"  {note}")

@@ -19,6 +19,9 @@ def export(
     data: Annotated[
         Path | None, Option(help="Labelled images to calibrate and check with. By default the run's.")
     ] = None,
+    unlabelled: Annotated[
+        list[Path] | None, Option(help="A folder of photos without labels, beside --data or instead. Repeatable.")
+    ] = None,
     device: shared.Device = None,
     labels: shared.Labels = None,
     group: shared.Group = None,
@@ -27,7 +30,7 @@ def export(
     skip_missing: shared.SkipMissing = False,
 ) -> None:
     """Add ONNX files to a model, build TensorRT engines, or strip it of photos and paths."""
-    options = shared.data_options(labels, group, root, empty, skip_missing)
+    options = shared.data_options(labels, group, root, empty, skip_missing) | {"unlabelled": unlabelled}
     show_even_if_failed(
         lambda: potstill.export_model(
             model, precision or (), tensorrt=tensorrt, strip=strip, data=data, device=device, **options

@@ -16,6 +16,7 @@ from potstill.cli import (
     evaluate,
     export,
     gate,
+    import_model,
     label,
     predict,
     profile,
@@ -32,6 +33,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for _command in (
     run.demo,
     run.run,
+    import_model.import_model,
     predict.predict,
     evaluate.evaluate,
     export.export,
@@ -46,7 +48,8 @@ for _command in (
     store.store,
     doctor.doctor,
 ):
-    app.command()(_command)
+    # `import` cannot be the name of a function.
+    app.command(_command.__name__.removesuffix("_model"))(_command)
 
 
 def _print_version(asked: bool) -> None:

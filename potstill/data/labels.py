@@ -29,7 +29,7 @@ FLAGS = {
     **dict.fromkeys(("0", "0.0", "0,0", "false", "no", NO_CLASS), 0),
     NOT_LABELLED: UNKNOWN,
 }
-_RESERVED_NAMES = ("path", "error", INPUT_NAME, *EMBEDDING_NAMES)
+RESERVED_NAMES = ("path", "error", INPUT_NAME, *EMBEDDING_NAMES)
 _MODEL_LABEL_COLUMNS = (LABELLED_BY_COLUMN, "confidence", "review")
 
 
@@ -113,7 +113,7 @@ def _choose_columns(table: Table, settings: TableSettings, model_heads: Sequence
     choices = choices or [_only_choice(table, candidates, settings)]
     names = [choice.name for choice in choices]
     for name in names:
-        if name_key(name) in _RESERVED_NAMES or list(map(name_key, names)).count(name_key(name)) > 1:
+        if name_key(name) in RESERVED_NAMES or list(map(name_key, names)).count(name_key(name)) > 1:
             raise BadInput(f"A head cannot be named {name!r}: the name is taken. Rename it with --label NEW={name}.")
     return choices
 

@@ -25,6 +25,8 @@ def remember_data(artifact: Artifact, recipe: Recipe, store: Store) -> None:
 
 def run_data(artifact: Artifact, store: Store) -> tuple[DataSettings, dict[str, HeadSettings]] | None:
     """The data settings and head rules of the run that made the model, or None if its data is not on this machine."""
+    if artifact.manifest.is_imported:
+        return None
     wanted = without_paths(artifact.manifest.recipe["data"])
     for recipe in _recipes(artifact, store):
         source = Path(recipe["data"]["source"])

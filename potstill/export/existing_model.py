@@ -15,12 +15,13 @@ from potstill.artifact import (
     Variant,
     onnx_file,
 )
-from potstill.config import ExportSettings
+from potstill.config import DataSettings, ExportSettings
 from potstill.config.files import validate
 from potstill.data.catalog import Catalog, split_catalog, unlabelled_photos
 from potstill.data.joining import joined_catalog
 from potstill.data.model_data import data_settings
 from potstill.data.photos import Photos
+from potstill.data.unlabelled import is_unlabelled, unlabelled_catalog
 from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra
 from potstill.export import privacy
 from potstill.export.cpu_runtimes import is_measured_here, measure_on_cpu
@@ -40,6 +41,8 @@ from potstill.store import Store, locked, make_key
 
 # Data that is new to the model is needed for checking more than for calibrating.
 _VAL_SHARE_OF_NEW_DATA = 0.45
+# Enough to calibrate on some hundreds, and to count changed decisions to a third of a per cent.
+_MOST_UNLABELLED = 2000
 
 
 def export_model(
@@ -55,8 +58,9 @@ def export_model(
     """Add files to the model's folder, all at once. With `strip`, remove the photos and paths that it holds.
 
     On a kind of CPU, or with a version of OpenVINO, that is new to the model, it also measures what should serve there.
-    Without `data`, the run's own data serves if this machine still has it. Raises `CheckFailed` if a file is rejected,
-    and `CannotMeasure` if the photos are too few to check one. Both carry the result.
+    `data` has labelled photos to check with, and `unlabelled` lists folders of others. Without either, the run's own
+    data serves if this machine still has it. Raises `CheckFailed` if a file is rejected, and `CannotMeasure` if the
+    photos are too few to check one. Both carry the result.
     """
     require_extra("cpu", "onnxruntime")
     usual = [] if strip and not tensorrt else ["fp16"]
@@ -143,30 +147,47 @@ def _images(
     artifact: Artifact, data: PathLike | None, options: Mapping[str, Any], store: Store, precisions: Sequence[str]
 ) -> ExportImages:
     unlabelled: Photos | None = None
-    if data is not None:
-        catalog, source = _given_catalog(artifact, data, options, store), Path(data)
+    folders = options.get("unlabelled") or ()
+    source = data or (folders if isinstance(folders, str | Path) else next(iter(folders), None))
+    if source:
+        shares = {key: artifact.manifest.recipe["data"][key] for key in ("val_share", "test_share")}
+        settings, rules = data_settings(artifact, source, shares | dict(options)), None
     elif found := run_data(artifact, store):
-        catalog, source = joined_catalog(*found, store), found[0].source
-        if "int8" in precisions and (folders := [folder for folder in found[0].unlabelled if folder.is_dir()]):
-            unlabelled = unlabelled_photos(folders, catalog, store)
+        settings, rules = found
+        settings = settings.model_copy(update={"unlabelled": [path for path in settings.unlabelled if path.is_dir()]})
     else:
         return _carried(artifact, precisions)
+    if is_unlabelled(settings):
+        catalog = _unlabelled_catalog(settings, store)
+    else:
+        catalog = _given_catalog(artifact, settings, store) if rules is None else joined_catalog(settings, rules, store)
+        if "int8" in precisions and settings.unlabelled:
+            unlabelled = unlabelled_photos(settings.unlabelled, catalog, store)
     for note in catalog.notes:
         say(f"  {note}")
     train, val, test = (catalog.split(name) for name in ("train", "val", "test"))
     if not (len(train) and len(val)):
-        raise BadInput(f"{source} needs training images to calibrate with and validation images to check with.")
+        raise BadInput(
+            f"{settings.source} needs training images to calibrate with and validation images to check with."
+        )
     parts = {"val": val, "test": test} if len(test) else {"val": val}
+    wanted = artifact.manifest.spec.input
     return ExportImages(
-        calibration_pixels(train.photos, artifact.manifest.spec.input.size, store),
+        calibration_pixels(train.photos, wanted.size, store, wanted.resizing),
         {name: HeldOut.by_fp32_file(artifact, part.photos, part, store) for name, part in parts.items()},
         MorePhotos(train, unlabelled, artifact, store),
     )
 
 
-def _given_catalog(artifact: Artifact, data: PathLike, options: Mapping[str, Any], store: Store) -> Catalog:
-    shares = {key: artifact.manifest.recipe["data"][key] for key in ("val_share", "test_share")}
-    settings, heads = data_settings(artifact, data, shares | dict(options)), artifact.manifest.spec.heads
+def _unlabelled_catalog(settings: DataSettings, store: Store) -> Catalog:
+    shares = {"val_share": _VAL_SHARE_OF_NEW_DATA, "test_share": 0}
+    catalog = unlabelled_catalog(settings.model_copy(update=shares), store)
+    catalog.notes.append("The photos have no labels, so parity compares scores and decisions, and no metric.")
+    return catalog.take(np.arange(min(len(catalog), _MOST_UNLABELLED)))
+
+
+def _given_catalog(artifact: Artifact, settings: DataSettings, store: Store) -> Catalog:
+    heads = artifact.manifest.spec.heads
     catalog = split_catalog(settings, store, heads)
     if np.isin(catalog.photos.fingerprints["id"], np.load(artifact.file(SEEN_FILE))["id"]).any():
         return catalog
@@ -177,6 +198,11 @@ def _carried(artifact: Artifact, precisions: Sequence[str]) -> ExportImages:
     """Drawn images can check an engine against its file, but a new file is made and checked with photos."""
     carried = carried_images(artifact)
     if carried is None or "int8" in precisions or (precisions and not artifact.has(SAMPLE_FILE)):
+        if artifact.manifest.is_imported:
+            raise BadInput(
+                "This needs photos like those that the model will see. Add --data DATA, or if they have no labels, "
+                "--unlabelled FOLDER."
+            )
         source = artifact.manifest.recipe["data"]["source"]
         raise BadInput(f"This needs labelled photos, and the run's data, {source}, is not here. Add --data DATA.")
     pixels, expected = carried

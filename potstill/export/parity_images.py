@@ -34,7 +34,7 @@ class HeldOut:
     def by_fp32_file(cls, artifact: Artifact, photos: Photos, catalog: Catalog | None, store: Store) -> "HeldOut":
         """The FP32 file stands in for the PyTorch student, which it matched when the model was made."""
         spec, runner = artifact.manifest.spec, OnnxCpuRunner(artifact.file(onnx_file("fp32")), "fp32")
-        pixels = photos.pixels(spec.input.size, store)
+        pixels = photos.pixels(spec.input.size, store, spec.input.resizing)
         return cls(pixels, Predictions(photos.ids, spec.heads, runner.run_all(pixels)), catalog)
 
     def predict(self, runner: Runner) -> Predictions:

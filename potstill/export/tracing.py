@@ -1,6 +1,5 @@
 """From the PyTorch student to the FP32 ONNX file that every other file is made from."""
 
-import ast
 import warnings
 from pathlib import Path
 
@@ -9,13 +8,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from potstill.errors import CannotMeasure, first_line
+from potstill.export.naming import OPSET, name_after_layers
 from potstill.export.resizing import fold_resized_weights
 from potstill.host import quiet_loggers
 from potstill.models.classifier import InferenceModel
 from potstill.models.folding import fold_branches
-from potstill.spec import INPUT_NAME, METADATA_KEY, ModelSpec, layer_name
+from potstill.spec import INPUT_NAME, METADATA_KEY, ModelSpec
 
-OPSET = 20
 TRACING_VERSION = 2
 """Part of the store key. Raise it when the same student would be exported differently."""
 
@@ -34,7 +33,7 @@ def export_fp32(module: InferenceModel, spec: ModelSpec, path: Path) -> None:
     if isinstance(model.graph.inputs[0].shape[0], int):
         raise CannotMeasure("This student's code fixes the batch size when it is exported. Choose another backbone.")
     fold_resized_weights(model)
-    _name_after_layers(model.graph)
+    name_after_layers(model.graph)
     for output, name in zip(model.graph.outputs, spec.outputs, strict=True):
         output.name = name
     model.metadata_props[METADATA_KEY] = spec.model_dump_json()
@@ -62,26 +61,3 @@ def _traced(module: torch.nn.Module, size: int) -> ir.Model:
         ) from error
     assert program is not None
     return program.model
-
-
-def _name_after_layers(graph: ir.Graph) -> None:
-    """Name nodes and tensors `layer/Operator_N`.
-
-    Runtimes build their fused kernels' names from these, which lets a profile lead back to the model's layers. It
-    also frees names such as `view` for heads, and drops the exporter's stack traces, which hold local paths.
-    """
-    for number, node in enumerate(graph):
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
-        scope = next((scope for scope in reversed(scopes) if not scope.startswith("_")), "")
-        # A convolution that has absorbed its batch norm gets the latter's scope, but its weight keeps its own name.
-        weights = (value.name or "" for value in node.inputs if value is not None and value.is_initializer())
-        owner = next((name.rpartition(".")[0] for name in weights if name.endswith(".weight")), "")
-        node.name = f"{layer_name(owner or scope)}/{node.op_type}_{number}"
-        node.metadata_props.clear()
-        for at, value in enumerate(node.outputs):
-            value.name = f"{node.name}:{at}"
-            value.metadata_props.clear()
-    for value in list(graph.initializers.values()):
-        value.name = f"constant/{value.name}"
-        value.metadata_props.clear()
-    graph.metadata_props.clear()

@@ -28,15 +28,15 @@ from potstill.predictions import Predictions
 from potstill.progress import say
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 from potstill.runtime.backends.table import backend_names
-from potstill.spec import Precision, layer_of
+from potstill.spec import Precision, Resizing, layer_of
 from potstill.store import Store
 
 _CALIBRATION_IMAGES = 256
 
 
-def calibration_pixels(photos: Photos, size: int, store: Store) -> np.ndarray:
+def calibration_pixels(photos: Photos, size: int, store: Store, resizing: Resizing | None = None) -> np.ndarray:
     """The images to calibrate with. A catalog is in the order of its images' hashes, so its first are a fair draw."""
-    return photos.first_pixels(_CALIBRATION_IMAGES, size, store)
+    return photos.first_pixels(_CALIBRATION_IMAGES, size, store, resizing)
 
 
 def add_variants(

@@ -127,8 +127,9 @@ def load_inference_model(artifact: Artifact) -> InferenceModel:
     manifest, spec = artifact.manifest, artifact.manifest.spec
     configs = [artifact.file(name) for name in manifest.files if name.startswith(f"{BACKBONE_FOLDER}/")]
     if not configs:
+        origin = "imported" if manifest.is_imported else "a Python object"
         raise BadInput(
-            f"The student in {artifact.folder} was a Python object, and a model folder holds no code, so PyTorch "
+            f"The model in {artifact.folder} was {origin}, and a model folder holds no code, so PyTorch "
             "cannot run it. Its ONNX files work with every other backend."
         )
     source = FolderSource(str(artifact.folder), "", {}, configs[0].parent, trained_on=spec.input)

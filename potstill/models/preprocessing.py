@@ -37,7 +37,7 @@ def timm_input(net: nn.Module, size: int) -> InputSpec:
 
 def transformers_input(folder: Path, model_type: str, size: int) -> InputSpec:
     """What the image processor in `folder` gives. It is run to find out, since each has its own options."""
-    contract = _measured(_processor(folder, model_type), size)
+    contract = _measured(image_processor(folder, model_type), size)
     if contract is None:
         raise BadInput(
             f"The image processor of {folder} does more to colours than scale, shift and reverse them, which potstill "
@@ -59,7 +59,8 @@ def matching_processor(contract: InputSpec) -> Any:
     return processor
 
 
-def _processor(folder: Path, model_type: str) -> Any:
+def image_processor(folder: Path, model_type: str) -> Any:
+    """The one that `folder` names, or else the usual one of its family."""
     import transformers
     from transformers.models.auto.image_processing_auto import get_image_processor_config
 

@@ -27,12 +27,12 @@ def write_card(artifact: Artifact) -> None:
 def _render(artifact: Artifact) -> str:
     manifest = artifact.manifest
     return render(
-        "card.md.jinja",
+        "imported_card.md.jinja" if manifest.is_imported else "card.md.jinja",
         manifest=manifest,
         model_id=artifact.id,
         served=served_on_cpu(artifact),
         cpu=cpu_name(),
-        results=results_table(manifest.results),
+        results=None if manifest.is_imported else results_table(manifest.results),
         parity=parity_table(manifest.variants),
         recipe=yaml.safe_dump(manifest.recipe, sort_keys=False, allow_unicode=True),
         sample_images=len(artifact.arrays(SAMPLE_FILE, "pixels")[0]) if artifact.has(SAMPLE_FILE) else 0,

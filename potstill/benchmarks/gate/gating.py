@@ -63,7 +63,8 @@ class _Side:
     @property
     def weights(self) -> object:
         """A value that is equal for all exports of one model."""
-        return self.artifact.manifest.files[WEIGHTS_FILE], self.artifact.manifest.spec
+        manifest = self.artifact.manifest
+        return manifest.files[onnx_file("fp32") if manifest.is_imported else WEIGHTS_FILE], manifest.spec
 
     @property
     def served_file(self) -> object:
