@@ -1,0 +1,96 @@
+"""Imported classifiers against their own libraries on `houses`, and through export and the gate.
+
+answers  Import each model, and compare its answers with its library's.
+files    Export FP16 and INT8 files, and gate the INT8 file against the FP32 one. Needs `answers` first.
+
+No ImageNet labels exist for these photos, so each model's gate reads a table that the other model labelled.
+"""
+
+import csv
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+import transformers
+from common import DATA, RUNS, publish, run_parts, timed
+from PIL import Image, ImageOps
+
+import potstill
+from potstill.models.sources import fetch
+
+MODELS = {"resnet18": "timm/resnet18.a1_in1k", "vit": "google/vit-base-patch16-224"}
+PHOTOS = sorted((DATA / "houses").rglob("*.jpg"))
+SAME_PIXELS_EVERY = 16
+EXPORTED_WITH, GATED_ON = PHOTOS[:360], PHOTOS[-320:]
+# The photos show a few dozen of ImageNet's classes.
+POLICY = {"max_unjudged_classes": 1}
+
+
+def library(name):
+    """The library's own functions from a photo to a tensor, and from a batch to logits."""
+    folder = fetch(name).folder
+    if name.startswith("timm/"):
+        net = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+        return timm.data.create_transform(**timm.data.resolve_model_data_config(net)), net
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    net = transformers.AutoModelForImageClassification.from_pretrained(folder).eval()
+    return lambda image: processor(image, return_tensors="pt")["pixel_values"][0], lambda batch: net(batch).logits
+
+
+@torch.no_grad()
+def answers():
+    rows = []
+    for short, name in MODELS.items():
+        folder = RUNS / "imported" / short
+        shutil.rmtree(folder, ignore_errors=True)
+        _, seconds = timed(lambda name=name, folder=folder: potstill.import_model(name, folder))
+        model, (transform, net) = potstill.load(folder), library(name)
+        wanted, classes = model.spec.input, model.spec.heads[0].classes
+        theirs, differences = [], []
+        for number, path in enumerate(PHOTOS):
+            tensor = transform(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))
+            scores = net(tensor[None]).softmax(dim=1).numpy()
+            theirs.append(scores.argmax())
+            if number % SAME_PIXELS_EVERY == 0:
+                pixels = np.uint8((255 * (tensor.permute(1, 2, 0).numpy() * wanted.std + wanted.mean)).round())
+                differences.append(np.abs(model.runner.run(pixels[None])["label"] - scores).max())
+        np.save(folder.with_suffix(".npy"), theirs)
+        same = sum(row["label"] == classes[at] for row, at in zip(model.stream(PHOTOS), theirs, strict=True))
+        rows.append([name, f"{seconds:.0f}", f"{same:,} of {len(PHOTOS):,}", f"{max(differences):.1e}"])
+    header = ["model", "seconds to import", "same top answer", f"largest score difference on {len(differences)} photos"]
+    publish("Imported models against their libraries", header, rows)
+
+
+def files():
+    rows = []
+    for short, other in zip(MODELS, reversed(MODELS), strict=True):
+        folder = RUNS / "imported" / short
+        classes = potstill.load(folder).spec.heads[0].classes
+        labels = dict(zip(PHOTOS, np.load(folder.with_name(f"{other}.npy")), strict=True))
+        with tempfile.TemporaryDirectory() as scratch:
+            for path in EXPORTED_WITH:
+                shutil.copy(path, scratch)
+            try:
+                exported = potstill.export_model(folder, ["fp16", "int8"], unlabelled=[scratch])
+            except potstill.CheckFailed as failure:
+                exported = failure.result
+            with (table := Path(scratch) / "labels.csv").open("w", newline="") as file:
+                cells = [[path, classes[labels[path]], "model"] for path in GATED_ON]
+                csv.writer(file).writerows([["path", "label", "labelled_by"], *cells])
+            gated = potstill.gate(folder, table, baseline=folder, precision="int8", policy=POLICY)
+        for name, variant in exported["variants"].items():
+            parity, speeds = variant["parity"]["val"], variant["images_per_second"].values()
+            changed = f"{parity['changed_beyond_ties']:.1%} of {parity['images']}"
+            outcome = "; ".join(parity["failures"]) or "passed"
+            verdict = gated["verdict"] if name == "int8" else ""
+            rows.append([MODELS[short], name, outcome, changed, f"{max(speeds):.1f}" if speeds else "", verdict])
+        for check in gated["checks"]:
+            print(short, check["status"], check["name"], check["detail"], sep=": ", flush=True)
+    publish("Their files", ["model", "file", "parity", "changed, near-ties aside", "images/s", "gate"], rows)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, answers, files)
