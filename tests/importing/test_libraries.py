@@ -27,7 +27,7 @@ def test_a_timm_classifier_gives_timms_own_scores_from_files(tmp_path):
     torch.manual_seed(0)
     settings = {"input_size": (3, 32, 32), "crop_pct": 0.85, "interpolation": "bicubic"}
     net = timm.create_model("test_resnet", num_classes=3, pretrained_cfg_overlay=settings, zero_init_last=False).eval()
-    net.fc.weight.data *= 300
+    net.fc.weight.data *= 5
     timm.models.save_for_hf(net, tmp_path / "theirs", {"label_names": ["a", "b", "c"]}, safe_serialization=True)
     potstill.import_model(tmp_path / "theirs", tmp_path / "model")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(net))
