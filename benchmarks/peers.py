@@ -1,23 +1,22 @@
-"""potstill beside AutoGluon and a plain timm fine-tune: python benchmarks/peers.py [houses] [places16]
+"""potstill beside a plain timm fine-tune and AutoGluon: python benchmarks/peers.py [DATA...] [--also SIDE...]
 
-Each peer gets its own environment under runs/peers. All sides get the same training and validation images, and none
-sees a test image before its model is finished. Two sides train at a time, each pinned to half of the cores. They then
-serve in turns, on all cores. A side that has been trained is kept: delete its folder to repeat it.
+timm trains first. potstill then gets half of that time as `minutes`, and twice timm's serving speed as its speed
+budget. All sides get the same training and validation images, and none sees a test image before its model is finished.
+They train one after the other and serve in turns, on the cores that this script may use. Each peer gets its own
+environment under runs/peers. A side that has been trained is kept: delete its folder to repeat it.
 """
 
+import argparse
 import json
-import os
-import queue
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import CONFIGS, DATA, ROUNDS, RUNS, per_second, publish, timed
+from common import DATA, ROUNDS, RUNS, per_second, publish, timed
 from tables import write
 
 from potstill.config import DataSettings
@@ -29,15 +28,14 @@ from potstill.runtime.timing import take_turns
 from potstill.store import Store
 
 HOME, SCRIPTS, SECONDS = RUNS / "peers", Path(__file__).parent / "sides", "seconds.txt"
-GROUPS = {"houses": "listing", "places16": None}
-REQUIREMENTS = {"autogluon": ["autogluon.multimodal"], "timm": ["timm", "onnxscript", "onnxruntime"]}
-# Each side's tool, and more arguments for its training.
-SIDES = {
-    "AutoGluon": ("autogluon",),
-    "timm": ("timm",),
-    "potstill-quick": ("potstill", CONFIGS / "quick.yaml"),
-    "potstill": ("potstill",),
+SOURCES = {
+    "houses": {"source": DATA / "houses/labels.csv", "group": "listing"},
+    "places16": {"source": DATA / "places16/labels.csv"},
+    "clothing": {"source": DATA / "clothing"},
 }
+REQUIREMENTS = {"autogluon": ["autogluon.multimodal"], "timm": ["timm", "onnxscript", "onnxruntime"]}
+TOOLS = {"timm": "timm", "autogluon": "autogluon", "potstill": "potstill", "potstill-defaults": "potstill"}
+TIMED_FILES = 512
 
 # Spares the peers a page fault for each large tensor, as potstill does for itself.
 REUSING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
@@ -58,7 +56,7 @@ def labels_of(catalog):
 
 
 def prepare(name):
-    catalog = split_catalog(DataSettings(source=DATA / name / "labels.csv", group=GROUPS[name]), Store())
+    catalog = split_catalog(DataSettings(**SOURCES[name]), Store())
     rows = [
         {"path": path.resolve(), "split": split, "label": label}
         for split in ("train", "val")
@@ -68,33 +66,26 @@ def prepare(name):
     return catalog
 
 
-def train_all(names):
-    """Records the seconds from the start of each side's process to its saved model."""
-    cores, free = sorted(os.sched_getaffinity(0)), queue.SimpleQueue()
-    half = max(1, len(cores) // 2)
-    for core_list in {tuple(cores[:half]), tuple(cores[-half:])}:
-        free.put(",".join(map(str, core_list)))
-
-    def train(folder, training):
+def train(name, side, *arguments):
+    """The seconds from the start of the side's process to its saved model."""
+    folder = HOME / name / side
+    if not (folder / SECONDS).exists():
         shutil.rmtree(folder, ignore_errors=True)
-        core_list = free.get()
-        try:
-            with folder.with_suffix(".log").open("w") as log:
-                print(f"Training on cores {core_list}: see {log.name}", flush=True)
-                pinned = ["taskset", "--cpu-list", core_list, "env", f"OMP_NUM_THREADS={half}", *training]
-                seconds = timed(partial(subprocess.run, pinned, stdout=log, stderr=log, check=True))[1]
-        finally:
-            free.put(core_list)
+        training = command(TOOLS[side], "train", HOME / name / "labels.csv", folder, *arguments)
+        with folder.with_suffix(".log").open("w") as log:
+            print(f"Training {side}: see {log.name}", flush=True)
+            seconds = timed(partial(subprocess.run, training, stdout=log, stderr=log, check=True))[1]
         (folder / SECONDS).write_text(str(seconds))
+    return float((folder / SECONDS).read_text())
 
-    jobs = {
-        folder: command(tool, "train", HOME / name / "labels.csv", folder, *more)
-        for side, (tool, *more) in SIDES.items()
-        for name in names
-        if not ((folder := HOME / name / side) / SECONDS).exists()
-    }
-    with ThreadPoolExecutor(free.qsize()) as pool:
-        list(pool.map(train, jobs, jobs.values()))
+
+@contextmanager
+def serving(name, side, files):
+    """The side's server, warmed up."""
+    served = command(TOOLS[side], "serve", HOME / name / side)
+    with subprocess.Popen(served, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+        ask(server, files)
+        yield server
 
 
 def ask(server, paths):
@@ -102,15 +93,17 @@ def ask(server, paths):
     return json.loads(server.stdout.readline())
 
 
-def compare(name, catalog):
-    seconds = {side: float((HOME / name / side / SECONDS).read_text()) for side in SIDES}
-    test, files = catalog.split("test"), catalog.photos.paths[:512]
+def compare(name, others):
+    catalog = prepare(name)
+    test, files = catalog.split("test"), catalog.photos.paths[:TIMED_FILES]
+    seconds = {"timm": train(name, "timm")}
+    with serving(name, "timm", files) as server:
+        timm_speed = max(per_second(partial(ask, server, files), len(files)) for _ in range(2))
+    dials = [f"minutes={seconds['timm'] / 120:.2f}", f"student.min_images_per_second={2 * timm_speed:.0f}"]
+    seconds["potstill"] = train(name, "potstill", *dials)
+    seconds |= {side: train(name, side) for side in others}
     with ExitStack() as running:
-        start = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        servers = {
-            side: running.enter_context(start(command(tool, "serve", HOME / name / side)))
-            for side, (tool, *_) in SIDES.items()
-        }
+        servers = {side: running.enter_context(serving(name, side, files)) for side in seconds}
         turns = take_turns(
             {s: partial(per_second, partial(ask, server, files), len(files)) for s, server in servers.items()}
         )
@@ -122,7 +115,7 @@ def compare(name, catalog):
         ratios = [turn[side] / turn[peer] for turn in speeds]
         return f"{seconds[peer] / seconds[side]:.1f}, {np.median(ratios):.1f} ({min(ratios):.1f}–{max(ratios):.1f})"
 
-    peers = [side for side, (tool, *_) in SIDES.items() if tool in REQUIREMENTS]
+    peers = [side for side in seconds if side in REQUIREMENTS]
     rows = [
         [
             side,
@@ -131,14 +124,20 @@ def compare(name, catalog):
             f"{np.median([turn[side] for turn in speeds]):,.0f}",
             *("" if side in peers else against(side, peer) for peer in peers),
         ]
-        for side in SIDES
+        for side in seconds
     ]
     header = ["", "test accuracy, %", "seconds to a model", "files/s"]
-    publish(name, [*header, *(f"speed-up on {peer}: training, serving" for peer in peers)], rows)
+    publish(
+        f"{name}, with {' and '.join(dials)}",
+        [*header, *(f"speed-up on {peer}: training, serving" for peer in peers)],
+        rows,
+    )
 
 
 if __name__ == "__main__":
-    catalogs = {name: prepare(name) for name in sys.argv[1:] or GROUPS}
-    train_all(catalogs)
-    for name, catalog in catalogs.items():
-        compare(name, catalog)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="*", choices=SOURCES)
+    parser.add_argument("--also", nargs="+", default=[], choices=["autogluon", "potstill-defaults"])
+    arguments = parser.parse_args()
+    for name in arguments.data or SOURCES:
+        compare(name, arguments.also)

@@ -1,4 +1,4 @@
-# A model in a minute or two on a CPU: one small teacher, and a student of which only the last blocks learn.
+# A fixed recipe without a search: one small teacher, and a student of which only the last blocks learn.
 # For other photos: potstill run configs/quick.yaml --set data.source=PATH
 preset: fast
 data:

@@ -1,4 +1,4 @@
-"""potstill from an empty store, with its defaults or a recipe."""
+"""potstill from an empty store, with its defaults or with settings as KEY=VALUE."""
 
 import os
 import tempfile
@@ -8,9 +8,9 @@ from protocol import main
 import potstill
 
 
-def train(table, folder, recipe=None):
+def train(table, folder, *settings):
     with tempfile.TemporaryDirectory() as os.environ["POTSTILL_STORE"]:
-        potstill.run(recipe or table, folder, overrides={"data.source": table})
+        potstill.run(table, folder, overrides=settings)
 
 
 def load(folder):
