@@ -3,15 +3,20 @@ PYTHON ?= python$(shell cat .python-version)
 # `make demo RUNTIME=gpu` installs ONNX Runtime for CUDA instead.
 RUNTIME ?= cpu
 BIN := .venv/bin
+# Tiny models gain more from a second process than from a second thread.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint install
+.PHONY: demo test test-slow lint install
 
 demo: install
 	$(BIN)/potstill demo
 
-# Tiny models gain more from a second process than from a second thread.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+# The slow tests kill processes, start clusters and compile real models.
+test-slow: install
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .

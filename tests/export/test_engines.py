@@ -34,6 +34,7 @@ def build_for_t4(trt):
     return partial(build_engine, adjust=target_t4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size", "blocks", "attentions"),
     [

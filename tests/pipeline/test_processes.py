@@ -14,6 +14,8 @@ import pytest
 from potstill.artifact import Artifact
 from potstill.errors import BadInput
 
+pytestmark = pytest.mark.slow
+
 
 def start(recipe, folder, out="run", launcher=(), **options):
     command = [sys.executable, *launcher, "-m", "potstill", "run", recipe, "--out", folder / out]

@@ -16,6 +16,8 @@ from potstill.data.catalog import folder_photos
 from potstill.store import Store
 from tests.support import ROOT, photo, read_rows, write_photos, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tiny(backbones, table):

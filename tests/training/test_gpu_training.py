@@ -25,6 +25,7 @@ def test_training_on_a_gpu(name, precision, backbones, tmp_path, monkeypatch):
     getattr(Scenarios(backbones, tmp_path, precision), name)()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="the pretend GPU needs PyTorch 2.14")
 def test_training_on_a_pretend_gpu(backbones, tmp_path):
     command = [sys.executable, "-m", "tests.training.gpu_scenarios", backbones, tmp_path]
