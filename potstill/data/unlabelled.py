@@ -6,10 +6,11 @@ import numpy as np
 
 from potstill.config import DataSettings
 from potstill.data.catalog import Catalog, folder_photos
-from potstill.data.images import SUFFIXES, is_hidden
+from potstill.data.images import SUFFIXES
 from potstill.data.rooms import NO_ROOM
 from potstill.data.splits import NOT_GIVEN, assign_splits
 from potstill.data.tables import TABLE_SUFFIXES
+from potstill.locations import is_hidden
 from potstill.store import Store
 
 
