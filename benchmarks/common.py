@@ -18,7 +18,7 @@ from potstill.store import Store
 DATA = Path(os.environ.get("POTSTILL_DATA", Path(__file__).parents[2] / "shared" / "data"))
 CONFIGS, RUNS = Path(__file__).parents[1] / "configs", Path(__file__).parents[1] / "runs"
 ROUNDS = 5
-STUDENT_ALONE = {"student.control_rates": [], "student.embedding": False}
+STUDENT_ALONE = {"student.control_rates": [], "student.embedding": False, "student.unfamiliar_share": 0}
 """With these overrides, `distill` trains the student and nothing else."""
 
 

@@ -266,7 +266,8 @@ class Artifact:
 
     def write_record(self, name: str, predictions: "Predictions") -> None:
         """Add the record of a variant's scores, to which the gate later holds it."""
-        scores = {head.name: predictions.scores[head.name] for head in predictions.heads}
+        embeddings = self.manifest.spec.embeddings
+        scores = {output: values for output, values in predictions.scores.items() if output not in embeddings}
         self.write_arrays(record_file(name), scores, ids=np.array(predictions.ids))
 
     def recorded_as(self, variant: str, backend: str) -> str:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from potstill.spec import Head, name_key, spelled_like
+from potstill.spec import UNFAMILIAR_ABOVE, UNFAMILIAR_NAME, Head, name_key, spelled_like
 
 Scores = dict[str, np.ndarray]
-"""Head name to an (images, classes) array. Each of a model's embeddings is one more entry."""
+"""Head name to an (images, classes) array. Each of a model's other outputs is one more entry."""
 
 
 def decide(head: Head, scores: np.ndarray) -> np.ndarray:
@@ -19,6 +19,23 @@ def decide(head: Head, scores: np.ndarray) -> np.ndarray:
     chosen[np.arange(len(scores)), scores.argmax(axis=1)] = True
     # argmax takes NaN for the largest value, which would turn a broken model's output into an answer.
     return chosen & np.isfinite(scores) & (scores >= head.abstain_below)
+
+
+def is_unfamiliar(scores: Scores) -> np.ndarray:
+    """Per image, whether a model that has the output `unfamiliar` finds it so."""
+    return scores[UNFAMILIAR_NAME][:, 0] > UNFAMILIAR_ABOVE
+
+
+def is_withheld(head: Head, scores: Scores) -> np.ndarray:
+    """Per image, whether the head gives no answer because the image is unfamiliar."""
+    if head.withhold_unfamiliar and UNFAMILIAR_NAME in scores:
+        return is_unfamiliar(scores)
+    return np.zeros(len(scores[head.name]), bool)
+
+
+def answers_of(head: Head, scores: Scores) -> np.ndarray:
+    """As `decide`, from all of a model's outputs, and so without the answers that the head withholds."""
+    return decide(head, scores[head.name]) & ~is_withheld(head, scores)[:, None]
 
 
 def applies(head: Head, heads: Sequence[Head], answers: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -49,12 +66,17 @@ class Predictions:
 
     def decisions(self, name: str) -> np.ndarray:
         """The classes that the named head answers with, as (images, classes) booleans."""
-        return decide(self.head(name), self.scores[name])
+        return answers_of(self.head(name), self.scores)
 
     def take(self, rows: np.ndarray) -> "Predictions":
         """The predictions for the images at these positions."""
         scores = {name: values[rows] for name, values in self.scores.items()}
         return Predictions([self.ids[row] for row in rows], self.heads, scores)
+
+    def without_withholding(self) -> "Predictions":
+        """The predictions with an answer for unfamiliar images too."""
+        heads = tuple(head.model_copy(update={"withhold_unfamiliar": False}) for head in self.heads)
+        return Predictions(self.ids, heads, self.scores)
 
     def as_served(self) -> "Predictions":
         """The predictions as `predict` gives them: a dependent head has no answer where its parents rule it out."""

@@ -1,17 +1,22 @@
 """What a model takes and gives. A `ModelSpec` travels with all weights and inside each ONNX file."""
 
+import operator
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 INPUT_NAME = "pixels"
 EMBEDDING_NAME = "embedding"
 SAME_ROOM_NAME = "same_room"
 EMBEDDING_NAMES = (EMBEDDING_NAME, SAME_ROOM_NAME)
 """The outputs that are vectors of length 1, and no head's probabilities."""
+UNFAMILIAR_NAME = "unfamiliar"
+UNFAMILIAR_ABOVE = 0.5
+EXTRA_OUTPUTS = (*EMBEDDING_NAMES, UNFAMILIAR_NAME)
+"""The outputs that may follow the heads', in order."""
 METADATA_KEY = "potstill.spec"
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -56,6 +61,9 @@ class Head(BaseModel):
     parent: str | None = None
     when: tuple[str, ...] = ()
     """With a parent head, this one applies only to images for which that one answers with one of these classes."""
+    # Left out while it is off, since heads are part of the data's digest and of store keys.
+    withhold_unfamiliar: bool = Field(default=False, exclude_if=operator.not_)
+    """The head gives no answer for a photo that the model finds unfamiliar."""
 
     @property
     def multi(self) -> bool:
@@ -198,6 +206,15 @@ class SameRoom(BaseModel):
         return -self.offset / self.slope
 
 
+class Unfamiliar(BaseModel):
+    """A score from 0 to 1 that grows with a photo's distance from the training photos. Above 0.5, it is unfamiliar."""
+
+    model_config = ConfigDict(frozen=True)
+
+    share: float
+    """The share of photos like the validation ones that the threshold was set to flag."""
+
+
 class ModelSpec(BaseModel):
     """A model's input and outputs."""
 
@@ -207,6 +224,7 @@ class ModelSpec(BaseModel):
     heads: tuple[Head, ...]
     embedding: Embedding | None = None
     same_room: SameRoom | None = None
+    unfamiliar: Unfamiliar | None = None
 
     @property
     def embeddings(self) -> dict[str, Embedding | SameRoom]:
@@ -218,4 +236,6 @@ class ModelSpec(BaseModel):
     def outputs(self) -> dict[str, int]:
         """The name and width of each of the model's outputs, in order."""
         widths = {name: embedding.width for name, embedding in self.embeddings.items()}
+        if self.unfamiliar:
+            widths[UNFAMILIAR_NAME] = 1
         return {head.name: len(head.classes) for head in self.heads} | widths

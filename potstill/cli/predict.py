@@ -30,6 +30,7 @@ def predict(
     from potstill.outputs import Output
     from potstill.runtime.predictor import expand
     from potstill.runtime.resuming import Kept, skip_written
+    from potstill.runtime.tally import Tally
     from potstill.runtime.writing import csv_writer, json_lines_writer
 
     if out and out.suffix.lower() not in (".csv", ".jsonl"):
@@ -55,20 +56,17 @@ def predict(
         kept = skip_written(output, predictor, sources, columns, as_lines)
         say(f"Keeping {kept.rows:,} rows of model {predictor.model_id}")
     total -= kept.rows
-    failed = 0
+    tally = Tally(predictor.spec)
     started = time.perf_counter()
     target = output.appending(predictor.model_id, kept.bytes) if output else nullcontext(sys.stdout.write)
     with target as append, progress("Labelling", total) as advance:
         write = json_lines_writer(append) if as_lines else csv_writer(append, columns, header=not kept.bytes)
         for row in predictor.label_all(sources, embeddings, by_class):
             write(row)
+            tally.add(row)
             if row["error"]:
-                failed += 1
                 say(f"  {row['path']}: {row['error']}")
             if out or not sys.stdout.isatty():
                 advance(1)
     seconds = time.perf_counter() - started
-    summary = f"Labelled {total - failed:,} of {total:,} images in {seconds:.1f} s"
-    if failed:
-        summary += f"; {failed:,} failed"
-    say(f"{summary}.")
+    say(tally.summary(seconds))

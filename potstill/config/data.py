@@ -65,6 +65,8 @@ class HeadSettings(Settings):
     """Pin the probability from which a class is answered. Below it, a single-label head abstains."""
     precision: Share | None = None
     """Take the lowest threshold that reaches this precision on validation data."""
+    withhold_unfamiliar: bool = False
+    """Give no label for a photo that the model flags as `unfamiliar`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -174,6 +174,9 @@ def _idle_in_loss(settings: HeadFitting, location: Location) -> Iterator[_Idle]:
 
 
 def _idle_in_head(rule: HeadSettings, name: str, recipe: Recipe) -> Iterator[_Idle]:
+    if not recipe.student.unfamiliar_share:
+        reason, advice = "when no photo is flagged", "Set `student.unfamiliar_share` above 0"
+        yield _Idle(["withhold_unfamiliar"], [("student", "unfamiliar_share")], reason, advice)
     if not any(settings.transport_weight for settings in (*recipe.teachers, recipe.student)):
         context: list[Location] = [("student", "transport_weight")]
         context += [("teachers", at, key) for at in range(len(recipe.teachers)) for key in ("mode", "transport_weight")]

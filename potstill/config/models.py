@@ -268,6 +268,9 @@ class StudentSettings(BackboneSettings, TrainingSettings, DistillationSettings):
     embedding: bool = True
     """Give the model the output `embedding`, which follows the teachers' similarity, and with `data.rooms` or
     `data.pairs` also `same_room`. Without them it makes no tours."""
+    unfamiliar_share: Annotated[Share, Field(le=0.5)] = 0.02
+    """Flag as `unfamiliar` the photos that lie further from the training photos than all but this share of the
+    validation photos. With 0, the model has no such flag."""
 
     @model_validator(mode="before")
     @classmethod

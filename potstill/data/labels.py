@@ -10,7 +10,7 @@ import numpy as np
 from potstill.config import HeadSettings, TableSettings
 from potstill.data.tables import FOLDER_COLUMN, SPLIT_COLUMN, Table
 from potstill.errors import BadInput, first_few, suggest
-from potstill.spec import EMBEDDING_NAMES, INPUT_NAME, Head, name_key
+from potstill.spec import EXTRA_OUTPUTS, INPUT_NAME, Head, name_key
 
 UNKNOWN = -1
 """In a target array: nobody said whether this class applies. Known cells are 0 or 1."""
@@ -29,7 +29,7 @@ FLAGS = {
     **dict.fromkeys(("0", "0.0", "0,0", "false", "no", NO_CLASS), 0),
     NOT_LABELLED: UNKNOWN,
 }
-RESERVED_NAMES = ("path", "error", INPUT_NAME, *EMBEDDING_NAMES)
+RESERVED_NAMES = ("path", "error", INPUT_NAME, *EXTRA_OUTPUTS)
 _MODEL_LABEL_COLUMNS = (LABELLED_BY_COLUMN, "confidence", "review")
 
 

@@ -105,6 +105,8 @@ def calibrate(
 
 def with_rule(head: Head, rule: HeadSettings | None, scores: np.ndarray, targets: np.ndarray) -> Head:
     """The head with a pinned threshold, or with the lowest that reaches a precision on these validation scores."""
+    if rule and rule.withhold_unfamiliar:
+        head = head.model_copy(update={"withhold_unfamiliar": True})
     if rule is None or (rule.threshold is None and rule.precision is None):
         return head
     threshold = rule.threshold

@@ -7,8 +7,8 @@ import numpy as np
 from potstill.artifact import HeadParity, Parity
 from potstill.config import ParityLimits
 from potstill.data.catalog import Catalog
-from potstill.predictions import Predictions
-from potstill.spec import EMBEDDING_NAMES
+from potstill.predictions import Predictions, is_unfamiliar
+from potstill.spec import EMBEDDING_NAMES, UNFAMILIAR_ABOVE, UNFAMILIAR_NAME
 
 _ROUNDING = 1e-9
 RISK = 0.05
@@ -21,8 +21,9 @@ def compare(
     """How far a candidate's predictions are from the reference's, and which of the limits that breaks.
 
     Without a catalog there are no labels, so scores and decisions alone are compared. A catalog may cover only the
-    first images.
+    first images. Labels and the `unfamiliar` flag are each held to the limits by themselves.
     """
+    reference, candidate = reference.without_withholding(), candidate.without_withholding()
     changed, beyond_ties = changed_decisions(reference, candidate, limits.tie_margin)
     differences = [_largest_change(name, candidate.scores[name] - scores) for name, scores in reference.scores.items()]
     difference = float(np.nan_to_num(np.max(differences), nan=1, posinf=1))
@@ -33,6 +34,8 @@ def compare(
         failures.append(f"a score moved by {difference:.3g} (limit {limits.max_score_difference:g})")
     if beyond_ties.mean() > limits.max_changed:
         failures.append(f"{beyond_ties.mean():.1%} of decisions changed (limit {limits.max_changed:.1%})")
+    if (flipped := _flipped_flags(reference, candidate, limits.tie_margin)) > limits.max_changed:
+        failures.append(f"{flipped:.1%} of the `unfamiliar` flags changed (limit {limits.max_changed:.1%})")
     heads = {}
     if catalog is not None:
         # Imported here because loading a model checks a sample without labels, and must start quickly.
@@ -60,6 +63,14 @@ def compare(
         heads=heads,
         failures=failures,
     )
+
+
+def _flipped_flags(reference: Predictions, candidate: Predictions, tie_margin: float) -> float:
+    """The share of images whose `unfamiliar` flag changed although it was no near-tie."""
+    if UNFAMILIAR_NAME not in reference.scores:
+        return 0
+    is_clear = np.abs(reference.scores[UNFAMILIAR_NAME][:, 0] - UNFAMILIAR_ABOVE) > tie_margin
+    return float((is_clear & (is_unfamiliar(reference.scores) != is_unfamiliar(candidate.scores))).mean())
 
 
 def _largest_change(output: str, changes: np.ndarray) -> np.floating:

@@ -15,7 +15,7 @@ from potstill.export.equalising import equalise
 from potstill.export.graphs import constant
 from potstill.export.products import Product, find_products, weight_steps
 from potstill.export.simplifying import simplified
-from potstill.spec import EMBEDDING_NAMES
+from potstill.spec import EXTRA_OUTPUTS
 
 _LARGEST_BIAS = 2**30
 
@@ -100,7 +100,7 @@ def _equalised(model: onnx.ModelProto, channels: dict[str, Channels], rounds_out
 
 def _roundable(editor: Editor) -> list[Product]:
     """The heads and the first layer are a sliver of the work, and the most sensitive."""
-    products = [p for p in find_products(editor)[1:] if p.name.partition(".")[0] not in ("heads", *EMBEDDING_NAMES)]
+    products = [p for p in find_products(editor)[1:] if p.name.partition(".")[0] not in ("heads", *EXTRA_OUTPUTS)]
     # A tensor is measured along one axis, so a linear layer stays in float where a convolution reads the same one.
     images = {product.input for product in products if product.is_convolution}
     return [product for product in products if product.is_convolution or product.input not in images]

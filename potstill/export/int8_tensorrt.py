@@ -12,7 +12,7 @@ from onnx import NodeProto, helper, numpy_helper
 from potstill.export.fp16 import nodes_near_overflow, to_fp16
 from potstill.export.graphs import Attempts, constant, copy_of, fallback_schedule, peaks
 from potstill.host import quiet_loggers
-from potstill.spec import EMBEDDING_NAMES, INPUT_NAME
+from potstill.spec import EXTRA_OUTPUTS, INPUT_NAME
 
 _PRODUCTS = ("Conv", "MatMul", "Gemm")
 _BATCH = 8
@@ -33,7 +33,7 @@ def tensorrt_attempts(
     names = [
         node.name
         for node in products[1:]
-        if node.name.partition(".")[0] not in ("heads", *EMBEDDING_NAMES) and node.name not in always_kept
+        if node.name.partition(".")[0] not in ("heads", *EXTRA_OUTPUTS) and node.name not in always_kept
     ]
     largest = cache(lambda: peaks(model, pixels[:_BATCH]))
 

@@ -13,7 +13,8 @@ from potstill.models.backbones import Backbone, to_images
 from potstill.models.early_layers import with_early_layers
 from potstill.models.embedding import EmbeddingHead
 from potstill.models.sources import FolderSource, Source
-from potstill.spec import EMBEDDING_NAMES, Architecture, Head
+from potstill.models.unfamiliar import UnfamiliarHead
+from potstill.spec import EXTRA_OUTPUTS, UNFAMILIAR_NAME, Architecture, Head
 
 
 def head_layer(width: int, outputs: int, hidden: int | None) -> nn.Module:
@@ -41,29 +42,29 @@ class Heads(nn.Module):
 
 
 class Classifier(nn.Module):
-    """A backbone, its heads, and any embedding heads. Build one with `build_classifier`."""
+    """A backbone, its heads, and the layers of any other outputs. Build one with `build_classifier`."""
 
-    def __init__(self, backbone: Backbone, heads: Heads, embeddings: Mapping[str, nn.Module] | None = None) -> None:
+    def __init__(self, backbone: Backbone, heads: Heads, extras: Mapping[str, nn.Module] | None = None) -> None:
         super().__init__()
         self.backbone = backbone
         self.heads = heads
         # Stored weights and ONNX nodes go by the names of these outputs.
-        for name, head in (embeddings or {}).items():
+        for name, head in (extras or {}).items():
             self.add_module(name, head)
 
     @property
-    def embeddings(self) -> dict[str, nn.Module]:
-        """The embedding heads by name, in the order of their outputs."""
+    def extras(self) -> dict[str, nn.Module]:
+        """The layers of the outputs that follow the heads', by name and in order."""
         children = dict(self.named_children())
-        return {name: children[name] for name in EMBEDDING_NAMES if name in children}
+        return {name: children[name] for name in EXTRA_OUTPUTS if name in children}
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         """From float images with values up to 255, logits by head."""
         return self.heads(self.backbone(pixels))
 
-    def with_embedding(self, name: str, head: EmbeddingHead) -> "Classifier":
+    def with_output(self, name: str, head: nn.Module) -> "Classifier":
         """A classifier that shares these weights, and has one more output."""
-        return Classifier(self.backbone, self.heads, self.embeddings | {name: head})
+        return Classifier(self.backbone, self.heads, self.extras | {name: head})
 
     def changing_state(self) -> dict[str, Tensor]:
         """A copy on the CPU of all that training can change."""
@@ -92,7 +93,7 @@ class InferenceModel(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        """One output per head, in their order. The embeddings, of length 1, come last."""
+        """One output per head, in their order. The embeddings and `unfamiliar` come last."""
         images = to_images(pixels)
         if torch.compiler.is_exporting():
             # ONNX has no strides, so a channels-last tensor would be exported as index arithmetic.
@@ -107,7 +108,7 @@ class InferenceModel(nn.Module):
         scaled = [(head, logits[head.name] / head.temperature) for head in self.heads]
         answers = [values.sigmoid() if head.multi else values.softmax(dim=1) for head, values in scaled]
         described = torch.cat([features, *early], dim=1) if early else features
-        return (*answers, *(head(described) for head in self.classifier.embeddings.values()))
+        return (*answers, *(head(described) for head in self.classifier.extras.values()))
 
 
 def save_weights(module: nn.Module, path: Path) -> None:
@@ -136,6 +137,8 @@ def load_inference_model(artifact: Artifact) -> InferenceModel:
     classifier = build_classifier(source, manifest.architecture, spec.heads)
     state = load_file(artifact.file(WEIGHTS_FILE))
     for name in spec.embeddings:
-        classifier = classifier.with_embedding(name, EmbeddingHead.from_state(state, f"{name}."))
+        classifier = classifier.with_output(name, EmbeddingHead.from_state(state, f"{name}."))
+    if spec.unfamiliar:
+        classifier = classifier.with_output(UNFAMILIAR_NAME, UnfamiliarHead.from_state(state, f"{UNFAMILIAR_NAME}."))
     classifier.load_state_dict(state)
     return InferenceModel(classifier, spec.heads, spec.same_room.layers if spec.same_room else ())

@@ -51,7 +51,8 @@ def _selective_heads(data: RunData, recipe: Recipe) -> tuple[str, ...]:
     return tuple(
         head.name
         for head in data.catalog.heads
-        if head.name in rules and (rules[head.name].precision or (rules[head.name].threshold and not head.multi))
+        if (rule := rules.get(head.name))
+        and (rule.precision or rule.withhold_unfamiliar or (rule.threshold and not head.multi))
     )
 
 

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import batched, chain, islice
+from itertools import batched, chain, compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,11 @@ from potstill.data.images import ImageSource, decode, find_images
 from potstill.data.parallel import parallel_map
 from potstill.data.photos import Photos
 from potstill.errors import BadInput, UnreadableImage
-from potstill.predictions import Predictions, Scores, applies, decide, join_scores
+from potstill.predictions import Predictions, Scores, answers_of, applies, is_unfamiliar, is_withheld, join_scores
 from potstill.progress import progress
 from potstill.runtime.ranges import marked
 from potstill.runtime.runner import Runner
-from potstill.spec import Head, ModelSpec
+from potstill.spec import UNFAMILIAR_NAME, Head, ModelSpec
 
 Row = dict[str, Any]
 Inputs = ImageSource | Iterable[ImageSource]
@@ -57,6 +57,8 @@ class Predictor:
             columns += chain.from_iterable(self._score_columns.values())
         if embeddings:
             columns += self.spec.embeddings
+        if self.spec.unfamiliar:
+            columns.append(UNFAMILIAR_NAME)
         return columns
 
     def require_embeddings(self) -> None:
@@ -145,13 +147,18 @@ class Predictor:
     def _fill_rows(self, rows: list[Row], scores: Scores, embeddings: bool, by_class: bool) -> None:
         """Write a batch's answers into its rows. An image with a NaN in any output gets an error instead."""
         finite = np.all([np.isfinite(values).all(axis=1) for values in scores.values()], axis=0)
-        decisions = {head.name: decide(head, scores[head.name]) for head in self.spec.heads}
+        decisions = {head.name: answers_of(head, scores) for head in self.spec.heads}
         for head in self.spec.heads:
             for image in np.flatnonzero(finite & applies(head, self.spec.heads, decisions)):
                 class_scores = scores[head.name][image]
                 rows[image] |= _answer(head, class_scores, decisions[head.name][image])
                 if by_class:
                     rows[image] |= zip(self._score_columns[head.name], class_scores.tolist(), strict=True)
+            for image in np.flatnonzero(is_withheld(head, scores)) if head.multi else ():
+                rows[image] |= {head.name: None, f"{head.name}_confidence": None}  # An empty list says "no class".
+        if self.spec.unfamiliar:
+            for row, flag in compress(zip(rows, is_unfamiliar(scores).tolist(), strict=True), finite):
+                row[UNFAMILIAR_NAME] = flag
         for name in self.spec.embeddings if embeddings else ():
             for image in np.flatnonzero(finite):
                 rows[image][name] = scores[name][image]

@@ -51,5 +51,10 @@ def as_numbers(embedding: np.ndarray) -> list[float]:
 
 
 def csv_cell(value: Any) -> Any:
-    """Put an apostrophe before a text such as `=A1`, which a spreadsheet would run as a formula."""
+    """Put an apostrophe before a text such as `=A1`, which a spreadsheet would run as a formula.
+
+    A flag is written as in JSON.
+    """
+    if isinstance(value, bool):
+        return json.dumps(value)
     return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value

@@ -51,7 +51,7 @@ def _as_bad_request() -> Iterator[None]:
 
 def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
     """Build the web application for a loaded model. `token` and `queue` are as for `serve`."""
-    metrics = Metrics()
+    metrics = Metrics(predictor.spec)
     intake = Intake()
     batcher = Batcher(predictor, queue, metrics.batches.observe)
     metrics.queued.set_function(lambda: batcher.pending)
@@ -99,7 +99,7 @@ def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
         metrics.seconds.observe(time.perf_counter() - started)
         for row, upload in zip(rows, uploads, strict=True):
             row["path"] = upload.name
-            metrics.images.labels("unreadable" if row["error"] else "labelled").inc()
+            metrics.count(row)
         return rows
 
     @app.post("/predict", **_UPLOAD)

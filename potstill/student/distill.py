@@ -21,6 +21,7 @@ from potstill.training.customisation import Customisation, Loss, Transform
 from potstill.training.embedding import with_embedding
 from potstill.training.plan import Plan, StudentPlan
 from potstill.training.trained import TrainedModel
+from potstill.training.unfamiliar import with_unfamiliar
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,7 @@ def _by_seed(plan: Plan, first: _Trained) -> list[TrainedModel]:
 
 
 def _finished(plan: Plan, winner: _Trained, ensemble: Ensemble) -> TrainedModel:
-    """The winner with the recipe's thresholds, refitted and with an embedding if the recipe asks for those."""
+    """The winner with the recipe's thresholds, refitted and with more outputs if the recipe asks for those."""
     settings = plan.recipe.student
     model = winner.model.with_rules(plan.recipe.heads, plan.student_val, plan.context)
     if settings.refit:
@@ -198,4 +199,6 @@ def _finished(plan: Plan, winner: _Trained, ensemble: Ensemble) -> TrainedModel:
     if settings.embedding:
         model = with_embedding(model, [teacher.embedder for teacher in ensemble.members], plan)
         model = with_same_room(model, plan)
+    if settings.unfamiliar_share:
+        model = with_unfamiliar(model, plan)
     return model

@@ -36,14 +36,13 @@ _HEAD_FILE, _SPEC_FILE = "head.safetensors", "embedding.json"
 def with_embedding(student: TrainedModel, teachers: Sequence[Embedder], plan: Plan) -> TrainedModel:
     """The student with an embedding, fitted in closed form. The teachers are asked about labelled photos only."""
     context, val = plan.context, plan.student_val
-    labelled = _first(plan.student_train.labelled().photos, _PHOTOS)
-    photos = labelled + _first(plan.data.unlabelled, _PHOTOS - len(labelled))
+    labelled, photos = fitting_photos(plan)
     held_out = val.take(np.arange(min(_VAL_PHOTOS, len(val))))
 
     def build(folder: Path) -> None:
         val_features = student.features(val.photos, context)[: len(held_out)]
         targets = _joined_features(teachers, labelled + held_out.photos, context).split([len(labelled), len(held_out)])
-        head = fit_embedding(_features(student, photos, context), targets[0], val_features, targets[1])
+        head = fit_embedding(fitting_features(student, photos, context), targets[0], val_features, targets[1])
         save_weights(head, folder / _HEAD_FILE)
         close_from = _close_from(head(val_features).detach().numpy(), held_out)
         (folder / _SPEC_FILE).write_text(Embedding(width=head.width, close_from=close_from).model_dump_json())
@@ -54,6 +53,12 @@ def with_embedding(student: TrainedModel, teachers: Sequence[Embedder], plan: Pl
     head = EmbeddingHead.from_state(load_file(folder / _HEAD_FILE))
     student = student.with_output(EMBEDDING_NAME, head, context.store.digest(folder))
     return replace(student, embedding=Embedding.model_validate_json((folder / _SPEC_FILE).read_text()))
+
+
+def fitting_photos(plan: Plan) -> tuple[Photos, Photos]:
+    """A bounded number of labelled training photos, and the same followed by unlabelled ones up to that number."""
+    labelled = _first(plan.student_train.labelled().photos, _PHOTOS)
+    return labelled, labelled + _first(plan.data.unlabelled, _PHOTOS - len(labelled))
 
 
 def fit_embedding(features: Tensor, targets: Tensor, val_features: Tensor, val_targets: Tensor) -> EmbeddingHead:
@@ -105,8 +110,11 @@ def _first(photos: Photos, count: int) -> Photos:
     return photos.take(np.arange(min(count, len(photos))))
 
 
-def _features(student: TrainedModel, photos: Photos, context: RunContext) -> Tensor:
-    """Taken from the store if training has left the backbone as it was, which a few photos show."""
+def fitting_features(student: TrainedModel, photos: Photos, context: RunContext) -> Tensor:
+    """The student's features, computed once for all callers.
+
+    They are taken from the store if training has left the backbone as it was, which a few photos show.
+    """
     pretrained, few = student.plan.embedder, _first(photos, context.batch_size)
     fresh, stored = student.features(few, context), torch.from_numpy(pretrained.features(few, context)[:])
     if (fresh - stored).norm() < _ROUNDING * (fresh - fresh.mean(dim=0)).norm():

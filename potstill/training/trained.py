@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from potstill.config import HeadSettings, StudentSettings
 from potstill.data.catalog import Catalog
@@ -13,9 +13,8 @@ from potstill.data.photos import Photos
 from potstill.evaluation.calibration import with_rule
 from potstill.models.classifier import InferenceModel
 from potstill.models.devices import reusing_memory
-from potstill.models.embedding import EmbeddingHead
 from potstill.predictions import Predictions
-from potstill.spec import Embedding, InputSpec, ModelSpec, SameRoom
+from potstill.spec import Embedding, InputSpec, ModelSpec, SameRoom, Unfamiliar
 from potstill.store import make_key
 from potstill.training.augmentation import apply_augmentation
 from potstill.training.context import RunContext
@@ -47,20 +46,28 @@ class TrainedModel:
     """What its `embedding` output means, if it has one."""
     same_room: SameRoom | None = None
     """What its `same_room` output means, if it has one."""
+    unfamiliar: Unfamiliar | None = None
+    """What its `unfamiliar` output means, if it has one."""
     _features: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def spec(self) -> ModelSpec:
         """Its input and outputs."""
-        return ModelSpec(input=self.input, heads=self.module.heads, embedding=self.embedding, same_room=self.same_room)
+        return ModelSpec(
+            input=self.input,
+            heads=self.module.heads,
+            embedding=self.embedding,
+            same_room=self.same_room,
+            unfamiliar=self.unfamiliar,
+        )
 
     def with_weights(self, key: str, module: InferenceModel) -> "TrainedModel":
         """The same model with another backbone's weights."""
         return replace(self, key=key, module=module, _features={})
 
-    def with_output(self, name: str, head: EmbeddingHead, head_key: str) -> "TrainedModel":
-        """The same model with this embedding head. The caller adds what the output means."""
-        module = InferenceModel(self.module.classifier.with_embedding(name, head), self.module.heads)
+    def with_output(self, name: str, head: nn.Module, head_key: str) -> "TrainedModel":
+        """The same model with this layer on its features. The caller adds what the output means."""
+        module = InferenceModel(self.module.classifier.with_output(name, head), self.module.heads)
         return replace(self, key=make_key(self.key, head_key), module=module)
 
     def with_rules(self, rules: Mapping[str, HeadSettings], val: Catalog, context: RunContext) -> "TrainedModel":

@@ -18,8 +18,9 @@ from potstill.models.backbones import build_backbone
 from potstill.models.classifier import Classifier, Heads, InferenceModel
 from potstill.models.embedding import EmbeddingHead
 from potstill.runtime.signature import Signature, inspect_file
-from potstill.spec import Architecture, Embedding, Head, ModelSpec
+from potstill.spec import Architecture, Embedding, Head, ModelSpec, Unfamiliar
 from potstill.store import Store
+from potstill.training.unfamiliar import fit_unfamiliar
 from tests.support import photo, pretrained
 
 
@@ -55,7 +56,9 @@ def test_pretrained_models_compile_in_fp16_and_int8_with_fused_attention(
     )
     width = backbone.width
     embeddings = {"embedding": EmbeddingHead(torch.ones(width), torch.randn(32, width), torch.ones(32))}
-    spec = ModelSpec(input=backbone.input, heads=heads, embedding=Embedding(width=32, close_from=0.5))
+    embeddings["unfamiliar"] = fit_unfamiliar(torch.randn(128, width), torch.randn(64, width), 0.02)
+    meanings = {"embedding": Embedding(width=32, close_from=0.5), "unfamiliar": Unfamiliar(share=0.02)}
+    spec = ModelSpec(input=backbone.input, heads=heads, **meanings)
     export_fp32(
         InferenceModel(Classifier(backbone, Heads(heads, backbone.width), embeddings), heads),
         spec,

@@ -53,7 +53,7 @@ def test_it_is_finite_on_next_to_no_data(photos, val_photos, spread):
 
 def test_a_multi_label_model_gets_one_and_no_teacher_sees_unlabelled_photos(recipe, tmp_path, monkeypatch):
     write_photos(tmp_path, 12, first=5000)
-    student = {"epochs": 1, "control_rates": [], "heads": ["tags"], "embedding": False}
+    student = {"epochs": 1, "control_rates": [], "heads": ["tags"], "embedding": False, "unfamiliar_share": 0}
     plan = potstill.prepare(recipe, unlabelled=[tmp_path / "images"], overrides={"student": student})
     teachers = potstill.train_teachers(plan)
     model = potstill.distill(plan, potstill.build_ensemble(plan, teachers)).model
@@ -78,7 +78,7 @@ def test_a_custom_students_embedding_passes_parity(recipe, tmp_path):
     student = potstill.Network(net, size=32, epochs=1, control_rates=[], heads=["tags"])
     summary = potstill.run(recipe, tmp_path, student=student, overrides={"export.precisions": ["fp16", "int8"]})
     assert {name for name, variant in summary["variants"].items() if variant["passed"]} >= {"fp32", "fp16", "int8"}
-    assert list(potstill.load(tmp_path, precision="int8").spec.outputs) == ["tags", "embedding"]
+    assert list(potstill.load(tmp_path, precision="int8").spec.outputs) == ["tags", "embedding", "unfamiliar"]
 
 
 def test_half_of_the_pairs_of_one_class_are_close(trained, plan):

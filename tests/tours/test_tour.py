@@ -82,7 +82,7 @@ def test_a_model_that_learned_from_room_ids_halves_the_error_of_types_alone(with
     model, listings = with_ids
     tour = potstill.evaluate(model, listings)["tour"]
     spec = potstill.load(model, backend="torch", device="cpu").spec
-    assert (list(spec.outputs), spec.same_room.learned_from) == (["colour", "embedding", "same_room"], "room ids")
+    assert (list(spec.embeddings), spec.same_room.learned_from) == (["embedding", "same_room"], "room ids")
     assert (tour["listings"], tour["photos"], tour["by_type_alone"]) == (6, 108, 0.5)
     assert tour["low"] <= tour["value"] < 0.25
     catalog = holdout_for(Artifact.open(model), None, listings, {}).judged
