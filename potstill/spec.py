@@ -31,7 +31,7 @@ def name_key(name: str) -> str:
 
     So are `17` and `17.0`, which is how pandas writes it once the column has a gap.
     """
-    return re.sub(r"^(\d+)[.,]0$", r"\1", " ".join(unicodedata.normalize("NFC", name).casefold().split()))
+    return re.sub(r"^(-?\d+)(?:,0|\.0+)$", r"\1", " ".join(unicodedata.normalize("NFC", name).casefold().split()))
 
 
 def layer_name(module_path: str) -> str:

@@ -26,6 +26,7 @@ from potstill.cli import (
     sweep,
     tour,
 )
+from potstill.data.readings import AmbiguousData
 from potstill.errors import CannotMeasure, PotstillError
 from potstill.progress import say, show_messages
 
@@ -76,6 +77,8 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="potstill")
     except PotstillError as error:
+        if isinstance(error, AmbiguousData):
+            error.offer_for(["potstill", *(sys.argv[1:] if arguments is None else arguments)])
         say(f"Error: {error}", always=True)
         sys.exit(error.exit_code)
     except OSError as error:

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from potstill.config import DataSettings, HeadSettings, TableSettings
+from potstill.data.columns import NO_REGRESSION
 from potstill.data.fingerprints import copies_any
 from potstill.data.images import find_images
-from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, UNKNOWN, read_labels
+from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, UNKNOWN, read_labelled
 from potstill.data.photos import Photos, White, scan
 from potstill.data.rooms import NO_ROOM, read_rooms
 from potstill.data.splits import LEFT_OUT, SPLITS, TEST, TRAIN, assign_splits, given_splits, tie_together
-from potstill.data.tables import Table, read_table
+from potstill.data.tables import Table
 from potstill.errors import BadInput, first_few
 from potstill.spec import Head, name_key
 from potstill.store import Store, make_key
@@ -153,8 +154,7 @@ def read_catalog(
     pad: bool = False,
 ) -> tuple[Catalog, list[str], list[tuple[Path, str]]]:
     """The readable images with the splits that the data gives, their groups by name, and why the others fail."""
-    table = read_table(settings.source, settings.root)
-    heads, targets = read_labels(table, settings, model_heads, rules)
+    table, heads, targets = read_labelled(settings, model_heads, rules)
     catalog, group_names, problems = build_catalog(table, heads, targets, settings, store, pad)
     return catalog, group_names, [(table.paths[row], cause) for row, cause in sorted(problems.items())]
 
@@ -180,7 +180,7 @@ def build_catalog(
     white = settings.white if isinstance(settings, DataSettings) else "auto"
     test_rows = [] if (splits == TEST).all() else np.flatnonzero(splits == TEST).tolist()
     photos, problems = scan(table.paths, store, white, test_rows, _label_numbers(targets, len(table.paths)))
-    notes: list[str] = []
+    notes = list(table.notes)
     _note_unreadable(table.paths, problems, notes)
     notes += photos.notes()
     if by_model.any():
@@ -254,7 +254,7 @@ def check_classes(catalog: Catalog, source: Path) -> None:
         if not head.multi and len(present) >= max(10, examples.sum() / 2):
             raise BadInput(
                 f"{source}: {head.name!r} has {len(present)} different values in {examples.sum()} rows, so it holds "
-                "ids or numbers rather than classes. Name a column of classes with --label."
+                f"ids or numbers rather than classes. {NO_REGRESSION} Name a column of classes with --label."
             )
 
 

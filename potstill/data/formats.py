@@ -5,8 +5,10 @@ size here. The common formats are therefore opened through their own classes.
 """
 
 import io
+import re
 import struct
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
@@ -25,6 +27,9 @@ MAX_SIDE = 100_000
 _OTHER_FORMATS = ("GIF", "BMP", "PPM", "TIFF", "AVIF")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+_JPEG_SCAN = re.compile(rb"\xff\xda\0.([\x01-\x04])", re.DOTALL)
+_MOST_COMPARED_SIDE = 4096
 
 _Opener = Callable[[IO[bytes]], ImageFile.ImageFile]
 
@@ -36,6 +41,7 @@ def opened(content: bytes) -> Iterator[ImageFile.ImageFile]:
         raise UnreadableImage("the file is empty")
     opener = _opener_for(content)
     with nullcontext() if opener else _PILLOW_LIMIT.raised():
+        content = _with_end_marker(content, opener) if opener and content.startswith(_JPEG_START) else content
         file = io.BytesIO(content)
         try:
             image = opener(file) if opener else Image.open(file, formats=_OTHER_FORMATS)
@@ -55,7 +61,7 @@ def check_sides(image: Image.Image) -> None:
 
 def _opener_for(content: bytes) -> _Opener | None:
     """What opens a file of one of the common formats, or None for any other."""
-    if content.startswith(b"\xff\xd8\xff"):
+    if content.startswith(_JPEG_START):
         return _LargeJpeg if _is_large_jpeg(content) else JpegImagePlugin.jpeg_factory
     if content.startswith(b"\x89PNG"):
         return PngImagePlugin.PngImageFile
@@ -82,6 +88,43 @@ def _jpeg_size_offset(content: bytes) -> int | None:
         is_padding = marker in (0x00, 0xFF)
         offset += 1 if is_padding else 2 + int.from_bytes(content[offset + 2 : offset + 4])
     return None
+
+
+def _with_end_marker(content: bytes, opener: _Opener) -> bytes:
+    """A JPEG that lacks only its last two bytes, with those. Any other stays as it is, and fails if it is cut off.
+
+    The marker alone would let libjpeg make up missing pixels. A whole picture ignores what stands before the marker.
+    """
+    offset = None if content.endswith(_JPEG_END) else _jpeg_size_offset(content)
+    if offset is None or content.find(_JPEG_END, offset) >= 0 or not _has_all_scans(content, offset):
+        return content
+    height, width = struct.unpack_from(">HH", content, offset)
+    if width * height > MAX_PIXELS:
+        return content
+    body, pictures = content.removesuffix(b"\xff"), set()
+    for filler in (b"\x00", b"\x5a", b"\xfe"):
+        try:
+            image = opener(io.BytesIO(body + 32 * filler + _JPEG_END))
+            if max(width, height) > _MOST_COMPARED_SIDE:
+                image.draft(None, (_MOST_COMPARED_SIDE // 2,) * 2)
+            pictures.add(zlib.crc32(image.tobytes()))
+        except (OSError, SyntaxError):
+            return content
+    # Where a restart marker is missing, libjpeg skips the filler and paints the rest grey.
+    ends_grey = image.convert("L").getpixel((image.width - 1, image.height - 1)) == 128
+    return content if len(pictures) > 1 or ends_grey else body + _JPEG_END
+
+
+def _has_all_scans(content: bytes, size_offset: int) -> bool:
+    """Whether the scans that have begun bring all 64 coefficients of each colour down to their last bit."""
+    finished = 0
+    for scan in _JPEG_SCAN.finditer(content, size_offset):
+        colours = scan[1][0]
+        start = scan.end() + 2 * colours
+        first, last, bits = content[start : start + 3].ljust(3, b"\xff")
+        if not bits & 0x0F:
+            finished += colours * (last - first + 1)
+    return finished >= 64 * content[size_offset + 4]
 
 
 def _is_large_jpeg(content: bytes) -> bool:

@@ -10,11 +10,10 @@ from potstill.artifact import SEEN_FILE, Artifact
 from potstill.config import DataSettings
 from potstill.data.catalog import Catalog, build_catalog
 from potstill.data.fingerprints import copies_any
-from potstill.data.labels import UNKNOWN, read_labels
+from potstill.data.labels import UNKNOWN, read_labelled
 from potstill.data.photos import scan
 from potstill.data.rooms import NO_ROOM
 from potstill.data.splits import TEST, given_splits, tie_together
-from potstill.data.tables import read_table
 from potstill.errors import CannotMeasure
 from potstill.spec import Head, name_key
 from potstill.store import Store
@@ -79,8 +78,7 @@ def read_holdout(
 
     `more_groups` are further columns that tie images together. `doubted_rules` is as for `read_labels`.
     """
-    table = read_table(settings.source, settings.root)
-    table_heads, all_targets = read_labels(table, settings, heads, doubted_rules=doubted_rules)
+    table, table_heads, all_targets = read_labelled(settings, heads, doubted_rules=doubted_rules)
     catalog, _, problems = build_catalog(table, table_heads, all_targets, settings, store, settings.pad)
     readable = np.array([row not in problems for row in range(len(table.paths))])
     for column in more_groups:

@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from potstill.data.depth import bright_level, deep_colour_values, has_deep_colour, to_eight_bits
 from potstill.data.formats import MAX_DECODED_PIXELS, MAX_PIXELS, check_sides, opened
+from potstill.data.image_names import is_image_file
 from potstill.data.resizing import resize_and_crop, unpacked_size
 from potstill.errors import MissingImage, PotstillError, UnreadableImage
 from potstill.locations import Location, VirtualPath, files_under
@@ -26,8 +27,6 @@ ImageSource = str | os.PathLike[str] | VirtualPath | bytes | Image.Image | np.nd
 DECODER_VERSION = 1
 """Part of every store key that depends on pixels. Raise it when `decode` gives other values."""
 
-SUFFIXES = frozenset((".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif"))
-SUFFIXES |= {".tif", ".tiff", ".gif", ".bmp", ".ppm", ".pgm"}
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -155,7 +154,7 @@ def data_address(kind: str, content: bytes) -> str:
 
 def find_images(folder: Location) -> Iterator[Location]:
     """The image files among `files_under`."""
-    return (file for file in files_under(folder) if file.suffix.lower() in SUFFIXES)
+    return filter(is_image_file, files_under(folder))
 
 
 @contextmanager

@@ -1,45 +1,48 @@
-"""Which columns become heads, and what their cells mean."""
+"""A table's heads, and what their cells mean."""
 
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from potstill.config import HeadSettings, TableSettings
-from potstill.data.tables import FOLDER_COLUMN, SPLIT_COLUMN, Table
+from potstill.data.columns import LABELLED_BY_COLUMN, Choice, choose_columns, is_one_hot
+from potstill.data.head_kinds import column_spelling, has_row_per_tag
+from potstill.data.readers.table import FLAGS, MISSING_MARKS, NO_CLASS, NO_LABEL, NOT_LABELLED, UNKNOWN, Table
+from potstill.data.readings import AmbiguousData
+from potstill.data.repeats import first_rows, settle, without_repeats
+from potstill.data.tables import read_table
+from potstill.data.tags import read_spelling
 from potstill.errors import BadInput, first_few, suggest
-from potstill.spec import EXTRA_OUTPUTS, INPUT_NAME, Head, name_key
+from potstill.spec import Head, name_key
 
-UNKNOWN = -1
-"""In a target array: nobody said whether this class applies. Known cells are 0 or 1."""
+__all__ = ["BY_MODEL", "LABELLED_BY_COLUMN", "NOT_LABELLED", "UNKNOWN", "label_text", "read_labelled", "read_labels"]
 
-NO_CLASS = "-"
-NOT_LABELLED = "?"
 MAX_CLASSES = 20_000
 MAX_TARGETS = 4_000_000_000
 """Rows times classes. Each takes a byte of memory."""
-LABELLED_BY_COLUMN = "labelled_by"
 BY_MODEL = "model"
 """A cell of `LABELLED_BY_COLUMN` that starts with this word marks its row as model-labelled."""
 
-FLAGS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), 1),
-    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", NO_CLASS), 0),
-    NOT_LABELLED: UNKNOWN,
-}
-RESERVED_NAMES = ("path", "error", INPUT_NAME, *EXTRA_OUTPUTS)
-_MODEL_LABEL_COLUMNS = (LABELLED_BY_COLUMN, "confidence", "review")
 
-
-@dataclass(frozen=True)
-class _Choice:
-    """The column that holds a head's class names, or its 0/1 columns."""
-
-    name: str
-    columns: list[str]
-    flags: bool = False
+def read_labelled(
+    settings: TableSettings,
+    model_heads: Sequence[Head] = (),
+    rules: Mapping[str, HeadSettings] | None = None,
+    doubted_rules: Collection[str] = (),
+) -> tuple[Table, tuple[Head, ...], dict[str, np.ndarray]]:
+    """A data set's table with one row for each photo, and its heads and targets as `read_labels` gives them."""
+    try:
+        table = read_table(settings.source, settings.root)
+        heads, targets = read_labels(table, settings, model_heads, rules, doubted_rules)
+    except AmbiguousData as error:
+        error.offer_for(_run_command(settings))
+        raise
+    ties = [table.require(name) for name in (settings.group, settings.rooms) if name]
+    blanked = {name: ["" if cell in MISSING_MARKS else cell for cell in table.columns[name]] for name in ties}
+    table, targets = without_repeats(replace(table, columns=table.columns | blanked), targets, ties)
+    return table, heads, targets
 
 
 def read_labels(
@@ -51,15 +54,17 @@ def read_labels(
 ) -> tuple[tuple[Head, ...], dict[str, np.ndarray]]:
     """Heads and their (rows, classes) targets. A model's heads fix kinds and class order; other classes come last.
 
+    Rows that name one file get the same targets. What the user should know is added to the table's notes.
     For the model's dependent heads in `doubted_rules`, a cell that names one of their classes counts in any row.
     """
-    choices = {name_key(choice.name): choice for choice in _choose_columns(table, settings, model_heads)}
+    choices = {name_key(choice.name): choice for choice in choose_columns(table, settings, model_heads)}
     model_head_by_name = {head.name: head for head in model_heads}
     rule_by_key = {name_key(name): rule for name, rule in (rules or {}).items()}
     for head in model_heads:
         rule_by_key[name_key(head.name)] = HeadSettings(parent=head.parent, when=list(head.when))
     finished: dict[str, tuple[Head, np.ndarray]] = {}
     ruled_out: dict[str, np.ndarray] = {}
+    photos = first_rows(table)
 
     def read_head(key: str, descendants: tuple[str, ...] = ()) -> tuple[Head, np.ndarray]:
         """Read a head after its parent, whose labels say which rows the head applies to."""
@@ -87,7 +92,8 @@ def read_labels(
             ignored = ignored & ~_has_label(table, choice, model_head_by_name[choice.name])
         reader = _read_flags if choice.flags else _read_names
         eligible = _unlabel(table, choice, ignored)
-        head, targets = reader(eligible, choice, settings.empty, model_head_by_name.get(choice.name))
+        head, targets = reader(eligible, choice, settings, model_head_by_name.get(choice.name), photos)
+        _settle_repeats(table, choice, head, targets, photos)
         finished[key] = head.model_copy(update=dependency), targets
         return finished[key]
 
@@ -101,21 +107,14 @@ def label_text(head: Head, targets: np.ndarray) -> str:
     return "|".join(names) or (NOT_LABELLED if (targets == UNKNOWN).all() else NO_CLASS)
 
 
-def _choose_columns(table: Table, settings: TableSettings, model_heads: Sequence[Head]) -> list[_Choice]:
-    """The columns of each head: those that the user named, or that match the model, or else the only possible ones."""
-    taken = {table.find(SPLIT_COLUMN), *(table.require(name) for name in (settings.group, settings.rooms) if name)}
-    if table.find(LABELLED_BY_COLUMN):
-        taken |= {column for column in table.columns if name_key(column).endswith(_MODEL_LABEL_COLUMNS)}
-    candidates = [column for column in table.columns if column not in taken and any(table.columns[column])]
-    choices = [_parse_choice(table, label) for label in settings.labels]
-    if model_heads:
-        choices = _match_model(table, choices, candidates, model_heads)
-    choices = choices or [_only_choice(table, candidates, settings)]
-    names = [choice.name for choice in choices]
-    for name in names:
-        if name_key(name) in RESERVED_NAMES or list(map(name_key, names)).count(name_key(name)) > 1:
-            raise BadInput(f"A head cannot be named {name!r}: the name is taken. Rename it with --label NEW={name}.")
-    return choices
+def _run_command(settings: TableSettings) -> list[str]:
+    words = ["potstill", "run", str(settings.source)]
+    for key in ("root", "group", "empty", "rooms", "pairs"):
+        if value := getattr(settings, key):
+            words += [f"--{key}", str(value)]
+    if settings.skip_missing:
+        words.append("--skip-missing")
+    return words + [word for label in settings.labels for word in ("--label", label)]
 
 
 def _parent_columns(name: str, parent: Head, when: Sequence[str]) -> list[int]:
@@ -127,96 +126,25 @@ def _parent_columns(name: str, parent: Head, when: Sequence[str]) -> list[int]:
     return parent.columns(when)
 
 
-def _has_label(table: Table, choice: _Choice, head: Head) -> np.ndarray:
+def _has_label(table: Table, choice: Choice, head: Head) -> np.ndarray:
     """Per row, whether the head's cells give it a class, and hold nothing that could not be read."""
     if choice.flags:
         flags = np.array([[FLAGS.get(cell.lower(), np.nan) for cell in table.columns[name]] for name in choice.columns])
         return (flags == 1).any(axis=0) & ~np.isnan(flags).any(axis=0)
     classes = head.positions().keys()
-    names = [cell.split("|") if head.multi else [cell] for cell in table.columns[choice.columns[0]]]
-    keys = [{name_key(name) for name in row if name.strip()} for row in names]
-    return np.array([bool(row) and row <= classes for row in keys])
+    cells = table.columns[choice.columns[0]]
+    names = read_spelling(set(cells) - NO_LABEL, choice.kind or head.kind, classes).names
+    fitting = {cell for cell, found in names.items() if found and set(map(name_key, found)) <= classes}
+    return np.array([cell in fitting and (head.multi or len(names[cell]) == 1) for cell in cells])
 
 
-def _unlabel(table: Table, choice: _Choice, rows: np.ndarray) -> Table:
+def _unlabel(table: Table, choice: Choice, rows: np.ndarray) -> Table:
     """Whatever stands in a cell to which the head does not apply, such as `n/a`, must not become a class."""
     changed = {
         column: [NOT_LABELLED if out else cell for cell, out in zip(table.columns[column], rows.tolist(), strict=True)]
         for column in choice.columns
     }
     return replace(table, columns=table.columns | changed)
-
-
-def _parse_choice(table: Table, label: str) -> _Choice:
-    if table.find(label) or "=" not in label:
-        return _Choice(label, [table.require(label)])
-    name, _, listed = label.partition("=")
-    columns = [table.require(column) for column in listed.split(",")]
-    return _Choice(name.strip(), columns, flags=len(columns) > 1 or _holds_flags(table, columns[0]))
-
-
-def _holds_flags(table: Table, column: str) -> bool:
-    return all(not cell or cell.lower() in FLAGS for cell in set(table.columns[column]))
-
-
-def _only_choice(table: Table, candidates: list[str], settings: TableSettings) -> _Choice:
-    if not candidates:
-        raise BadInput(f"{table.source} has no label column. Add one beside the path column.")
-    if len(candidates) == 1:
-        return _Choice(candidates[0], candidates)
-    flags = [column for column in candidates if _holds_flags(table, column)]
-    if flags == candidates:
-        return _Choice(FOLDER_COLUMN, flags, flags=True)
-    options = [column for column in candidates if len(flags) < 2 or column not in flags]
-    options.sort(key=lambda column: len(set(table.columns[column])))
-    if len(flags) > 1:
-        options.insert(0, f"tags={','.join(flags)}")
-    group = ["--group", settings.group] if settings.group else []
-    start = ["potstill", "run", str(table.source), *group]
-    commands = [f"  {shlex.join([*start, '--label', option])}" for option in options[:8]]
-    raise BadInput(
-        f"{table.source} has several columns that could be labels: {first_few(candidates, 12)}. Name each head with "
-        "--label, and a column that ties photos together with --group. For example:\n" + "\n".join(commands)
-    )
-
-
-def _match_model(table: Table, asked: list[_Choice], candidates: list[str], heads: Sequence[Head]) -> list[_Choice]:
-    by_name = {name_key(head.name): head for head in heads}
-
-    def columns_of(head: Head) -> _Choice | None:
-        if column := table.find(head.name):
-            return _Choice(head.name, [column])
-        flags = [
-            column
-            for column in candidates
-            if head.multi and name_key(column) in head.positions() and _holds_flags(table, column)
-        ]
-        return _Choice(head.name, flags, flags=True) if flags else None
-
-    def renamed(choice: _Choice) -> _Choice:
-        head = by_name.get(name_key(choice.name))
-        if head is None:
-            cells = choice.columns if choice.flags else set(table.columns[choice.columns[0]])
-            names = {name_key(name) for cell in cells for name in cell.split("|")}
-            fitting = [head for head in heads if len(heads) == 1 or names & head.positions().keys()]
-            if len(fitting) != 1:
-                raise BadInput(
-                    f"The model has no head {choice.name!r}. {suggest(choice.name, (head.name for head in heads))} "
-                    "Tie a column to a head with --label HEAD=COLUMN."
-                )
-            head = fitting[0]
-        return _Choice(head.name, choice.columns, choice.flags and (head.multi or len(choice.columns) > 1))
-
-    if asked:
-        return [renamed(choice) for choice in asked]
-    if matches := [choice for head in heads if (choice := columns_of(head))]:
-        return matches
-    if len(candidates) != 1:
-        raise BadInput(
-            f"{table.source} has no column for the model's heads ({first_few([head.name for head in heads])}). "
-            f"Name one of {first_few(candidates, 12)} with --label HEAD=COLUMN."
-        )
-    return [renamed(_Choice(candidates[0], candidates))]
 
 
 def _empty_value(table: Table, column: str, empty: str | None) -> int:
@@ -254,43 +182,97 @@ def _make_head(table: Table, name: str, multi: bool, labels: Iterable[str], mode
     return model_head.model_copy(update={"classes": (*model_head.classes, *others)})
 
 
-def _read_flags(table: Table, choice: _Choice, empty: str | None, model_head: Head | None) -> tuple[Head, np.ndarray]:
-    if model_head and not model_head.multi:
-        raise BadInput(f"The model's head {choice.name!r} is single-label. Give it one column of class names.")
-    head = _make_head(table, choice.name, True, dict.fromkeys(choice.columns), model_head)
+def _read_flags(
+    table: Table, choice: Choice, settings: TableSettings, model_head: Head | None, _: np.ndarray
+) -> tuple[Head, np.ndarray]:
+    one_hot = is_one_hot(table, choice.columns)
+    multi = model_head.multi if model_head else choice.kind != "single" and (bool(choice.kind) or not one_hot)
+    if not multi and not one_hot:
+        raise BadInput(
+            f"{table.source}: {choice.name!r} is single-label, but not every row has one 1 and otherwise 0 in "
+            f"{first_few(choice.columns)}. Give it one column of class names."
+        )
+    if one_hot and not model_head and choice.kind != "single":
+        other = "single" if multi else "multi"
+        table.notes.append(
+            f"Each row has one 1 in the columns of {choice.name!r}, which is read as "
+            f"{'multi' if multi else 'single'}-label. For {other}-label, give --label {choice.option}:{other}."
+        )
+    head = _make_head(table, choice.name, multi, dict.fromkeys(choice.columns), model_head)
     targets = np.full((len(table.paths), len(head.classes)), UNKNOWN, np.int8)
     positions = head.positions()
     for column in choice.columns:
-        values = FLAGS | {"": _empty_value(table, column, empty)}
-        for row, cell in enumerate(table.columns[column]):
-            if cell.lower() not in values:
-                raise BadInput(f"{table.where(row)}: {column!r} is {cell!r}. Write 0, 1, or ? for not labelled.")
-            targets[row, positions[name_key(column)]] = values[cell.lower()]
+        values = FLAGS | {"": _empty_value(table, column, settings.empty) if multi else UNKNOWN}
+        cells = table.columns[column]
+        if odd := next((cell for cell in cells if cell.lower() not in values), None):
+            raise BadInput(
+                f"{table.where(cells.index(odd))}: {column!r} is {odd!r}. Write 0, 1, or ? for not labelled."
+            )
+        targets[:, positions[name_key(column)]] = [values[cell.lower()] for cell in cells]
+    if not multi:
+        targets[(targets == UNKNOWN) & (targets == 1).any(axis=1, keepdims=True)] = 0
     return head, targets
 
 
-def _read_names(table: Table, choice: _Choice, empty: str | None, model_head: Head | None) -> tuple[Head, np.ndarray]:
+def _read_names(
+    table: Table, choice: Choice, settings: TableSettings, model_head: Head | None, photos: np.ndarray
+) -> tuple[Head, np.ndarray]:
     column = choice.columns[0]
     cells = table.columns[column]
-    parts = [[name.strip() for name in cell.split("|") if name.strip()] for cell in cells]
-    multi = model_head.multi if model_head else any("|" in cell for cell in cells)
+    counts = Counter(cells)
+    if missing := sorted(counts.keys() & MISSING_MARKS):
+        table.notes.append(
+            f"{sum(counts[mark] for mark in missing):,} cells of {column!r} mark a missing value "
+            f"({first_few(missing)}), and count as not labelled."
+        )
+    spelling = column_spelling(table, choice, counts.keys() - NO_LABEL - {NO_CLASS}, settings, model_head)
+    if model_head or choice.kind:
+        multi = model_head.multi if model_head else choice.kind != "single"
+    else:
+        multi = spelling.multi or has_row_per_tag(table, choice, settings, photos)
+    names_in = {"": [], NO_CLASS: [NO_CLASS], **spelling.names}
+    names_in = {
+        cell: [NOT_LABELLED if name in MISSING_MARKS else name for name in names_in.get(cell, [NOT_LABELLED])]
+        for cell in counts
+    }
     # In a single-label head `-` is a class of its own, since softmax has no other way to answer "none of these".
     marks = (NOT_LABELLED, NO_CLASS) if multi else (NOT_LABELLED,)
-    spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for name, count in Counter(name for names in parts for name in names if name not in marks).items():
-        spellings[name_key(name)][name] = count
-    # Each class takes its commonest spelling, and of equally common ones the shortest.
-    labels = [min((-count, len(name), name) for name, count in spellings[key].items())[2] for key in sorted(spellings)]
-    head = _make_head(table, choice.name, multi, labels, model_head)
+    head = _make_head(table, choice.name, multi, _class_names(names_in, counts, marks), model_head)
     positions = head.positions()
-    targets = np.zeros((len(cells), len(head.classes)), np.int8)
-    when_empty = _empty_value(table, column, empty) if multi else UNKNOWN
-    for row, names in enumerate(parts):
-        if len(names) > 1 and not multi:
-            raise BadInput(f"{table.where(row)}: {cells[row]!r} is several labels, but {head.name!r} takes one.")
-        if len(names) > 1 and NO_CLASS in names:
-            raise BadInput(f"{table.where(row)}: {cells[row]!r} names a class and says that none applies. Keep one.")
+    when_empty = _empty_value(table, column, settings.empty) if multi else UNKNOWN
+    meanings = np.zeros((len(counts), len(head.classes)), np.int8)
+    for at, (cell, names) in enumerate(names_in.items()):
+        if len(names) > 1 and (not multi or NO_CLASS in names):
+            fault = "names a class and says that none applies" if multi else f"is several labels for {head.name!r}"
+            raise BadInput(f"{table.where(cells.index(cell))}: {cell[:80]!r} {fault}. Keep one.")
         if not names or NOT_LABELLED in names:
-            targets[row] = UNKNOWN if names else when_empty
-        targets[row, [positions[name_key(name)] for name in names if name not in marks]] = 1
-    return head, targets
+            meanings[at] = UNKNOWN if names else when_empty
+        meanings[at, [positions[name_key(name)] for name in names if name not in marks]] = 1
+    numbers = {cell: at for at, cell in enumerate(names_in)}
+    return head, meanings[[numbers[cell] for cell in cells]]
+
+
+def _class_names(names_in: Mapping[str, list[str]], counts: Counter[str], marks: Collection[str]) -> list[str]:
+    """Each class takes its commonest spelling, and of equally common ones the shortest."""
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for cell, names in names_in.items():
+        for name in names:
+            if name not in marks:
+                spellings[name_key(name)][name] += counts[cell]
+    return [min((-count, len(name), name) for name, count in spellings[key].items())[2] for key in sorted(spellings)]
+
+
+def _settle_repeats(table: Table, choice: Choice, head: Head, targets: np.ndarray, photos: np.ndarray) -> None:
+    if (photos == np.arange(len(photos))).all():
+        return
+    is_literal = choice.columns[0] in table.literal
+    add_up = head.multi and not is_literal and bool(((targets == 1).sum(axis=1) <= 1).all())
+    conflicts = settle(targets, photos, head.multi, add_up).tolist()
+    if conflicts:
+        names = [table.paths[row].name for row in conflicts]
+        places = first_few([f"{names[0]} ({table.where(conflicts[0])})", *names[1:]], 10)
+        hint = "" if head.multi or is_literal else f" If each row adds a tag, give --label {choice.option}:multi."
+        table.notes.append(
+            f"{len(conflicts):,} photos have conflicting labels for {head.name!r}: {places}. The majority decides, "
+            f"and a tie counts as not labelled.{hint}"
+        )

@@ -21,7 +21,7 @@ def data_settings(artifact: Artifact, data: PathLike, options: Mapping[str, Any]
     settings = validate(DataSettings, given(options) | fixed, "data")
     run = artifact.manifest.recipe["data"]
     inherited = {key: run[key] for key in ("group", "rooms") if run.get(key) and not getattr(settings, key)}
-    if inherited and settings.source.is_file():
-        table = read_table(settings.source)
+    if inherited:
+        table = read_table(settings.source, settings.root)
         return settings.model_copy(update={key: column for key, column in inherited.items() if table.find(column)})
     return settings

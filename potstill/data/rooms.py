@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from potstill.config import TableSettings
-from potstill.data.cells import is_image_name, read_cells
+from potstill.data.cells import read_cells
 from potstill.data.fingerprints import connect
-from potstill.data.labels import FLAGS, NOT_LABELLED
-from potstill.data.tables import Table
+from potstill.data.image_names import is_image_name
+from potstill.data.matching import FileFinder
+from potstill.data.readers.table import FLAGS, NOT_LABELLED, Table
 from potstill.errors import BadInput
 from potstill.locations import Location, locate_in
 from potstill.spec import name_key
@@ -49,11 +50,14 @@ def _read_pairs(source: Location, table: Table, root: Location | None) -> list[t
     if _SAME_COLUMN not in keys or len(sides) != 2:
         raise BadInput(f"{source} needs two path columns and a 0/1 column. Start it with: first,second,same")
     row_of = {_absolute(path): row for row, path in enumerate(table.paths)}
+    start = root or source.parent
+    finder = FileFinder(start, is_root=root is not None)
+    found = [finder.find(source, start, [cells[at] for cells in rows], [None] * len(rows)) for at in sides]
     pairs = []
-    for cells, line in zip(rows, lines, strict=True):
+    for cells, line, *files in zip(rows, lines, *found, strict=True):
         place = f"{source}, line {line}"
         same = cells[keys.index(_SAME_COLUMN)]
-        paths = [_absolute(locate_in(root or source.parent, cells[at])) for at in sides]
+        paths = [_absolute(file or locate_in(start, cells[at])) for file, at in zip(files, sides, strict=True)]
         if FLAGS.get(same.lower()) not in (0, 1):
             raise BadInput(f"{place}: `same` is {same!r}. Write 0 or 1.")
         if unlisted := [path for path in paths if path not in row_of]:

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from potstill.data.fingerprints import connect
-from potstill.data.tables import SPLIT_COLUMN, SPLIT_NAMES, Table
+from potstill.data.readers.table import MISSING_MARKS, SPLIT_COLUMN, Table
+from potstill.data.split_names import UNLABELLED_NAMES, split_called
 from potstill.errors import BadInput
 from potstill.spec import name_key
 
 TRAIN, VAL, TEST = range(3)
 NOT_GIVEN = LEFT_OUT = -1
+NEVER_HELD_OUT = -2
+"""Given for an image without labels. It trains, unless it is tied to other images."""
 SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
 
 _OUTSIZED_SHARE = 0.05
@@ -19,15 +22,17 @@ _OUTSIZED_FACTOR = 5
 
 
 def given_splits(table: Table) -> np.ndarray:
-    """Per row, the split that the table gives, or `NOT_GIVEN`."""
-    splits = np.full(len(table.paths), NOT_GIVEN)
-    if column := table.find(SPLIT_COLUMN):
-        for row, cell in enumerate(table.columns[column]):
-            if name_key(cell) in SPLIT_NAMES:
-                splits[row] = SPLITS[SPLIT_NAMES[name_key(cell)]]
-            elif cell:
-                raise BadInput(f"{table.where(row)}: the split is {cell!r}. Write train, val or test.")
-    return splits
+    """Per row, the split that the table gives, or `NOT_GIVEN` or `NEVER_HELD_OUT`."""
+    cells = table.columns.get(table.find(SPLIT_COLUMN) or "", [""] * len(table.paths))
+    meanings = dict.fromkeys(("", *MISSING_MARKS), NOT_GIVEN)
+    for cell in dict.fromkeys(cells):
+        if split := split_called(cell):
+            meanings[cell] = SPLITS[split]
+        elif name_key(cell) in UNLABELLED_NAMES:
+            meanings[cell] = NEVER_HELD_OUT
+        elif cell not in meanings:
+            raise BadInput(f"{table.where(cells.index(cell))}: the split is {cell!r}. Write train, val or test.")
+    return np.array([meanings[cell] for cell in cells], int)
 
 
 def tie_together(group_names: Sequence[str] | np.ndarray, copies: np.ndarray) -> np.ndarray:
@@ -49,7 +54,8 @@ def assign_splits(
 
     Tied images follow the group of the one that is highest in `precedence`, whose first array counts most.
     """
-    draws = _draws(group_names, ties, precedence)
+    draws = np.where(_most_per_tie(given, ties) == NEVER_HELD_OUT, 1.0, _draws(group_names, ties, precedence))
+    given = np.maximum(given, NOT_GIVEN)
     hashed = np.select([draws < test_share, draws < test_share + val_share], [TEST, VAL], TRAIN)
     latest_given = _most_per_tie(given, ties)
     splits = np.where(latest_given == NOT_GIVEN, hashed, latest_given)

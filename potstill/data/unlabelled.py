@@ -6,10 +6,10 @@ import numpy as np
 
 from potstill.config import DataSettings
 from potstill.data.catalog import Catalog, folder_photos
-from potstill.data.images import SUFFIXES
+from potstill.data.cells import READERS
+from potstill.data.image_names import is_image_file
 from potstill.data.rooms import NO_ROOM
 from potstill.data.splits import NOT_GIVEN, assign_splits
-from potstill.data.tables import TABLE_SUFFIXES
 from potstill.locations import is_hidden
 from potstill.store import Store
 
@@ -23,8 +23,8 @@ def is_unlabelled(settings: DataSettings) -> bool:
         return False
     entries = [path for path in source.iterdir() if not is_hidden(path.name)]
     suffixes = {path.suffix.lower() for path in entries}
-    could_hold_labels = suffixes & {*TABLE_SUFFIXES, ".json", ".jsonl", ".txt"} or any(p.is_dir() for p in entries)
-    return bool(suffixes & SUFFIXES) and not could_hold_labels
+    could_hold_labels = suffixes & READERS.keys() or any(p.is_dir() for p in entries)
+    return any(map(is_image_file, entries)) and not could_hold_labels
 
 
 def unlabelled_catalog(settings: DataSettings, store: Store) -> Catalog:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from potstill.config.base import AnyCase, Settings
-from potstill.data.labels import RESERVED_NAMES
+from potstill.data.columns import RESERVED_NAMES
 from potstill.errors import BadInput, first_few
 from potstill.spec import Filter, Head, InputSpec, Resizing, name_key
 

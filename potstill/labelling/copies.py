@@ -59,7 +59,7 @@ def _leaks(catalog: Catalog, rows: list[int]) -> Iterator[Suspect]:
     """Among the images of one group, those that the data puts in an earlier split than another."""
     latest = rows[catalog.splits[rows].argmax()]
     for row in rows:
-        if NOT_GIVEN != catalog.splits[row] < catalog.splits[latest]:
+        if NOT_GIVEN < catalog.splits[row] < catalog.splits[latest]:
             split, later_split = (list(SPLITS)[catalog.splits[at]] for at in (row, latest))
             yield _suspect(catalog, row, LEAK, latest, f"in {split}, and tied to the {later_split} image")
 

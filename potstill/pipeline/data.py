@@ -13,6 +13,7 @@ from potstill.data.joining import joined_catalog, stage_catalog
 from potstill.data.splits import TEST, TRAIN, VAL
 from potstill.errors import BadInput, first_few
 from potstill.evaluation.balance import UNEVEN_RATIO, is_uneven
+from potstill.pipeline.class_counts import class_counts
 from potstill.progress import say
 from potstill.store import Store
 from potstill.training.run_data import RunData
@@ -28,6 +29,7 @@ def read_data(recipe: Recipe, store: Store) -> RunData:
     tainted = _groups_with_copies(catalog, seen_by_teachers)
     catalog = _validating_rare_classes(_held_out_unseen(catalog, tainted, recipe.data.source), tainted)
     check_trainable(catalog, recipe.data.source)
+    _check_held_out_classes(catalog, recipe.data.source)
     all_train = catalog.split("train")
     train = all_train.labelled()
     unlabelled = all_train.photos.take(np.flatnonzero(~np.isin(all_train.photos.ids, train.photos.ids)))
@@ -35,15 +37,34 @@ def read_data(recipe: Recipe, store: Store) -> RunData:
         unlabelled += unlabelled_photos(recipe.data.unlabelled, catalog, store)
     stages = {t.name: [stage_catalog(stage.data, catalog, store) for stage in t.stages] for t in recipe.teachers}
     val, test = catalog.split("val").labelled(), catalog.split("test").labelled()
+    if idle := int((catalog.splits != TRAIN).sum()) - len(val) - len(test):
+        catalog.notes.append(f"{idle:,} validation and test images have no label, and are left out.")
     data = RunData(catalog, train, val, test, unlabelled, stages, seen_by_teachers)
     data = replace(data, selective=_selective_heads(data, recipe))
     catalog.notes.extend(_uneven_note(data, name, recipe) for name in data.uneven)
     heads = "; ".join(f"{head.name} ({head.kind}-label, {len(head.classes)} classes)" for head in catalog.heads)
     counts = ", ".join(f"{count:,} {split}" for split, count in data.summary()["images"].items())
     say(f"Data: {counts}. Heads: {heads}.")
+    for line in class_counts(data):
+        say(f"  {line}")
     for note in catalog.notes:
         say(f"  {note}")
     return data
+
+
+def _check_held_out_classes(catalog: Catalog, source: Path) -> None:
+    """Raise `BadInput` if a held-out split shares no class with training, as when it spells them in another way."""
+    for head in catalog.heads:
+        trained, *held_out = (
+            (catalog.targets[head.name][catalog.splits == split] == 1).any(axis=0) for split in (TRAIN, VAL, TEST)
+        )
+        for name, present in zip(("validation", "test"), held_out, strict=True):
+            if present.any() and not (present & trained).any():
+                found, known = ([head.classes[at] for at in np.flatnonzero(part)] for part in (present, trained))
+                raise BadInput(
+                    f"{source}: no class of the {name} images ({first_few(found)}) is a class of the training images "
+                    f"({first_few(known)}). Give them the same classes, or move them to --unlabelled."
+                )
 
 
 def _selective_heads(data: RunData, recipe: Recipe) -> tuple[str, ...]:

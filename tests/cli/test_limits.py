@@ -14,7 +14,7 @@ import polars
 import pytest
 from PIL import Image
 
-from potstill.data.cells import MAX_ROWS, MAX_TABLE_BYTES
+from potstill.data.readers.grid import MAX_ROWS, MAX_TABLE_BYTES
 from tests.support import ROOT, photo
 
 MODEL = ROOT / "tests/stored/model-v2"

@@ -1,8 +1,7 @@
 import pytest
 
 from potstill.config import DataSettings
-from potstill.data.labels import read_labels
-from potstill.data.tables import read_table
+from potstill.data.labels import read_labelled
 from potstill.errors import BadInput
 from potstill.spec import Head
 
@@ -13,8 +12,7 @@ CLEAN = "path,room\nimg/a.jpg,kitchen\nimg/b.jpg,NA\nimg/c.jpg,kitchen\n"
 def read(tmp_path):
     def call(text, heads=(), **options):
         (source := tmp_path / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-        table = read_table(source)
-        read_heads, targets = read_labels(table, DataSettings(source=source, **options), heads)
+        table, read_heads, targets = read_labelled(DataSettings(source=source, **options), heads)
         return table.paths, {head.name: (head.kind, head.classes, targets[head.name].tolist()) for head in read_heads}
 
     return call
@@ -80,7 +78,6 @@ def test_with_a_model_at_hand_labels_are_matched_by_name(read):
     ("text", "message"),
     [
         ("", "no header row"),
-        ("a.jpg,kitchen\nb.jpg,bath\n", "no header row"),
         ("path,room\n", "no rows"),
         ("path,room,Room\na.jpg,x,y\n", "more than one column"),
         ("path,room\na.jpg,sea,sun\n", "line 2: 3 cells"),

@@ -1,0 +1,126 @@
+"""From a file's grid to a table: which column names the images, and which files those are."""
+
+from collections.abc import Sequence
+
+from potstill.data.cells import read_grid
+from potstill.data.image_names import is_image_name
+from potstill.data.matching import FileFinder
+from potstill.data.readers.grid import Grid, ListsNoImages
+from potstill.data.readers.headers import path_rank
+from potstill.data.readers.table import FLAGS, SPLIT_COLUMN, Table
+from potstill.data.split_names import split_called, split_within
+from potstill.errors import BadInput, first_few
+from potstill.locations import Location, is_url, locate_in
+from potstill.spec import name_key
+
+_SAMPLED_ROWS = 200
+_VALIDATION_FLAG = "is_valid"
+
+
+def read_file(source: Location, finder: FileFinder) -> Table:
+    """Read one label file. Its paths start from its own folder, or from the finder's if the user named that."""
+    return table_of(read_grid(source), finder, finder.top if finder.is_root else source.parent)
+
+
+def table_of(grid: Grid, finder: FileFinder, start: Location) -> Table:
+    """The table whose paths are the files that the grid names, from the folder `start`."""
+    source, notes = grid.source, list(grid.notes)
+    columns = _named_columns(grid)
+    path_column = _path_column(grid, columns, finder, start)
+    cells = columns.pop(path_column)
+    if "" in cells:
+        place = f"{source}, {grid.unit} {grid.lines[cells.index('')]}"
+        raise BadInput(f"{place}: the {path_column!r} cell is empty. Fill it or delete the row.")
+    splits = [split_within(source.stem)] * len(cells)
+    if column := _split_column(columns, notes):
+        named = {cell: split_called(cell) for cell in set(columns[column])}
+        splits = [named[cell] for cell in columns[column]]
+    found = finder.find(source, start, cells, splits)
+    paths = [file or locate_in(start, cell) for file, cell in zip(found, cells, strict=True)]
+    notes += _matching_notes(cells, found, start)
+    origins = None if grid.unit == "line" else [f"{source}, {grid.unit}"] * len(cells)
+    return Table(source, paths, columns, grid.lines, origins, grid.asides, grid.literal, notes=notes)
+
+
+def _named_columns(grid: Grid) -> dict[str, list[str]]:
+    """The columns, without those that only number the rows."""
+    columns = {}
+    for position, name in enumerate(grid.header):
+        cells = [row[position] for row in grid.rows]
+        if name in ("", "Unnamed: 0", "index") and all(cell.isdigit() or not cell for cell in cells):
+            continue
+        if not name and not is_image_name(cells[0]):
+            raise BadInput(f"{grid.source}: column {position + 1} has values but no name. Name it in the header row.")
+        columns[name or "path"] = cells
+    return columns
+
+
+def _path_column(grid: Grid, columns: dict[str, list[str]], finder: FileFinder, start: Location) -> str:
+    """The column named `path`, or else the one of image names or URLs, or else the one whose ids are files' names."""
+    step = max(1, len(grid.rows) // _SAMPLED_ROWS)
+    samples = {name: set(cells[::step]) - {""} for name, cells in columns.items()}
+    candidates = [name for name, sample in samples.items() if 2 * sum(map(is_image_name, sample)) > len(sample)]
+    named = next((name for name in columns if name_key(name) == "path"), None)
+    # A class can be called `path` too, and have a 0/1 column.
+    is_class = named and samples[named] and {cell.lower() for cell in samples[named]} <= FLAGS.keys()
+    if named and not is_class:
+        return named
+    candidates = candidates or [name for name, sample in samples.items() if any(map(is_url, sample))]
+    candidates = candidates or _id_columns(grid.source, samples, finder, start)
+    ranked = sorted((rank, name) for name in candidates if (rank := path_rank(name)) is not None)
+    if len(candidates) == 1 or ranked:
+        return ranked[0][1] if ranked else candidates[0]
+    if candidates:
+        raise BadInput(
+            f"{grid.source}: any of {first_few(candidates)} could hold the images. Name the right one 'path'."
+        )
+    raise ListsNoImages(
+        f"{grid.source}: none of the columns ({first_few([name[:40] for name in columns])}) names image files in or "
+        f"below {finder.top}. Name the column of images 'path', and give their folder with --root."
+    )
+
+
+def _id_columns(source: Location, samples: dict[str, set[str]], finder: FileFinder, start: Location) -> list[str]:
+    """The columns that name the most files. Numbered classes can be the names of a few, too."""
+    counts = {}
+    for name, sample in sorted(samples.items(), key=lambda item: -len(item[1])):
+        if len(sample) >= max(counts.values(), default=1):
+            found = finder.find(source, start, sorted(sample), [split_within(source.stem)] * len(sample))
+            counts[name] = sum(file is not None for file in found)
+    most = max(counts.values(), default=0)
+    return [name for name, count in counts.items() if count and count == most]
+
+
+def _split_column(columns: dict[str, list[str]], notes: list[str]) -> str | None:
+    """The column `split`. One that gives the splits under another name is renamed."""
+    if named := next((name for name in columns if name_key(name) == SPLIT_COLUMN), None):
+        return named
+    for name, cells in columns.items():
+        values = set(cells) - {""}
+        if name_key(name) == _VALIDATION_FLAG and {FLAGS.get(value.lower()) for value in values} == {0, 1}:
+            cells = [cell and ("train", "val")[FLAGS[cell.lower()]] for cell in cells]
+        elif not all(map(split_called, values)) or len(set(map(split_called, values))) < 2:
+            continue
+        del columns[name]
+        columns[SPLIT_COLUMN] = cells
+        notes.append(f"The column {name!r} gives the splits.")
+        return SPLIT_COLUMN
+    return None
+
+
+def _matching_notes(cells: Sequence[str], found: Sequence[Location | None], start: Location) -> list[str]:
+    folders: dict[str, str] = {}
+
+    def is_as_written(cell: str, file: Location) -> bool:
+        folder, slash, name = cell.replace("\\", "/").rpartition("/")
+        if folder not in folders:
+            folders[folder] = "" if "://" in folder else str(locate_in(start, f"{folder}{slash}x"))[:-1]
+        return folders[folder] + name == str(file)
+
+    moved = [(cell, file) for cell, file in zip(cells, found, strict=True) if file and not is_as_written(cell, file)]
+    if not moved:
+        return []
+    cell, file = moved[0]
+    # A URL can hold credentials.
+    written = f"the URL of {file.name}" if "://" in cell else cell
+    return [f"{len(moved):,} files are not named exactly, and were matched. For example, {written} is {file}."]
