@@ -1,0 +1,104 @@
+"""Do models of rooms and of clothes flag each other's photos, and at what cost: python benchmarks/unfamiliar.py
+
+It fits heads on two frozen backbones for each data set, exports them to runs/unfamiliar, and reports on test photos.
+"""
+
+import tempfile
+import time
+from itertools import permutations
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from common import DATA, RUNS, planned, publish, taught
+
+import potstill
+from potstill.artifact import Artifact
+from potstill.predictions import is_unfamiliar
+from potstill.runtime.opening import model_file, open_file
+from potstill.runtime.signature import Signature
+from potstill.spec import INPUT_NAME, UNFAMILIAR_ABOVE
+from potstill.training.unfamiliar import fit_unfamiliar
+
+DINOV2 = {"backbone": "facebook/dinov2-small", "size": 98}
+STUDENTS = {"DINOv2-S": DINOV2, "MobileNetV3-L": {"backbone": "mobilenetv3_large_100.ra_in1k"}}
+SOURCES = {
+    "houses": (DATA / "houses/labels.csv", {"data": {"labels": ["room"], "group": "listing"}}),
+    "clothing": (DATA / "clothing", {}),
+}
+FITTING_PHOTOS, TURNS = 1000, 300
+
+
+def plan_for(data, student):
+    source, reading = SOURCES[data]
+    frozen = student | {"epochs": 0, "control_rates": []}
+    return planned(source, reading | {"augment.flip": True, "teachers": [DINOV2], "student": frozen})
+
+
+def flagged(predictor, plan):
+    pixels = plan.data.test.photos.pixels(predictor.spec.input.size, plan.context.store)
+    flags = is_unfamiliar(predictor.runner.run_all(pixels))
+    return f"{100 * flags.mean():.1f} ({flags.sum()} of {len(flags)})"
+
+
+def cost(folder, plan):
+    """The CPU time that the output adds to the served file and its rows, in per cent, with a 95% interval."""
+    whole, artifact = potstill.load(folder, threads=1), Artifact.open(folder)
+    setup, spec = whole.runner.setup, whole.spec.model_copy(update={"unfamiliar": None})
+    images = list(plan.data.test.photos.first_pixels(whole.runner.batch_size, spec.input.size, plan.context.store))
+    with tempfile.TemporaryDirectory() as scratch:
+        cut = Path(scratch) / "without.onnx"
+        onnx.utils.extract_model(model_file(artifact, setup), cut, [INPUT_NAME], list(spec.outputs))
+        sides = [whole, potstill.Predictor(spec, open_file(cut, setup, Signature.of(spec)))]
+        seconds = np.zeros((TURNS, 2))
+        for turn in range(TURNS):
+            for side in (0, 1) if turn % 2 else (1, 0):
+                started = time.process_time()
+                sides[side].label_batch(images)
+                seconds[turn, side] = time.process_time() - started
+    added = 100 * (seconds[:, 0] / seconds[:, 1] - 1)
+    medians = np.median(np.random.default_rng(0).choice(added, (1000, TURNS)), axis=1)
+    low, high = np.quantile(medians, [0.025, 0.975])
+    return f"{setup.backend}, {setup.precision}", f"{np.median(added):.1f} ({low:.1f} to {high:.1f})"
+
+
+def left_out_classes(plan):
+    """Per class, the share of its test photos that is flagged when it is left out. The backbone is frozen."""
+    (head,), data = plan.data.train.heads, plan.data
+    parts = data.train.take(np.arange(min(FITTING_PHOTOS, len(data.train)))), data.val, data.test
+    train, val, test = (torch.from_numpy(plan.students[0].embedder.features(p.photos, plan.context)[:]) for p in parts)
+    shares = {}
+    for column, name in enumerate(head.classes):
+        in_train, in_val, in_test = (part.targets[head.name][:, column] == 1 for part in parts)
+        scorer = fit_unfamiliar(train[~in_train], val[~in_val], plan.recipe.student.unfamiliar_share)
+        shares[name] = 100 * float((scorer(test[in_test]) > UNFAMILIAR_ABOVE).float().mean())
+    least, most = min(shares, key=shares.__getitem__), max(shares, key=shares.__getitem__)
+    return f"{np.mean(list(shares.values())):.0f} ({least} {shares[least]:.0f}, {most} {shares[most]:.0f})"
+
+
+def main():
+    by_file, by_model = [], []
+    for title, student in STUDENTS.items():
+        plans = {data: plan_for(data, student) for data in SOURCES}
+        for own, other in permutations(SOURCES):
+            plan = plans[own]
+            model = potstill.distill(plan, taught(plan)).model
+            exported = potstill.export_student(plan, model, RUNS / "unfamiliar" / f"{title}-{own}")
+            assert exported.folder is not None
+            for precision, variant in exported.variants.items():
+                if not variant.passed:
+                    by_file.append([title, own, precision, "", "failed parity", ""])
+                    continue
+                for backend in ("onnxruntime",) if precision == "fp16" else ("onnxruntime", "openvino"):
+                    predictor = potstill.load(exported.folder, backend=backend, precision=precision)
+                    shares = [flagged(predictor, plans[data]) for data in (own, other)]
+                    by_file.append([title, own, precision, backend, *shares])
+            by_model.append([title, own, *cost(exported.folder, plan), left_out_classes(plan)])
+    publish("Test photos flagged, %", ["student", "trained on", "file", "backend", "own", "the other's"], by_file)
+    header = ["student", "trained on", "served by", "CPU time added, %", "a left-out class flagged, mean %"]
+    publish("Cost, and classes that are left out", header, by_model)
+
+
+if __name__ == "__main__":
+    main()
