@@ -15,6 +15,7 @@ _TELEMETRY_OFF = {
     "DISABLE_SAFETENSORS_CONVERSION": "1",
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    "RAY_USAGE_STATS_ENABLED": "0",
     "WANDB_ERROR_REPORTING": "false",
 }
 for _name, _value in _TELEMETRY_OFF.items():
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
     from potstill.benchmarks.results import BenchResult, EvaluateResult, GateResult, ProfileResult
     from potstill.config.recipe import Recipe
     from potstill.export.existing_model import export_model
-    from potstill.export.results import ExportResult
+    from potstill.export.registering import register
+    from potstill.export.results import ExportResult, RegisterResult
     from potstill.export.student import ExportedModel, export_student
     from potstill.importing.model import import_model
     from potstill.importing.results import ImportResult
@@ -71,6 +73,7 @@ _HOMES = {
     "evaluate": "benchmarks.evaluate",
     "import_model": "importing.model",
     "export_model": "export.existing_model",
+    "register": "export.registering",
     "bench": "benchmarks.bench",
     "profile": "benchmarks.profile",
     "gate": "benchmarks.gate.gating",
@@ -94,6 +97,7 @@ _HOMES = {
     "ResultRow": "training.results",
     "ImportResult": "importing.results",
     "ExportResult": "export.results",
+    "RegisterResult": "export.results",
     "EvaluateResult": "benchmarks.results",
     "GateResult": "benchmarks.results",
     "BenchResult": "benchmarks.results",
@@ -124,6 +128,7 @@ __all__ = [
     "Predictor",
     "ProfileResult",
     "Recipe",
+    "RegisterResult",
     "ResultRow",
     "RunSummary",
     "Student",
@@ -147,6 +152,7 @@ __all__ = [
     "load",
     "prepare",
     "profile",
+    "register",
     "run",
     "score_models",
     "serve",

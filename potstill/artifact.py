@@ -4,6 +4,7 @@ import io
 import json
 import math
 import mmap
+import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError, model_validator
 
 from potstill.errors import BadInput, first_line
+from potstill.locations.models import local_folder, remote_name
 from potstill.spec import METADATA_KEY, Architecture, ModelSpec, Precision
 from potstill.store import file_sha256, replacing
 
@@ -45,8 +47,11 @@ _PENDING_FOLDER = ".pending"
 """New files wait here until the manifest names them, so that a change to a model happens whole or not at all."""
 
 
-def is_model_folder(folder: Path) -> bool:
-    """Whether `Artifact.open` would find a manifest here."""
+def is_model_folder(model: str | os.PathLike[str]) -> bool:
+    """Whether `Artifact.open` would find a manifest here, or would look for one elsewhere."""
+    if remote_name(model):
+        return True
+    folder = local_folder(model, MANIFEST_FILE, ())
     return (folder / MANIFEST_FILE).is_file() or (folder / "model" / MANIFEST_FILE).is_file()
 
 
@@ -185,30 +190,40 @@ class Artifact:
 
     folder: Path
     manifest: Manifest
+    remote: str | None = None
+    """The URL or registry name of which `folder` is the store's copy."""
     _removed: set[str] = field(default_factory=set, compare=False, repr=False)
 
     @classmethod
-    def open(cls, folder: Path) -> "Artifact":
-        """`folder` is the model folder, or the run's folder above it."""
+    def open(cls, model: str | os.PathLike[str]) -> "Artifact":
+        """`model` is the model folder or the run's folder above it, by path or URL, or is `models:/NAME@ALIAS`."""
+        folder, remote = local_folder(model, MANIFEST_FILE, (CARD_FILE, SAMPLE_FILE)), remote_name(model)
         if (folder / "model" / MANIFEST_FILE).is_file():
             folder = folder / "model"
         path = folder / MANIFEST_FILE
         if not path.is_file():
-            raise BadInput(f"{folder} is not a potstill model: it has no {MANIFEST_FILE}. Give a run's `model` folder.")
+            raise BadInput(
+                f"{remote or folder} is not a potstill model: it has no {MANIFEST_FILE}. Give a run's `model` folder."
+            )
         try:
             values = json.loads(path.read_bytes())
             if values["format_version"] > FORMAT_VERSION:
                 raise BadInput(
-                    f"{folder} has format version {values['format_version']}, and this potstill reads up to "
+                    f"{remote or folder} has format version {values['format_version']}, and this potstill reads up to "
                     f"{FORMAT_VERSION}. Upgrade potstill."
                 )
-            artifact = cls(folder, Manifest.model_validate(values))
+            artifact = cls(folder, Manifest.model_validate(values), remote)
         except (ValueError, KeyError, TypeError, ValidationError) as error:
             raise BadInput(
                 f"{path} is damaged ({first_line(error)}). Copy the model again, or repeat the run."
             ) from error
         artifact._check_spec()
         return artifact
+
+    @property
+    def name(self) -> str:
+        """Where the model lies, as results give it."""
+        return self.remote or str(self.folder)
 
     @property
     def id(self) -> str:

@@ -82,6 +82,6 @@ def handmade(folder, *heads, acts_as=None, int8_acts_as=None, seen=(), group=Non
         manifest.variants[name] = Variant(precision=name, bytes=1, **facts)
     np.save(folder / SEEN_FILE, scan(list(seen), Store())[0].fingerprints)
     artifact.register(SEEN_FILE)
-    manifest.files[WEIGHTS_FILE] = make_key(folder)
+    artifact.write(WEIGHTS_FILE, make_key(folder).encode())
     artifact.save()
     return folder

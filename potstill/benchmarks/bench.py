@@ -99,7 +99,7 @@ def bench(
         if files := run["from_files"]:
             files["cost_per_million"] = _cost_per_million(files["images_per_second"], price_per_hour)
     return {
-        "model": str(subject.path),
+        "model": subject.name,
         "price_per_hour": price_per_hour,
         "max_latency_ms": max_latency_ms,
         "runs": runs,

@@ -43,7 +43,7 @@ def evaluate(
     page = Output(Path(report), "evaluate", "--report") if report else None
     if page:
         page.check()
-    artifact = Artifact.open(Path(model))
+    artifact = Artifact.open(model)
     runner = open_runner(artifact, RuntimeOptions(backend, precision, device, threads).resolve(artifact))
     holdout = holdout_for(artifact, None, data, options)
     catalog = holdout.judged
@@ -62,7 +62,7 @@ def evaluate(
         say(note)
     counts = holdout.counts()
     result: EvaluateResult = {
-        "model": str(artifact.folder),
+        "model": artifact.name,
         "model_id": artifact.id,
         "setup": describe_setup(runner.setup),
         "images": counts["images"],

@@ -111,7 +111,7 @@ def _profile_of(subject: Subject, side: Side, peaks: dict[str, Peak], bandwidth:
     steps = step_times(side)
     slowest = min(steps, key=lambda step: step["images_per_second"])
     return {
-        "path": str(subject.path),
+        "path": subject.name,
         "setup": describe_setup(side.runner.setup),
         "steps": steps,
         "limiting_step": slowest["step"] if side.paths else None,
@@ -122,6 +122,6 @@ def _profile_of(subject: Subject, side: Side, peaks: dict[str, Peak], bandwidth:
 def _trace(subjects: Sequence[Subject], sides: Sequence[Side]) -> list[Event]:
     events: list[Event] = []
     for number, (role, subject, side) in enumerate(zip(("model", "baseline"), subjects, sides, strict=False), 1):
-        title = {"ph": "M", "name": "process_name", "args": {"name": f"{role}: {subject.path}"}}
+        title = {"ph": "M", "name": "process_name", "args": {"name": f"{role}: {subject.name}"}}
         events += [event | {"pid": number} for event in (title, *trace_events(side))]
     return events

@@ -9,9 +9,10 @@ import numpy as np
 from potstill.artifact import Artifact, onnx_file
 from potstill.data.images import find_images
 from potstill.errors import BadInput
+from potstill.locations.models import local_onnx_file
 from potstill.outputs import PathLike
 from potstill.progress import say
-from potstill.runtime.loading import is_lone_file, lone_file_setup
+from potstill.runtime.loading import lone_file_setup
 from potstill.runtime.opening import MAX_BATCH, RuntimeOptions, model_file, open_file, open_runner
 from potstill.runtime.runner import Runner, RuntimeConfig
 from potstill.runtime.self_check import carried_images
@@ -38,10 +39,15 @@ class Subject:
     @classmethod
     def open(cls, model: PathLike) -> "Subject":
         """Read a model folder or an ONNX file."""
-        if is_lone_file(path := Path(model)):
+        if path := local_onnx_file(model):
             return cls(path, None, *inspect_file(path))
-        artifact = Artifact.open(path)
+        artifact = Artifact.open(model)
         return cls(artifact.folder, artifact, Signature.of(artifact.manifest.spec), artifact.manifest.spec)
+
+    @property
+    def name(self) -> str:
+        """Where the model lies, as results give it."""
+        return self.artifact.name if self.artifact else str(self.path)
 
     def setup(self, options: RuntimeOptions) -> RuntimeConfig:
         """Resolve the user's options for this model."""

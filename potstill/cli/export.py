@@ -16,6 +16,8 @@ def export(
     precision: Annotated[list[str] | None, Option(help="fp32, fp16 (the default) or int8. Repeatable.")] = None,
     tensorrt: Annotated[bool, Option("--tensorrt", help="Also build and check engines for this GPU.")] = False,
     strip: Annotated[bool, Option("--strip", help="Remove the photos and paths that the model holds.")] = False,
+    triton: Annotated[Path | None, Option(metavar="DIR", help="Write a Triton model repository there.")] = None,
+    triton_name: Annotated[str, Option(help="The model's name in that repository.")] = "classifier",
     data: Annotated[
         Path | None, Option(help="Labelled images to calibrate and check with. By default the run's.")
     ] = None,
@@ -29,8 +31,9 @@ def export(
     empty: shared.Empty = None,
     skip_missing: shared.SkipMissing = False,
 ) -> None:
-    """Add ONNX files to a model, build TensorRT engines, or strip it of photos and paths."""
+    """Add ONNX files to a model, build TensorRT engines, write a Triton repository, or strip photos and paths."""
     options = shared.data_options(labels, group, root, empty, skip_missing) | {"unlabelled": unlabelled}
+    options |= {"triton": triton, "triton_name": triton_name}
     show_even_if_failed(
         lambda: potstill.export_model(
             model, precision or (), tensorrt=tensorrt, strip=strip, data=data, device=device, **options

@@ -12,9 +12,9 @@ _RUNNING = "Running the model"
 
 BACKEND_CHOICES = f"{', '.join(backend_names()[:-1])} or {backend_names()[-1]}."
 
-Model = Annotated[Path, Argument(help="A run's model folder.", show_default=False)]
-ModelOrFile = Annotated[Path, Argument(help="A model folder, or any ONNX file.", show_default=False)]
-Baseline = Annotated[Path | None, Option(help="The model to compare with.")]
+Model = Annotated[str, Argument(help="A model folder by path or URL, or models:/NAME@ALIAS.", show_default=False)]
+ModelOrFile = Annotated[str, Argument(help="A model folder, or any ONNX file.", show_default=False)]
+Baseline = Annotated[str | None, Option(help="The model to compare with.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 Images = Annotated[Path | None, Option(help="A folder of photos, to time the path from files as well.")]
 

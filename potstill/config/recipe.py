@@ -72,6 +72,10 @@ class ReportSettings(Settings):
     """This machine's price, for the cost per million images."""
     loggers: Annotated[list[Annotated[Logger, AnyCase]], OneOrMany] = []
     """Send training curves to any of `csv`, `tensorboard`, `mlflow` and `wandb`. Files go to `logs/`."""
+    mlflow_experiment: str | None = Field(None, min_length=1)
+    """Log the recipe, results, report and model of a run that passes to this MLflow experiment."""
+    register_as: str | None = None
+    """Log them, by default to the experiment `potstill`, and register the model in MLflow as `NAME` or `NAME@ALIAS`."""
 
 
 class Range(Settings):

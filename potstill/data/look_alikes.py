@@ -9,8 +9,8 @@ import zlib
 import numpy as np
 from PIL import Image
 
+from potstill.data.decoding import Inspection
 from potstill.data.fingerprints import connect, distinct_pairs, have_like_colours, near_pairs
-from potstill.data.images import Inspection
 
 _DETAIL_SIZE = 24
 EVIDENCE = np.dtype([("detail", "u1", _DETAIL_SIZE**2), ("encoding", "<u4"), ("checksum", "<u4")])

@@ -10,9 +10,10 @@ from typing import Literal
 
 import numpy as np
 
+from potstill.data.decoding import inspect
 from potstill.data.depth import choose_white, white_notes
 from potstill.data.fingerprints import FINGERPRINT, FINGERPRINT_SIZE, connect, copy_sets, fingerprint, mark_look_alikes
-from potstill.data.images import DECODER_VERSION, decode, inspect, read
+from potstill.data.images import DECODER_VERSION, decode, read
 from potstill.data.look_alikes import EVIDENCE, evidence_of, sort_out
 from potstill.data.parallel import parallel_map
 from potstill.errors import BadInput, UnreadableImage

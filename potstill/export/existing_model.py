@@ -1,5 +1,7 @@
 """`export_model`: more precisions for a finished model, and TensorRT engines for this machine."""
 
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ from potstill.export.engines import build_engines
 from potstill.export.parity_images import ExportImages, HeldOut, MorePhotos
 from potstill.export.results import ExportResult
 from potstill.export.self_check import add_self_check
+from potstill.export.triton.repository import DEFAULT_NAME, Repository
 from potstill.export.variants import add_variants, calibration_pixels
 from potstill.outputs import PathLike
 from potstill.progress import say
@@ -51,6 +54,8 @@ def export_model(
     *,
     tensorrt: bool = False,
     strip: bool = False,
+    triton: PathLike | None = None,
+    triton_name: str = DEFAULT_NAME,
     data: PathLike | None = None,
     device: str | None = None,
     **options: Any,
@@ -61,11 +66,39 @@ def export_model(
     `data` has labelled photos to check with, and `unlabelled` lists folders of others. Without either, the run's own
     data serves if this machine still has it. Raises `CheckFailed` if a file is rejected, and `CannotMeasure` if the
     photos are too few to check one. Both carry the result.
+
+    `triton` is a folder to write a Triton model repository to, in which the model is called `triton_name`. It gets the
+    file of the one precision given, by default FP32, or with `tensorrt` that file's engine, by default FP16's.
     """
     require_extra("cpu", "onnxruntime")
-    usual = [] if strip and not tensorrt else ["fp16"]
+    usual = [] if (strip or triton) and not tensorrt else ["fp16"]
     wanted = validate(ExportSettings, {"precisions": precisions or usual}, "--precision").precisions or []
-    folder, store = Artifact.open(Path(model)).folder, Store()
+    repository = Repository.checked(Path(triton), triton_name, wanted) if triton else None
+    artifact = Artifact.open(model)
+    if artifact.remote and not repository:
+        raise BadInput(f"{artifact.remote} cannot be changed where it lies. Export a copy of {artifact.folder}.")
+    # The store's copy of a remote model must stay as it was fetched.
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = shutil.copytree(artifact.folder, Path(scratch) / "model") if artifact.remote else artifact.folder
+        result = _export(folder, wanted, tensorrt, strip, repository is not None, data, device, options)
+        if repository:
+            repository.write(Artifact.open(folder), wanted[0] if wanted else "fp32", tensorrt, device)
+    result["model"], result["triton"] = artifact.name, str(triton) if triton else None
+    return result
+
+
+def _export(
+    folder: Path,
+    wanted: Sequence[Precision],
+    tensorrt: bool,
+    strip: bool,
+    only_if_missing: bool,
+    data: PathLike | None,
+    device: str | None,
+    options: Mapping[str, Any],
+) -> ExportResult:
+    """With `only_if_missing`, a model that has the wanted files is neither quantised nor timed again."""
+    store = Store()
     with locked(store.root / "exports" / make_key(folder.resolve())):
         artifact = Artifact.open(folder)
         if tensorrt:
@@ -73,12 +106,13 @@ def export_model(
         artifact.settle()
         variants, served_before = artifact.manifest.variants, served_on_cpu(artifact)
         # FP32 is the source of all others, and a finished FP16 file would only come out the same again.
-        missing = [p for p in wanted if p == "int8" or not (p in variants and variants[p].passed)]
+        lacks_int8 = not only_if_missing or (tensorrt and TENSORRT_INT8 not in variants)
+        missing = [p for p in wanted if (p == "int8" and lacks_int8) or not (p in variants and variants[p].passed)]
         for precision in set(wanted) - set(missing):
             artifact.file(onnx_file(precision))
         attempted: dict[str, Variant] = {}
         engines = {}
-        measures = bool(missing) or not (strip or tensorrt or is_measured_here(artifact))
+        measures = bool(missing) or not (strip or tensorrt or only_if_missing or is_measured_here(artifact))
         if measures or tensorrt:
             if not missing:
                 add_self_check(artifact)
@@ -88,7 +122,8 @@ def export_model(
                 measure_on_cpu(artifact, images.calibration, images.splits, images.more)
             if tensorrt:
                 engines = build_engines(artifact, wanted, device, images)
-        if measures or tensorrt or strip or not (artifact.has(SAMPLE_FILE) or artifact.has(SELF_CHECK_FILE)):
+        lacks_images = not (only_if_missing or artifact.has(SAMPLE_FILE) or artifact.has(SELF_CHECK_FILE))
+        if measures or tensorrt or strip or lacks_images:
             _finish(artifact, strip)
     if (served := served_on_cpu(artifact)) != served_before:
         say(
@@ -102,6 +137,7 @@ def export_model(
         "cpu_backend": served.backend,
         "variants": {name: variant.model_dump() for name, variant in (variants | attempted).items()},
         "engines": engines,
+        "triton": None,
     }
     needed = [TENSORRT_INT8 if tensorrt and precision == "int8" else precision for precision in wanted]
     _raise_unless_passed({name: (variants | attempted)[name] for name in needed}, result)

@@ -1,4 +1,4 @@
-"""What `export_model` returns."""
+"""What `export_model` and `register` return."""
 
 from typing import Any, TypedDict
 
@@ -29,3 +29,16 @@ class ExportResult(TypedDict):
     """Each ONNX file with its size, parity and speed, as in `potstill.json`."""
     engines: dict[str, EngineResult]
     """With `tensorrt`, each engine by its file's precision."""
+    triton: str | None
+    """With `triton`, the model repository that was written."""
+
+
+class RegisterResult(TypedDict):
+    """Where a model is in MLflow."""
+
+    model_id: str
+    """Its short id."""
+    run_id: str
+    """The MLflow run that holds its files."""
+    uri: str | None
+    """Its version in the registry, as `models:/NAME/NUMBER`. None if it was only logged."""

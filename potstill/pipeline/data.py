@@ -78,7 +78,7 @@ def _selective_heads(data: RunData, recipe: Recipe) -> tuple[str, ...]:
 
 
 def _seen_by_teachers(recipe: Recipe) -> np.ndarray:
-    folders = [Path(teacher.backbone) for teacher in recipe.teachers if teacher.mode == "ready"]
+    folders = [teacher.backbone for teacher in recipe.teachers if teacher.mode == "ready"]
     models = [Artifact.open(folder) for folder in folders if is_model_folder(folder)]
     return np.concatenate([np.empty(0, FINGERPRINT), *(np.load(model.file(SEEN_FILE)) for model in models)])
 

@@ -12,8 +12,9 @@ from potstill.config.resolve import (
     recipe_options,
     source_path,
 )
-from potstill.errors import BadInput, CheckFailed, suggest
+from potstill.errors import BadInput, CheckFailed, PotstillError, suggest
 from potstill.export.publishing import check_run_folder, saved_teachers
+from potstill.export.registering import EXPERIMENT, check_registering, register
 from potstill.outputs import PathLike
 from potstill.pipeline.networks import Networks, StudentChoice, TeacherChoice
 from potstill.pipeline.preparing import prepare
@@ -85,6 +86,10 @@ def run(
     recipe = likely_recipe(source, preset, options, overrides)
     folder = RunFolder.choose(out, "run", source_path(source) or recipe.data.source)
     check_run_folder(folder, saved_teachers(recipe))
+    name, experiment = recipe.report.register_as, recipe.report.mlflow_experiment
+    goes_to_mlflow = (name is not None or experiment is not None) and until in (None, STAGES[-1])
+    if goes_to_mlflow:
+        check_registering(name, experiment or EXPERIMENT)
 
     if until == "data" and not dry_run:
         recipe = training_recipe(source, preset, options, overrides)
@@ -119,6 +124,11 @@ def run(
         raise CheckFailed(
             f"Parity failed for {', '.join(failed)}; the table gives the reason. Try another student.", summary
         )
+    if goes_to_mlflow and plan.context.distributed.is_main_process:
+        try:
+            register(folder.path, name, experiment=experiment or EXPERIMENT)
+        except PotstillError as error:
+            raise type(error)(f"{error} The model is kept, and `potstill register` logs it.", summary) from None
     return summary
 
 

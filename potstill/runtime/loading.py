@@ -5,6 +5,7 @@ from pathlib import Path
 
 from potstill.artifact import Artifact, short_id
 from potstill.errors import BadInput
+from potstill.locations.models import local_onnx_file
 from potstill.outputs import PathLike
 from potstill.runtime.backends.table import DEFAULT_BACKEND
 from potstill.runtime.opening import RuntimeOptions, open_file, open_runner
@@ -22,11 +23,14 @@ def load(
     device: str | None = None,
     threads: int | None = None,
 ) -> Predictor:
-    """Open a model folder, or one of its ONNX files. By default it runs the fastest variant that passed parity."""
-    path = Path(model)
+    """Open a model folder, or one of its ONNX files. By default it runs the fastest variant that passed parity.
+
+    Here and wherever a model is named, it may be a path, a URL, or `models:/NAME@ALIAS` in MLflow's registry.
+    """
     options = RuntimeOptions(backend, precision, device, threads)
-    if not is_lone_file(path):
-        artifact = Artifact.open(path)
+    path = local_onnx_file(model)
+    if path is None:
+        artifact = Artifact.open(model)
         return Predictor(artifact.manifest.spec, open_runner(artifact, options.resolve(artifact)), artifact.id)
     signature, spec, file_precision = inspect_file(path)
     if spec is None:
@@ -37,11 +41,6 @@ def load(
     if setup.backend != DEFAULT_BACKEND:
         raise BadInput(f"A lone file has no images to check {setup.backend} with. Give the model's folder.")
     return Predictor(spec, open_file(path, setup, signature), short_id(file_sha256(path)))
-
-
-def is_lone_file(path: Path) -> bool:
-    """Whether the path names an ONNX file, and not a model folder."""
-    return path.suffix.lower() == ".onnx" and not path.is_dir()
 
 
 def lone_file_setup(path: Path, options: RuntimeOptions, file_precision: str) -> RuntimeConfig:

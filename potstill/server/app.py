@@ -13,7 +13,7 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from potstill import __version__
-from potstill.data.images import MAX_DECODED_PIXELS, MAX_PIXELS
+from potstill.data.formats import MAX_DECODED_PIXELS, MAX_PIXELS
 from potstill.errors import BadInput
 from potstill.report.pages import render
 from potstill.runtime.predictor import Predictor, Row

@@ -1,7 +1,6 @@
 """A finished classifier as a teacher: its logits are its features, and its heads pick classes from them by name."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +22,7 @@ def plan_ready_teacher(
     settings: TeacherSettings, heads: Sequence[Head], pad: bool, source: Source | None = None
 ) -> TeacherPlan:
     """The teacher of each of these heads whose classes it has."""
-    if source is None and is_model_folder(Path(settings.backbone)):
+    if source is None and is_model_folder(settings.backbone):
         source, embedder, outputs = _potstill_model(settings, pad)
     else:
         source = source or fetch(settings.backbone)
@@ -54,7 +53,7 @@ class _JoinedLogits(nn.Module):
 
 
 def _potstill_model(settings: TeacherSettings, pad: bool) -> tuple[Source, Embedder, ClassesByOutput]:
-    artifact = Artifact.open(Path(settings.backbone))
+    artifact = Artifact.open(settings.backbone)
     manifest, spec = artifact.manifest, artifact.manifest.spec
     if spec.input.pad != pad:
         raise BadInput(f"Teacher {settings.name!r} was trained with `data.pad: {spec.input.pad}`. Set the same.")

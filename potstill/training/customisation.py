@@ -12,7 +12,7 @@ from pytorch_lightning import Callback
 from torch import Tensor
 
 from potstill.config import StudentSettings, TeacherSettings
-from potstill.data.images import resize
+from potstill.data.decoding import resize
 from potstill.errors import BadInput, first_line
 from potstill.models.sources import Source
 from potstill.store import make_key

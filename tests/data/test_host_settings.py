@@ -10,7 +10,8 @@ import pillow_heif
 import pytest
 from PIL import Image
 
-from potstill.data.images import decode, inspect
+from potstill.data.decoding import inspect
+from potstill.data.images import decode
 from potstill.errors import UnreadableImage
 from tests.support import photo
 

@@ -194,6 +194,8 @@ SHAPES_NOTHING = {
     "report.learning_curve": "It fits probes on less data, and the data is in their keys.",
     "report.price_per_hour": "It is only reported.",
     "report.loggers": "They only receive the training curves.",
+    "report.mlflow_experiment": "It only says where the finished run is logged.",
+    "report.register_as": "It only names the finished model.",
     "sweep": "A run ignores it.",
 }
 

@@ -90,8 +90,8 @@ def gate(
     Each model runs as it would serve, unless a precision is given. `options` are the data keys that `run` takes.
     """
     rules = _read_policy(policy)
-    artifact = Artifact.open(Path(model))
-    baseline_artifact = Artifact.open(Path(baseline)) if baseline else None
+    artifact = Artifact.open(model)
+    baseline_artifact = Artifact.open(baseline) if baseline else None
     limits = limits_by_head(rules, artifact.manifest.spec.heads, baseline is not None)
     if baseline_artifact is None:
         _require_absolute_limits(rules, any(map(has_floors, limits.values())), baseline_precision)
@@ -127,10 +127,10 @@ def gate(
     counts = holdout.counts()
     return {
         "verdict": verdict(checks),
-        "model": str(artifact.folder),
+        "model": artifact.name,
         "model_id": artifact.id,
         "setup": describe_setup(new.setup),
-        "baseline": str(old.artifact.folder) if old else None,
+        "baseline": old.artifact.name if old else None,
         "baseline_id": old.artifact.id if old else None,
         "baseline_setup": describe_setup(old.setup) if old else None,
         "images": counts["images"],
