@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from potstill import __version__
 from potstill.artifact import CARD_FILE, MANIFEST_FILE, Artifact
 from potstill.errors import BadInput
 from potstill.export.results import RegisterResult
@@ -74,7 +73,7 @@ def _log_run(client: Any, artifact: Artifact, experiment: str, tags: Mapping[str
     files |= {name: artifact.folder / name for name in (CARD_FILE, MANIFEST_FILE) if (artifact.folder / name).exists()}
     known = client.get_experiment_by_name(experiment)
     experiment_id = known.experiment_id if known else client.create_experiment(experiment)
-    run_id: str = client.create_run(experiment_id, tags={**tags, "potstill_version": __version__}).info.run_id
+    run_id: str = client.create_run(experiment_id, tags=dict(tags)).info.run_id
     status, now = "FAILED", round(1000 * time.time())
     try:
         metrics = [Metric(key, value, now, 0) for key, value in _metrics(artifact).items()]

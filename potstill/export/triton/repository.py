@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-import potstill
 from potstill.artifact import Artifact
 from potstill.errors import BadInput
 from potstill.export.triton import configs
@@ -97,7 +96,7 @@ class Repository:
         for module in _DECODER_MODULES:
             copy = files / "potstill" / f"{module}.py"
             copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(Path(potstill.__file__).parent / f"{module}.py", copy)
+            shutil.copyfile(Path(__file__).parents[2] / f"{module}.py", copy)
             copy.with_name("__init__.py").touch()
         # Another Pillow may give other pixels.
         (files.parent / "requirements.txt").write_text(f"numpy\npillow=={version('pillow')}\npydantic>=2.14\n")
