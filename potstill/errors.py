@@ -31,10 +31,6 @@ class UnreadableImage(BadInput):
     """One image cannot be decoded. The message gives the cause, without the image's name."""
 
 
-class MissingImage(UnreadableImage):
-    """There is no file at an image's path or URL."""
-
-
 class CannotMeasure(PotstillError):
     """The work could not be done or decided on this machine, or with this much data."""
 

@@ -44,6 +44,12 @@ def content_digest(path: Path) -> str:
     return make_key({name: digest for name, digest in hashes.items() if Path(name).name != ".DS_Store"})
 
 
+def require_local(path: Path, option: str) -> None:
+    """Raise `BadInput` for a URL, which would otherwise become a folder named `s3:`."""
+    if path.parts[:1] in (("s3:",), ("gs:",), ("hf:",), ("http:",), ("https:",)):
+        raise BadInput(f"{option} is a URL, and potstill writes only to this machine. Give a path, and upload from it.")
+
+
 @dataclass(frozen=True)
 class Output:
     """A file or folder that a command writes for the user."""
@@ -81,6 +87,7 @@ class Output:
 
     def check(self) -> None:
         """Raise `BadInput` unless the path may be written. Commands call this before they start their work."""
+        require_local(self.path, self.option)
         if self.is_replaceable():
             return
         record = self.record

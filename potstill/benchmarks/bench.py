@@ -24,6 +24,7 @@ from potstill.benchmarks.results import (
 )
 from potstill.benchmarks.subject import Subject
 from potstill.errors import BadInput
+from potstill.locations import Location
 from potstill.outputs import PathLike
 from potstill.progress import progress
 from potstill.runtime.opening import RuntimeOptions
@@ -153,7 +154,7 @@ def with_varying_batches(runner: Runner, pixels: np.ndarray, largest: int, secon
     }
 
 
-def files_per_second(predictor: Predictor, paths: Sequence[Path], count: int) -> float:
+def files_per_second(predictor: Predictor, paths: Sequence[Location], count: int) -> float:
     """The throughput of labelling `count` files, going round `paths` as often as that takes."""
     started = time.perf_counter()
     for row in predictor.stream(islice(cycle(paths), count)):

@@ -11,6 +11,7 @@ from potstill.data.catalog import Catalog
 from potstill.data.holdout import Holdout, read_holdout
 from potstill.data.model_data import data_settings
 from potstill.data.rooms import NO_ROOM
+from potstill.data.stored_frames import Frame, stored
 from potstill.errors import BadInput
 from potstill.evaluation.metrics import Outcomes
 from potstill.outputs import Output, PathLike
@@ -25,7 +26,7 @@ from potstill.tours.scoring import tour_error
 
 def evaluate(
     model: PathLike,
-    data: PathLike,
+    data: PathLike | Frame,
     *,
     report: PathLike | None = None,
     backend: str | None = None,
@@ -83,12 +84,12 @@ def evaluate(
 def holdout_for(
     model: Artifact,
     baseline: Artifact | None,
-    data: PathLike,
+    data: PathLike | Frame,
     options: Mapping[str, Any],
     doubted_rules: Collection[str] = (),
 ) -> Holdout:
     """The images that neither model has seen, labelled for the heads of `model`."""
-    artifacts = [model]
+    data, artifacts = stored(data, options), [model]
     heads = model.manifest.spec.heads
     if baseline:
         artifacts.append(baseline)

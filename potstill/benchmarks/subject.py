@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -89,7 +90,7 @@ class Subject:
             return []
         if self.spec is None:
             raise BadInput(f"{self.path} does not say how images become its input. Leave out --images.")
-        paths = list(find_images(Path(folder))) if Path(folder).is_dir() else []
+        paths = cast(list[Path], list(find_images(Path(folder)))) if Path(folder).is_dir() else []
         if not paths:
             raise BadInput(f"{folder} is not a folder with images. Check --images.")
         return paths

@@ -11,7 +11,7 @@ from potstill.progress import say
 
 
 def audit(
-    data: Annotated[Path, Argument(help="Class folders, a label table, or a recipe (YAML).", show_default=False)],
+    data: Annotated[str, Argument(help="Labelled images by path or URL, or a recipe (YAML).", show_default=False)],
     out: Annotated[Path | None, Option(help="For suspects.csv and audit.html. By default runs/NAME-audit.")] = None,
     preset: shared.Preset = None,
     overrides: shared.Overrides = None,

@@ -12,7 +12,7 @@ from potstill.cli.printing import show_result
 
 def evaluate(
     model: shared.Model,
-    data: Annotated[Path, Argument(help="Class folders or a label table.", show_default=False)],
+    data: Annotated[str, Argument(help="Class folders, a label table or shards, by path or URL.", show_default=False)],
     as_json: shared.AsJson = False,
     report: Annotated[
         Path | None, Option("--report", "--out", help="Also write FILE.html, with plots and thumbnails.")

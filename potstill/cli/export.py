@@ -1,7 +1,6 @@
 """`potstill export`."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -19,10 +18,10 @@ def export(
     triton: Annotated[Path | None, Option(metavar="DIR", help="Write a Triton model repository there.")] = None,
     triton_name: Annotated[str, Option(help="The model's name in that repository.")] = "classifier",
     data: Annotated[
-        Path | None, Option(help="Labelled images to calibrate and check with. By default the run's.")
+        str | None, Option(help="Labelled images to calibrate and check with. By default the run's.")
     ] = None,
     unlabelled: Annotated[
-        list[Path] | None, Option(help="A folder of photos without labels, beside --data or instead. Repeatable.")
+        list[str] | None, Option(help="A folder of photos without labels, beside --data or instead. Repeatable.")
     ] = None,
     device: shared.Device = None,
     labels: shared.Labels = None,

@@ -31,7 +31,7 @@ def _discard(option: CallbackParam, path: Path | None) -> Path | None:
 
 def gate(
     model: shared.Model,
-    data: Annotated[Path, Option(help="Class folders or a label table.", show_default=False)],
+    data: Annotated[str, Option(help="Class folders, a label table or shards, by path or URL.", show_default=False)],
     baseline: shared.Baseline = None,
     policy: Annotated[Path | None, Option(help="A YAML file of limits.")] = None,
     as_json: shared.AsJson = False,

@@ -15,7 +15,7 @@ _ROWS_SHOWN = 10
 
 
 def label(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A folder of photos.", show_default=False)],
+    folder: Annotated[str, Argument(metavar="DIR", help="A folder of photos, by path or URL.", show_default=False)],
     classes: Annotated[str, Option(metavar="A,B,...", help="The class names.", show_default=False)],
     out: Annotated[Path | None, Option(help="The table to write. By default DIR-labels.csv.")] = None,
     describe: Annotated[

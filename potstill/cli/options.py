@@ -26,7 +26,7 @@ Labels = Annotated[
     Option("--label", help="A head: COLUMN, or NAME=A,B,C for 0/1 columns. Repeatable.", rich_help_panel=_DATA),
 ]
 Group = Annotated[str | None, Option(help="A column whose equal values stay in one split.", rich_help_panel=_DATA)]
-Root = Annotated[Path | None, Option(help="The folder that the table's paths start from.", rich_help_panel=_DATA)]
+Root = Annotated[str | None, Option(help="The folder that the table's paths start from.", rich_help_panel=_DATA)]
 Empty = Annotated[str | None, Option(help="An empty multi-label cell means: none or unknown.", rich_help_panel=_DATA)]
 Rooms = Annotated[str | None, Option(help="A column of room ids, for tours.", rich_help_panel=_DATA)]
 SkipMissing = Annotated[bool, Option("--skip-missing", help="Leave out rows without a file.", rich_help_panel=_DATA)]
@@ -38,7 +38,7 @@ Threads = Annotated[int | None, Option(help="CPU threads. By default one per cor
 
 
 def data_options(
-    labels: list[str] | None, group: str | None, root: Path | None, empty: str | None, skip_missing: bool
+    labels: list[str] | None, group: str | None, root: str | None, empty: str | None, skip_missing: bool
 ) -> dict[str, Any]:
     """The options for reading the data, as keyword arguments."""
     return {"labels": labels, "group": group, "root": root, "empty": empty, "skip_missing": skip_missing}

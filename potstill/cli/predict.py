@@ -2,9 +2,12 @@
 
 import sys
 import time
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import chain
+from operator import length_hint
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -13,14 +16,27 @@ from potstill.cli import options as shared
 from potstill.errors import BadInput
 from potstill.progress import progress, say
 
+if TYPE_CHECKING:
+    from potstill.outputs import Output
+    from potstill.runtime.inputs import Item, TableOptions
+    from potstill.runtime.predictor import Predictor, Row
+
 
 def predict(
     model: shared.Model,
-    paths: Annotated[list[Path], Argument(help="Image files, or folders of them.", show_default=False)],
-    out: Annotated[Path | None, Option(help="FILE.csv or FILE.jsonl. By default CSV on standard output.")] = None,
+    paths: Annotated[
+        list[str], Argument(help="Images, folders, archives, shards or tables, by path or URL.", show_default=False)
+    ],
+    out: Annotated[
+        Path | None, Option(help="FILE.csv, FILE.jsonl or FILE.parquet. By default CSV on standard output.")
+    ] = None,
     scores: Annotated[bool, Option("--scores", help="Add a column per class.")] = False,
     embeddings: Annotated[bool, Option("--embeddings", help="Add each image's embedding.")] = False,
     resume: Annotated[bool, Option("--resume", help="Keep the rows that --out holds, and go on after them.")] = False,
+    keep: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A table's column to carry through. Repeatable.")
+    ] = None,
+    root: shared.Root = None,
     backend: shared.Backend = None,
     precision: shared.Precision = None,
     device: shared.Device = None,
@@ -28,29 +44,29 @@ def predict(
 ) -> None:
     """Label images: one row each, in input order."""
     from potstill.outputs import Output
-    from potstill.runtime.predictor import expand
+    from potstill.runtime.inputs import TableOptions
     from potstill.runtime.resuming import Kept, skip_written
     from potstill.runtime.tally import Tally
-    from potstill.runtime.writing import csv_writer, json_lines_writer
 
-    if out and out.suffix.lower() not in (".csv", ".jsonl"):
-        raise BadInput(f"--out {out} has no known format. End it with .csv or .jsonl.")
+    suffix = out.suffix.lower() if out else ".csv"
+    if suffix not in (".csv", ".jsonl", ".parquet"):
+        raise BadInput(f"--out {out} has no known format. End it with .csv, .jsonl or .parquet.")
+    if resume and suffix == ".parquet":
+        raise BadInput("A Parquet file is written whole or not at all. For --resume, end --out with .csv or .jsonl.")
     if resume and not out:
         raise BadInput("--resume needs the file to go on with. Add --out FILE.")
     output = Output(out, "predict") if out else None
     if output and not resume:
         output.check()
-    total = sum(1 for _ in expand(paths))
-    if not total or not any(path.exists() for path in paths):
-        raise BadInput(f"{paths[0]} {'holds no images' if paths[0].exists() else 'does not exist'}. Check the path.")
+    options = TableOptions.of(keep or (), root)
+    sources, total = _open(paths, options)
     predictor = potstill.load(model, **shared.running_options(backend, precision, device, threads))
     say(f"Using model {predictor.model_id} with {predictor.runner.setup}")
     if embeddings:
         predictor.require_embeddings()
-    sources = expand(paths)
-    as_lines = out is not None and out.suffix.lower() == ".jsonl"
+    as_lines = suffix == ".jsonl"
     by_class = scores or as_lines
-    columns = predictor.columns(by_class, embeddings)
+    columns = options.among(predictor.columns(by_class, embeddings))
     kept = Kept()
     if output and resume and output.path.is_file():
         kept = skip_written(output, predictor, sources, columns, as_lines)
@@ -58,9 +74,10 @@ def predict(
     total -= kept.rows
     tally = Tally(predictor.spec)
     started = time.perf_counter()
-    target = output.appending(predictor.model_id, kept.bytes) if output else nullcontext(sys.stdout.write)
-    with target as append, progress("Labelling", total) as advance:
-        write = json_lines_writer(append) if as_lines else csv_writer(append, columns, header=not kept.bytes)
+    with (
+        _writer(output, predictor, columns, options.keep, kept.bytes) as write,
+        progress("Labelling", total) as advance,
+    ):
         for row in predictor.label_all(sources, embeddings, by_class):
             write(row)
             tally.add(row)
@@ -70,3 +87,39 @@ def predict(
                 advance(1)
     seconds = time.perf_counter() - started
     say(tally.summary(seconds))
+
+
+def _open(places: list[str], options: "TableOptions") -> tuple[Iterator["Item"], int]:
+    """The images, and about how many they are. Raises `BadInput` if there can be none."""
+    from potstill.locations import locate
+    from potstill.runtime.inputs import images_at
+
+    inputs = [images_at(place, options, may_ask=len(places) == 1) for place in places]
+    total = sum(map(length_hint, inputs))
+    # A pattern is no file. An image's URL is not asked for twice: if it is missing, its row says so.
+    if inputs == [[place] for place in places] and not any(Path(place).exists() for place in places):
+        raise BadInput(f"{places[0]} does not exist. Check the path.")
+    if not total:
+        raise BadInput(f"{locate(places[0])} holds no images. Check the path.")
+    return chain.from_iterable(inputs), total
+
+
+@contextmanager
+def _writer(
+    output: "Output | None", predictor: "Predictor", columns: list[str], carried: Collection[str], kept_bytes: int
+) -> Iterator[Callable[["Row"], object]]:
+    """Yield a function that writes one row, in the format that the output's name asks for."""
+    from potstill.runtime.parquet_writing import column_types, parquet_writer
+    from potstill.runtime.writing import csv_writer, json_lines_writer
+
+    suffix = output.path.suffix.lower() if output else ".csv"
+    if output and suffix == ".parquet":
+        types = {name: kind for name, kind in column_types(predictor.spec).items() if name not in carried}
+        with output.replacing() as partial, parquet_writer(partial, columns, types) as write:
+            yield write
+        return
+    with output.appending(predictor.model_id, kept_bytes) if output else nullcontext(sys.stdout.write) as append:
+        if suffix == ".jsonl":
+            yield json_lines_writer(append, carried)
+        else:
+            yield csv_writer(append, columns, not kept_bytes, carried)

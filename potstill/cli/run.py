@@ -34,11 +34,9 @@ def demo(
 
 
 def run(
-    source: Annotated[Path, Argument(help="Class folders, a label table, or a recipe (YAML).", show_default=False)],
+    source: Annotated[str, Argument(help="Labelled images by path or URL, or a recipe (YAML).", show_default=False)],
     out: Annotated[Path | None, Option(help="The run's folder. By default runs/NAME.")] = None,
-    unlabelled: Annotated[
-        list[Path] | None, Option(help="A folder of more photos for the student. Repeatable.")
-    ] = None,
+    unlabelled: Annotated[list[str] | None, Option(help="A folder of more photos for the student. Repeatable.")] = None,
     minutes: Annotated[float | None, Option(help="Plan the run so that it ends within this time.")] = None,
     preset: shared.Preset = None,
     overrides: shared.Overrides = None,
@@ -51,7 +49,7 @@ def run(
     empty: shared.Empty = None,
     skip_missing: shared.SkipMissing = False,
     rooms: shared.Rooms = None,
-    pairs: Annotated[Path | None, Option(help="A table of pairs of photos that show one room, or do not.")] = None,
+    pairs: Annotated[str | None, Option(help="A table of pairs of photos that show one room, or do not.")] = None,
 ) -> None:
     """Train teachers and a student, export it, and check the files."""
     options = shared.data_options(labels, group, root, empty, skip_missing)

@@ -1,12 +1,15 @@
 """What all settings share."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, SerializationInfo
 
-OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | Path | dict) else value)
+from potstill.locations import Location, VirtualPath, locate
+
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | Path | VirtualPath | dict) else value)
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -19,6 +22,23 @@ def read_per_cent(value: Any) -> Any:
 
 
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(read_per_cent)]
+
+
+def _read_place(value: Any) -> Location:
+    if not isinstance(value, str | os.PathLike | VirtualPath):
+        raise ValueError("give a path or a URL")
+    return locate(value)
+
+
+def _write_place(place: Location, info: SerializationInfo) -> Any:
+    """JSON is what goes to files, so it holds no credential. Python's values can be read again as they were."""
+    if info.mode_is_json():
+        return str(place)
+    return place if isinstance(place, Path) else place.address
+
+
+Place = Annotated[Location, PlainValidator(_read_place, json_schema_input_type=str), PlainSerializer(_write_place)]
+"""A path or a URL."""
 
 
 class Settings(BaseModel):

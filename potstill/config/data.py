@@ -5,15 +5,15 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from potstill.config.base import AnyCase, OneOrMany, Settings, Share
+from potstill.config.base import AnyCase, OneOrMany, Place, Settings, Share
 
 
 class TableSettings(Settings):
     """Where one labelled data set lies, and how its columns are read."""
 
-    source: Path
-    """A folder of class folders, or a label table."""
-    root: Path | None = None
+    source: Place
+    """A folder of class folders, a label table, an archive or shards, by path or URL."""
+    root: Place | None = None
     """The folder that a table's paths start from. By default the table's own."""
     labels: Annotated[list[str], OneOrMany] = []
     """The heads: each a column, or `NAME=A,B,C` for one multi-label head of 0/1 columns."""
@@ -25,7 +25,7 @@ class TableSettings(Settings):
     """Leave out rows whose image file does not exist, instead of stopping."""
     rooms: str | None = None
     """A column of room ids. Within a group, photos with equal ids show one room."""
-    pairs: Path | None = None
+    pairs: Place | None = None
     """A table of two path columns and a 0/1 column `same`, which says whether two photos show one room."""
 
 
@@ -34,7 +34,7 @@ class DataSettings(TableSettings):
 
     others: Annotated[list[TableSettings], OneOrMany] = []
     """More labelled data sets, with other images. Heads of one name are joined, and each set is split on its own."""
-    unlabelled: Annotated[list[Path], OneOrMany] = []
+    unlabelled: Annotated[list[Place], OneOrMany] = []
     """Folders of more photos, which the ensemble labels for the student."""
     val_share: float = Field(0.15, gt=0, le=0.45)
     """The share of groups for validation, where the data gives none."""

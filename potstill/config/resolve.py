@@ -9,19 +9,22 @@ from pathlib import Path
 from typing import Any, get_args
 
 import yaml
+from pydantic_core import to_jsonable_python
 
 from potstill.config.effects import Layer, Location, Provenance, without_idle_settings
 from potstill.config.files import parse_yaml, read_yaml, validate
 from potstill.config.models import TeacherSettings
 from potstill.config.recipe import Preset, Recipe
 from potstill.errors import BadInput, suggest
+from potstill.locations import Location as Place
+from potstill.locations import as_text, is_url, locate
 from potstill.machine import gpus
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """Dotted keys with their values, or `KEY=VALUE` texts as `--set` takes them."""
 
 RecipeSource = str | os.PathLike[str] | Recipe | Mapping[str, Any]
-"""A folder of class folders, a label table, or a recipe: a YAML file, a `Recipe`, or a dict of its keys."""
+"""The path or URL of labelled images, or a recipe: a YAML file, a `Recipe`, or a dict of its keys."""
 
 _PATH_KEYS = ("source", "root", "unlabelled", "pairs", "cost_file", "backbone", "teachers")
 # The keys that the resolved recipes of all releases have in common.
@@ -32,16 +35,16 @@ _RESOLVED_TEACHER_KEYS = {
 }
 
 
-def source_path(source: RecipeSource) -> Path | None:
+def source_path(source: RecipeSource) -> Place | None:
     """The file or folder, or None for a recipe that is a Python object."""
     if isinstance(source, Recipe | Mapping):
         return None
     if not isinstance(source, str | os.PathLike):
         raise BadInput(f"The source must be a path, a Recipe or a dict, and is a {type(source).__name__}.")
-    return Path(source)
+    return locate(source)
 
 
-def is_recipe(source: Path) -> bool:
+def is_recipe(source: Place) -> bool:
     """Whether a path names a recipe, and not data."""
     return source.suffix.lower() in (".yaml", ".yml")
 
@@ -98,13 +101,15 @@ def as_mapping(overrides: Overrides) -> dict[str, Any]:
 def _written(source: RecipeSource) -> tuple[dict[str, Any], str]:
     """The keys that the source sets, and what to call it in a message."""
     if isinstance(source, Recipe):
-        return source.model_dump(mode="json"), "recipe"
+        return to_jsonable_python(source.model_dump()), "recipe"
     path = source_path(source)
     if path is None:
         return _anchored(source, Path.cwd()), "recipe"
     if is_recipe(path):
+        if not isinstance(path, Path):
+            raise BadInput(f"{path} is a recipe, and those must be local files. Copy it here; its data may stay there.")
         return _anchored(read_yaml(path), path.parent), str(path)
-    return {"data": {"source": path}}, "recipe"
+    return {"data": {"source": as_text(path)}}, "recipe"
 
 
 def _parse_override(text: str) -> tuple[str, Any]:
@@ -188,7 +193,7 @@ def _anchored(values: Any, base: Path, key: str = "") -> Any:
         return {name: _anchored(value, base, name) for name, value in values.items()}
     if isinstance(values, list | tuple):
         return [_anchored(value, base, key) for value in values]
-    if isinstance(values, str | Path) and key in _PATH_KEYS:
+    if isinstance(values, str | Path) and key in _PATH_KEYS and not is_url(str(values)):
         path = base / Path(values).expanduser()
         if key not in ("backbone", "teachers") or (str(values) and path.is_dir()):
             # Only the folder is resolved: a table that is a link keeps its images beside the link.

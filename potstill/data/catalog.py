@@ -4,21 +4,24 @@ import hashlib
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from potstill.config import DataSettings, HeadSettings, TableSettings
+from potstill.data.cells import READERS
 from potstill.data.columns import NO_REGRESSION
 from potstill.data.fingerprints import copies_any
 from potstill.data.images import find_images
 from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, UNKNOWN, read_labelled
-from potstill.data.photos import Photos, White, scan
+from potstill.data.packed import read_shards
+from potstill.data.photos import Photos, White, fetch_all, scan
 from potstill.data.rooms import NO_ROOM, read_rooms
 from potstill.data.splits import LEFT_OUT, SPLITS, TEST, TRAIN, assign_splits, given_splits, tie_together
-from potstill.data.tables import Table
+from potstill.data.tables import Table, read_table
 from potstill.errors import BadInput, first_few
+from potstill.locations import Location
+from potstill.locations.remote import Url
 from potstill.spec import Head, name_key
 from potstill.store import Store, make_key
 
@@ -120,12 +123,11 @@ def split_catalog(
     return replace(catalog, splits=splits).take(np.flatnonzero(splits != LEFT_OUT)).in_content_order()
 
 
-def folder_photos(folders: Sequence[Path], store: Store, notes: list[str], white: White = "auto") -> Photos:
-    """The readable images in these folders. What the user should know about them is added to `notes`."""
-    paths: list[Path] = []
+def folder_photos(folders: Sequence[Location], store: Store, notes: list[str], white: White = "auto") -> Photos:
+    """The readable images in these folders, shards or tables. What the user should know is added to `notes`."""
+    paths: list[Location] = []
     for folder in folders:
-        images = list(find_images(folder)) if folder.is_dir() else []
-        if not images:
+        if not (images := _images_in(folder)):
             raise BadInput(f"{folder} is not a folder with images. Give a folder of photos.")
         paths += images
     photos, problems = scan(paths, store, white)
@@ -134,7 +136,15 @@ def folder_photos(folders: Sequence[Path], store: Store, notes: list[str], white
     return photos
 
 
-def unlabelled_photos(folders: Sequence[Path], catalog: Catalog, store: Store) -> Photos:
+def _images_in(source: Location) -> list[Location]:
+    if packed := read_shards(source):
+        return packed.paths
+    if source.is_dir():
+        return list(find_images(source))
+    return read_table(source).paths if source.suffix.lower() in READERS else []
+
+
+def unlabelled_photos(folders: Sequence[Location], catalog: Catalog, store: Store) -> Photos:
     """More images for the student, without copies of the catalog's own."""
     photos = folder_photos(folders, store, catalog.notes, catalog.photos.white or "auto")
     held_out = copies_any(photos.fingerprints, catalog.photos.fingerprints[catalog.splits != TRAIN])
@@ -152,7 +162,7 @@ def read_catalog(
     model_heads: Sequence[Head] = (),
     rules: Mapping[str, HeadSettings] | None = None,
     pad: bool = False,
-) -> tuple[Catalog, list[str], list[tuple[Path, str]]]:
+) -> tuple[Catalog, list[str], list[tuple[Location, str]]]:
     """The readable images with the splits that the data gives, their groups by name, and why the others fail."""
     table, heads, targets = read_labelled(settings, model_heads, rules)
     catalog, group_names, problems = build_catalog(table, heads, targets, settings, store, pad)
@@ -224,7 +234,8 @@ def _label_numbers(targets: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
 
 
 def _require_files(table: Table) -> None:
-    missing = [row for row, path in enumerate(table.paths) if not path.is_file()]
+    fetch_all(table.paths)
+    missing = [row for row, path in enumerate(table.paths) if _is_missing(path)]
     if missing:
         raise BadInput(
             f"{len(missing)} of {len(table.paths)} images do not exist:\n  "
@@ -233,7 +244,11 @@ def _require_files(table: Table) -> None:
         )
 
 
-def _note_unreadable(paths: Sequence[Path], problems: dict[int, str], notes: list[str]) -> None:
+def _is_missing(path: Location) -> bool:
+    return path.is_missing if isinstance(path, Url) else not path.is_file()
+
+
+def _note_unreadable(paths: Sequence[Location], problems: dict[int, str], notes: list[str]) -> None:
     named = [f"{paths[row]} ({cause})" for row, cause in sorted(problems.items())]
     if len(named) > _MOST_UNREADABLE_SHARE * len(paths):
         raise BadInput(
@@ -243,7 +258,7 @@ def _note_unreadable(paths: Sequence[Path], problems: dict[int, str], notes: lis
         notes.append(f"{len(named)} of {len(paths)} images cannot be read, and are left out: {first_few(named, 50)}")
 
 
-def check_classes(catalog: Catalog, source: Path) -> None:
+def check_classes(catalog: Catalog, source: Location) -> None:
     """Raise `BadInput` if a head has too few classes to learn, or so many that it must hold ids."""
     for head in catalog.heads:
         examples = (catalog.targets[head.name] == 1).sum(axis=0)
@@ -258,7 +273,7 @@ def check_classes(catalog: Catalog, source: Path) -> None:
             )
 
 
-def check_trainable(catalog: Catalog, source: Path) -> None:
+def check_trainable(catalog: Catalog, source: Location) -> None:
     """Raise `BadInput` unless each head can be trained and validated. Classes with no training image get a note."""
     check_classes(catalog, source)
     train = catalog.split("train")

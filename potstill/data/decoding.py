@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from potstill.data.depth import bright_level, deep_colour_values, has_deep_colour, to_eight_bits
 from potstill.data.formats import MAX_DECODED_PIXELS, MAX_PIXELS, check_sides, opened
 from potstill.data.resizing import resize_and_crop, unpacked_size
-from potstill.errors import MissingImage, PotstillError, UnreadableImage
+from potstill.errors import PotstillError, UnreadableImage
 from potstill.spec import Resizing
 
 _UPRIGHT = {
@@ -107,8 +107,6 @@ def as_unreadable() -> Iterator[None]:
         yield
     except PotstillError:
         raise
-    except FileNotFoundError as error:
-        raise MissingImage(error.strerror or str(error)) from error
     except UnidentifiedImageError as error:
         raise UnreadableImage("not an image, or its header is damaged") from error
     except MemoryError as error:

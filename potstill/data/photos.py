@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import batched
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -15,8 +14,10 @@ from potstill.data.depth import choose_white, white_notes
 from potstill.data.fingerprints import FINGERPRINT, FINGERPRINT_SIZE, connect, copy_sets, fingerprint, mark_look_alikes
 from potstill.data.images import DECODER_VERSION, decode, read
 from potstill.data.look_alikes import EVIDENCE, evidence_of, sort_out
-from potstill.data.parallel import parallel_map
+from potstill.data.parallel import fetched_ahead, parallel_map
 from potstill.errors import BadInput, UnreadableImage
+from potstill.locations import Location
+from potstill.locations.remote import Url
 from potstill.progress import progress
 from potstill.spec import Resizing
 from potstill.store import Rows, Store, make_key
@@ -35,7 +36,7 @@ _CHUNK = 16
 class Photos:
     """Readable image files, and how they become pixels."""
 
-    paths: Sequence[Path]
+    paths: Sequence[Location]
     fingerprints: np.ndarray
     pad: bool = False
     """Whether they are made square by padding instead of stretching."""
@@ -102,7 +103,7 @@ class Photos:
 
 
 def scan(
-    paths: Sequence[Path],
+    paths: Sequence[Location],
     store: Store,
     white: White = "auto",
     test_rows: Sequence[int] = (),
@@ -115,6 +116,7 @@ def scan(
     equal labels share. It helps to tell copies from look-alikes.
     """
     problems: dict[int, str] = {}
+    fetch_all(paths)
     ids = _content_ids(paths, problems)
     scanned, readable_rows = _scan_readable(paths, ids, store, problems)
     photos = _photos_of([paths[row] for row in readable_rows], scanned)
@@ -128,7 +130,20 @@ def scan(
     return replace(_photos_of(photos.paths, scanned), white=white), problems
 
 
-def _content_ids(paths: Sequence[Path], problems: dict[int, str]) -> dict[int, str]:
+def fetch_all(paths: Sequence[Location]) -> None:
+    """Bring the files behind URLs into the store, many at once. Those that it has are fetched only if they changed."""
+
+    def fetch(url: Url) -> tuple[None, int]:
+        url.fetch()
+        return None, 0
+
+    urls = [path for path in paths if isinstance(path, Url) and not path.was_tried]
+    with progress("Fetching images", len(urls)) as advance:
+        for _ in fetched_ahead(fetch, urls):
+            advance(1)
+
+
+def _content_ids(paths: Sequence[Location], problems: dict[int, str]) -> dict[int, str]:
     """The id of each file that can be read, by its position. Why the others cannot is added to `problems`."""
 
     def identify(rows: Sequence[int]) -> dict[int, str]:
@@ -149,7 +164,7 @@ def _content_ids(paths: Sequence[Path], problems: dict[int, str]) -> dict[int, s
 
 
 def _scan_readable(
-    paths: Sequence[Path], ids: dict[int, str], store: Store, problems: dict[int, str]
+    paths: Sequence[Location], ids: dict[int, str], store: Store, problems: dict[int, str]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The descriptions and positions of the files that decode. Why the others do not is added to `problems`."""
     rows = list(ids)
@@ -176,7 +191,7 @@ def _scan_readable(
     return scanned[readable], np.array(rows, int)[readable]
 
 
-def _photos_of(paths: Sequence[Path], scanned: np.ndarray) -> Photos:
+def _photos_of(paths: Sequence[Location], scanned: np.ndarray) -> Photos:
     return Photos(paths, scanned["fingerprint"].copy(), scanned_traits=scanned["traits"].copy())
 
 
@@ -234,7 +249,7 @@ def _content_id(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def _read_unchanged(path: Path, image_id: str) -> bytes:
+def _read_unchanged(path: Location, image_id: str) -> bytes:
     """Other bytes must never be stored under this id: every later run would trust them."""
     content = read(path)
     if _content_id(content) != image_id:

@@ -1,6 +1,7 @@
 """Label tables and class folders, read into one shape: paths, and columns of text."""
 
 from potstill.data.matching import FileFinder
+from potstill.data.packed import read_shards
 from potstill.data.readers.files import read_file
 from potstill.data.readers.layouts import read_folder
 from potstill.data.readers.table import Table
@@ -11,7 +12,9 @@ __all__ = ["Table", "read_table"]
 
 
 def read_table(source: Location, root: Location | None = None) -> Table:
-    """Read a label table or a data set's folder. A table's paths start from `root`, or from its own folder."""
+    """Read a label table, shards or a data set's folder. A table's paths start from `root`, or from its own folder."""
+    if packed := read_shards(source, root):
+        return packed
     if source.is_dir():
         return read_folder(source, root)
     if not source.is_file():

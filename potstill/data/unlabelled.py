@@ -9,6 +9,7 @@ from potstill.data.catalog import Catalog, folder_photos
 from potstill.data.cells import READERS
 from potstill.data.image_names import is_image_file
 from potstill.data.rooms import NO_ROOM
+from potstill.data.shards import LABEL_SUFFIXES
 from potstill.data.splits import NOT_GIVEN, assign_splits
 from potstill.locations import is_hidden
 from potstill.store import Store
@@ -23,7 +24,9 @@ def is_unlabelled(settings: DataSettings) -> bool:
         return False
     entries = [path for path in source.iterdir() if not is_hidden(path.name)]
     suffixes = {path.suffix.lower() for path in entries}
-    could_hold_labels = suffixes & READERS.keys() or any(p.is_dir() for p in entries)
+    could_hold_labels = suffixes & {*READERS, *(f".{suffix}" for suffix in LABEL_SUFFIXES)} or any(
+        p.is_dir() for p in entries
+    )
     return any(map(is_image_file, entries)) and not could_hold_labels
 
 

@@ -10,7 +10,10 @@ import yaml
 
 from potstill.artifact import Artifact
 from potstill.config import DataSettings, HeadSettings, Recipe
+from potstill.data.shards import find_shards
+from potstill.errors import PotstillError
 from potstill.export.privacy import without_paths
+from potstill.locations import is_url, locate
 from potstill.run_folder import RECIPE
 from potstill.store import Store, make_key, replacing
 
@@ -28,23 +31,36 @@ def run_data(artifact: Artifact, store: Store) -> tuple[DataSettings, dict[str, 
     if artifact.manifest.is_imported:
         return None
     wanted = without_paths(artifact.manifest.recipe["data"])
-    for recipe in _recipes(artifact, store):
-        source = Path(recipe["data"]["source"])
-        if without_paths(recipe["data"]) == wanted and source.is_absolute() and source.exists():
+    for recipe, is_own in _recipes(artifact, store):
+        if without_paths(recipe["data"]) == wanted and _exists(recipe["data"]["source"], is_own):
             rules = {name: HeadSettings(**rule) for name, rule in recipe.get("heads", {}).items()}
             return DataSettings.model_validate(recipe["data"] | {"white": artifact.manifest.spec.input.white}), rules
     return None
 
 
-def _recipes(artifact: Artifact, store: Store) -> Iterator[dict[str, Any]]:
-    """Models of formats 1 and 2 hold their paths. Later ones leave them in the store and in the run's folder."""
-    yield artifact.manifest.recipe
+def _recipes(artifact: Artifact, store: Store) -> Iterator[tuple[dict[str, Any], bool]]:
+    """Models of formats 1 and 2 hold their paths. Later ones leave them in the store and in the run's folder.
+
+    Each comes with whether it was surely written on this machine.
+    """
+    yield artifact.manifest.recipe, False
     with suppress(OSError, ValueError):
-        yield json.loads(_note(artifact, store).read_bytes())
+        yield json.loads(_note(artifact, store).read_bytes()), True
     with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
         beside = yaml.safe_load((artifact.folder.resolve().parent / RECIPE).read_bytes())
         if isinstance(beside["data"]["source"], str):
-            yield beside
+            yield beside, False
+
+
+def _exists(source: str, may_fetch: bool) -> bool:
+    """A model that someone hands over must not make this machine ask for a URL."""
+    if not (may_fetch if is_url(source) else Path(source).is_absolute()):
+        return False
+    try:
+        location = locate(source)
+        return bool(find_shards(location)) or location.exists()
+    except PotstillError:
+        return False
 
 
 def _note(artifact: Artifact, store: Store) -> Path:

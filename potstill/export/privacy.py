@@ -6,6 +6,8 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from potstill.artifact import BACKBONE_FOLDER, CARD_FILE, EARLIER_CARD_FILE, SAMPLE_FILE, Artifact, Manifest
+from potstill.locations import is_url
+from potstill.locations.secrets import without_secrets
 from potstill.store import replacing
 
 # In a recipe, in a manifest's list of backbones, and in a backbone's own configuration.
@@ -14,13 +16,15 @@ _TAGGER_ROLE = "tags by "
 
 
 def without_paths(values: Any, found: dict[str, str] | None = None, key: str = "") -> Any:
-    """A copy in which each absolute path is cut to its last part. `found` gains each path, with that part."""
+    """A copy in which each absolute path or URL is cut to its last part. `found` gains each path, with that part."""
     if isinstance(values, dict):
         # Below `words`, the keys are the user's class names.
         return {name: v if name == "words" else without_paths(v, found, name) for name, v in values.items()}
     if isinstance(values, list):
         return [without_paths(value, found, key) for value in values]
     if isinstance(values, str) and key in _PATH_KEYS:
+        if is_url(values):
+            return PurePosixPath(without_secrets(values).partition("?")[0]).name
         for path in (PurePosixPath(values), PureWindowsPath(values.removeprefix("local-dir:"))):
             if path.is_absolute():
                 if found is not None:

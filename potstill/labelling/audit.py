@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from potstill.config.resolve import Overrides, likely_recipe, recipe_options
 from potstill.data.catalog import check_classes, read_catalog
+from potstill.data.stored_frames import Frame, stored
 from potstill.labelling.results import AuditResult, SuspectRow
+from potstill.locations import Location, locate
 from potstill.outputs import PathLike
 from potstill.report.galleries import KINDS, write_audit
 from potstill.run_folder import RunFolder
@@ -24,7 +25,7 @@ COLUMNS = tuple(SuspectRow.__annotations__)
 
 
 def audit(
-    data: PathLike,
+    data: PathLike | Frame,
     out: PathLike | None = None,
     *,
     preset: str | None = None,
@@ -36,17 +37,18 @@ def audit(
 
     `data` may be a recipe, whose teachers then judge. `options` are the data keys that `run` takes.
     """
-    source = Path(data)
+    data = stored(data, options)
+    source = locate(data)
     options = recipe_options(options, device)
     folder = RunFolder.choose(out, "audit", source)
     store = Store()
     for name in (SUSPECTS, PAGE):
         folder.output(name).check()
-    recipe = likely_recipe(source, preset, options, overrides)
+    recipe = likely_recipe(data, preset, options, overrides)
     settings = recipe.data.model_copy(update={"skip_missing": True})
     catalog, _, unreadable = read_catalog(settings, store, rules=recipe.heads, pad=settings.pad)
     check_classes(catalog, settings.source)
-    recipe = training_recipe(source, preset, options, overrides)
+    recipe = training_recipe(data, preset, options, overrides)
     # Imported only now, so that faulty data is reported without waiting for PyTorch.
     from potstill.labelling.copies import find_copies
     from potstill.labelling.judges import untuned_teachers
@@ -71,11 +73,11 @@ def audit(
     )
     with folder.claimed(), folder.output(SUSPECTS).replacing() as table, folder.output(PAGE).replacing() as page:
         write_csv(table, COLUMNS, (dict(row) for row in rows))
-        write_audit(page, result, catalog.photos.white)
+        write_audit(page, result, catalog.photos.white, {str(path): path for path in paths})
     return result
 
 
-def _suspect_row(suspect: "Suspect", paths: Sequence[Path]) -> SuspectRow:
+def _suspect_row(suspect: "Suspect", paths: Sequence[Location]) -> SuspectRow:
     return SuspectRow(
         path=str(paths[suspect.row]),
         kind=suspect.kind,
@@ -88,7 +90,7 @@ def _suspect_row(suspect: "Suspect", paths: Sequence[Path]) -> SuspectRow:
     )
 
 
-def _unreadable_row(path: Path, cause: str) -> SuspectRow:
+def _unreadable_row(path: Location, cause: str) -> SuspectRow:
     return SuspectRow(
         path=str(path), kind="unreadable", label="", suggestion="", score=1.0, head="", detail=cause, related=""
     )

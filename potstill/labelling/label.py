@@ -12,10 +12,13 @@ from potstill.data.catalog import folder_photos
 from potstill.data.fingerprints import copy_sets
 from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, NOT_LABELLED
 from potstill.data.photos import Photos
+from potstill.data.stored_frames import Frame, stored
 from potstill.errors import BadInput, suggest
 from potstill.labelling.results import LabelResult
+from potstill.locations import Location, is_url, locate
 from potstill.outputs import Output, PathLike
 from potstill.progress import say
+from potstill.run_folder import plain_name
 from potstill.runtime.writing import write_csv
 from potstill.spec import Head, name_key
 from potstill.store import Store
@@ -26,7 +29,7 @@ _LEAST_TO_REVIEW = 10
 
 
 def label(
-    images: PathLike,
+    images: PathLike | Frame,
     classes: str | Sequence[str],
     out: PathLike | None = None,
     *,
@@ -45,9 +48,10 @@ def label(
     `descriptions` says in words what some classes look like, `column` names the table's label column, and `refine`
     improves the text tower's labels by self-training.
     """
-    folder = Path(images)
+    images = stored(images)
+    folder = locate(images)
     store = Store()
-    table = Path(out) if out else Path(f"{folder.resolve().name}-labels.csv")
+    table = Path(out) if out else Path(f"{plain_name(folder.resolve().name)}-labels.csv")
     head = _head(column, classes)
     words = _words(head, descriptions or {})
     if bool(url) != bool(model):
@@ -57,7 +61,7 @@ def label(
     output = Output(table, "label")
     output.check()
     notes: list[str] = []
-    white = likely_recipe(folder, preset, {"device": device}, overrides).data.white
+    white = likely_recipe(images, preset, {"device": device}, overrides).data.white
     photos = folder_photos([folder], store, notes, white)
     if url and model:
         from potstill.labelling.prompted import Endpoint
@@ -65,13 +69,13 @@ def label(
         labeller = model
         answers, confidences = Endpoint(url, model, head, words).label(photos, store)
     else:
-        recipe = training_recipe(folder, preset, {"device": device}, overrides)
+        recipe = training_recipe(images, preset, {"device": device}, overrides)
         labeller, scores = _from_text(photos, head, words, refine, recipe, store)
         answers, confidences = scores.argmax(axis=1), scores.max(axis=1)
     rank = _review_ranks(answers, confidences)
     rows = [
         {
-            "path": Path(os.path.relpath(path.parent.resolve() / path.name, table.parent.resolve())).as_posix(),
+            "path": _cell_for(path, table.parent.resolve()),
             column: head.classes[answer] if answer >= 0 else NOT_LABELLED,
             f"{column}_confidence": None if answer < 0 or np.isnan(confidence) else float(confidence),
             LABELLED_BY_COLUMN: f"{BY_MODEL}: {labeller}",
@@ -84,6 +88,13 @@ def label(
     for note in notes:
         say(f"  {note}")
     return LabelResult(out=str(table), rows=rows, review=[rows[row] for row in rank], notes=notes)
+
+
+def _cell_for(photo: Location, folder: Path) -> str:
+    """A URL without its credentials, or a path from the table's folder."""
+    if is_url(text := str(photo)):
+        return text
+    return Path(os.path.relpath(Path(text).parent.resolve() / photo.name, folder)).as_posix()
 
 
 def _review_ranks(answers: np.ndarray, confidences: np.ndarray) -> dict[int, int]:

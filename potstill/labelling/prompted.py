@@ -4,7 +4,6 @@ import re
 import time
 from collections import deque
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from potstill.data.photos import Photos
 from potstill.errors import BadInput, CannotMeasure, PotstillError
 from potstill.labelling.chat import KEY_VARIABLE, Chat
 from potstill.labelling.replies import Failure, Reply
+from potstill.locations import Location
 from potstill.progress import progress, say
 from potstill.spec import Head, name_key
 from potstill.store import PAID_KIND, Store, locked, make_key
@@ -37,7 +37,7 @@ class Endpoint:
         self._question = (url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", model, self.prompt)
         self._key = ""
         self._white: float | None = None
-        self._paths: dict[str, Path] = {}
+        self._paths: dict[str, Location] = {}
         self._answers: dict[str, np.ndarray] = {}
         self._unsaved: deque[tuple[str, np.ndarray]] = deque()
         self._has_replied = False

@@ -1,27 +1,28 @@
-"""Zip and tar files, read where they are as if they were folders."""
+"""Zip, tar and Parquet files, read where they are as if they were folders."""
 
+import io
 import os
 import posixpath
-import shutil
 import tarfile
 import threading
 import zipfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, Protocol
 
-from potstill.errors import BadInput, first_line
-from potstill.locations.copies import file_version, stored_copy
+from potstill.errors import BadInput, PotstillError, first_line
+from potstill.locations.copies import file_version, stored_copy, temporary_copy
+from potstill.locations.parquet import read_sizes, write_images
+from potstill.locations.remote import Url
 from potstill.locations.virtual import MAX_FILE_BYTES, Location, TooLarge, VirtualPath, local_copy, visible_by_name
+from potstill.progress import progress
 
-COMPRESSED_TAR_SUFFIXES = (".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
-TAR_SUFFIXES = (".tar", *COMPRESSED_TAR_SUFFIXES)
+TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 ARCHIVE_SUFFIXES = (".zip", *TAR_SUFFIXES)
 
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError, ValueError, RuntimeError)
 _ZIP_NAME_IS_UTF8 = 0x800
 
 
@@ -47,33 +48,45 @@ class _ZipContents:
             return file.read(self.sizes[name] + 1)
 
 
-class PlacedContents:
+class _PlacedContents:
     """Files that lie whole, one after another, in one local file."""
 
     def __init__(self, path: Path, starts: dict[str, int], sizes: dict[str, int]) -> None:
         self._path, self._starts, self.sizes = path, starts, sizes
 
     def read(self, name: str) -> bytes:
-        """One file's bytes."""
         with self._path.open("rb") as file:
             file.seek(self._starts[name])
             return file.read(self.sizes[name])
 
 
 class Archive:
-    """A file that holds others. It is fetched and opened on first use."""
+    """A file that holds others. It is fetched and opened on first use.
 
-    def __init__(self, file: Location) -> None:
+    What must be fetched or unpacked for that goes to the store, or without `keep` lasts only as long as this object.
+    """
+
+    def __init__(self, file: Location, keep: bool = True) -> None:
         self.file = file
-        self._lock = threading.Lock()
+        self._keep = keep
+        self._lock = threading.RLock()
+        self._path: Path | None = None
         self._contents: Contents | None = None
+
+    @property
+    def path(self) -> Path:
+        """The file on this machine."""
+        with self._lock:
+            if self._path is None:
+                self._path = self._fetch()
+            return self._path
 
     @property
     def contents(self) -> Contents:
         """Its files. Raises `BadInput` if it is missing or damaged."""
         with self._lock:
             if self._contents is None:
-                path = local_copy(self.file, None)
+                path = self.path
                 with naming_damage(self.file):
                     self._contents = self._open(path)
             return self._contents
@@ -88,11 +101,38 @@ class Archive:
                 folders.setdefault(path, set()).add(name)
         return folders
 
+    def _fetch(self) -> Path:
+        url = self.file
+        if self._keep or not isinstance(url, Url):
+            return local_copy(url, None)
+        with url.naming_failures():
+            return temporary_copy(self, lambda file, _: url.download(file, None))
+
     def _open(self, path: Path) -> Contents:
         name = self.file.name.lower()
         if name.endswith(".zip"):
             return _ZipContents(path)
-        return _tar_contents(_decompressed(path) if name.endswith(COMPRESSED_TAR_SUFFIXES) else path)
+        if name.endswith(".parquet"):
+            unpacked = self._unpacked(lambda file: write_images(path, str(self.file), file))
+            sizes = read_sizes(unpacked)
+            return _PlacedContents(
+                unpacked, dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False)), sizes
+            )
+        if _is_compressed(path):
+            return _tar_contents(self._unpacked(lambda file: _decompress(path, file)))
+        return _tar_contents(path)
+
+    def _unpacked(self, unpack: Callable[[IO[bytes]], None]) -> Path:
+        """A form in which any one file can be read, for archives that can be read only from start to end."""
+        version = file_version(self.path)
+
+        def write(file: IO[bytes], stored_version: str) -> str | None:
+            if stored_version == version:
+                return None
+            unpack(file)
+            return version
+
+        return stored_copy(f"{self.path.resolve()} unpacked", write) if self._keep else temporary_copy(self, write)
 
 
 class Member(VirtualPath):
@@ -128,15 +168,15 @@ class Member(VirtualPath):
     def resolve(self) -> "Member":
         """The same member, with its archive's absolute path."""
         file = self.archive.file.resolve()
-        return self if file == self.archive.file else Member(type(self.archive)(file), self.inner)
+        return self if file == self.archive.file else Member(Archive(file), self.inner)
 
     def is_dir(self) -> bool:
         """Whether it is the archive itself, or a folder in it."""
-        return self._has_archive() and (not self.inner or self.inner in self.archive.folders)
+        return not self.inner or self.inner in self.archive.folders
 
     def is_file(self) -> bool:
         """Whether the archive holds such a file."""
-        return self._has_archive() and self.inner in self.archive.contents.sizes
+        return self.inner in self.archive.contents.sizes
 
     def iterdir(self) -> Iterator["Member"]:
         """The files and folders directly in this folder."""
@@ -160,7 +200,7 @@ class Member(VirtualPath):
         """A file in the store with the same bytes."""
         if not self.is_file():
             raise BadInput(f"{self} does not exist. Check the path.")
-        version = file_version(local_copy(self.archive.file, None))
+        version = file_version(self.archive.path)
 
         def write(file: IO[bytes], stored_version: str) -> str | None:
             if stored_version == version:
@@ -171,10 +211,6 @@ class Member(VirtualPath):
             return version
 
         return stored_copy(self.resolve().address, write)
-
-    def _has_archive(self) -> bool:
-        file = self.archive.file
-        return self.archive._contents is not None or not isinstance(file, Path) or file.is_file()
 
     def _below(self, archive: str) -> str:
         if not self.inner:
@@ -195,43 +231,13 @@ def naming_damage(file: Location) -> Iterator[None]:
         yield
     except TooLarge as error:
         raise BadInput(f"{file} cannot be read: {error}. Split it.") from None
-    except _DAMAGE as error:
+    except (PotstillError, MemoryError):
+        raise
+    except Exception as error:  # Each codec reports damage with errors of its own.
         if isinstance(error, OSError) and error.errno:  # The disk's own failure, and not the archive's.
             raise
         cause = first_line(error).rstrip(":")
         raise BadInput(f"{file} is damaged or cut short ({cause}). Copy or download it again.") from error
-
-
-def tar_entries(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-    """A tar file's entries. `tarfile` alone takes a damaged header, or a file that stops at one, for the end."""
-    while entry := tar.next():
-        tar.members.clear()  # type: ignore[attr-defined]
-        yield entry
-    if not tar.has_end_mark:  # type: ignore[attr-defined]
-        raise tarfile.ReadError("it has no end mark")
-
-
-def open_tar(path: Path, stream: bool = False) -> tarfile.TarFile:
-    """Open a tar file for `tar_entries`. As a `stream` it may be compressed, and can be read only from start to end."""
-    return (
-        tarfile.open(path, "r|*", tarinfo=_Entry, bufsize=2**16)
-        if stream
-        else tarfile.open(path, "r:*", tarinfo=_Entry)
-    )
-
-
-class _Entry(tarfile.TarInfo):
-    __slots__ = ()
-
-    @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> "_Entry":
-        """Notes on the tar file whether the last header was the block of zeros that ends it."""
-        tar.has_end_mark = False  # type: ignore[attr-defined]
-        try:
-            return super().fromtarfile(tar)
-        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
-            tar.has_end_mark = True  # type: ignore[attr-defined]
-            raise
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:
@@ -245,28 +251,43 @@ def _zip_name(entry: zipfile.ZipInfo) -> str:
     return member_name(name)
 
 
-def _tar_contents(path: Path) -> PlacedContents:
+def _tar_contents(path: Path) -> _PlacedContents:
     starts, sizes = dict[str, int](), dict[str, int]()
-    with open_tar(path) as tar:
-        for entry in tar_entries(tar):
+    with tarfile.open(path, "r:") as tar, progress("Listing an archive, MB", path.stat().st_size >> 20) as advance:
+        listed = 0
+        while entry := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]
             name = member_name(entry.name)
             if entry.isreg():
                 starts[name], sizes[name] = entry.offset_data, entry.size
-            elif entry.islnk() and (original := member_name(entry.linkname)) in sizes:
+            elif (entry.islnk() or entry.issym()) and (original := _linked_name(entry)) in sizes:
                 starts[name], sizes[name] = starts[original], sizes[original]
-    return PlacedContents(path, starts, sizes)
+            elif entry.issym():
+                starts[name], sizes[name] = 0, 0  # It counts as an unreadable image, and does not go unnoticed.
+            if more := (entry.offset >> 20) - listed:
+                listed += more
+                advance(more)
+        # `tarfile` takes a damaged header, or a file that stops at one, for the end.
+        tar.fileobj.seek(tar.offset)
+        if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it has no end mark")
+    return _PlacedContents(path, starts, sizes)
 
 
-def _decompressed(path: Path) -> Path:
-    """A compressed tar file can be read only from its start, so the store keeps it without the compression."""
-    version = file_version(path)
+def _linked_name(link: tarfile.TarInfo) -> str:
+    folder = posixpath.dirname(link.name) if link.issym() else ""
+    return member_name(posixpath.join(folder, link.linkname))
 
-    def write(file: IO[bytes], stored_version: str) -> str | None:
-        if stored_version == version:
-            return None
-        with tarfile.open(path) as tar:
-            tar.fileobj.seek(0)
-            shutil.copyfileobj(tar.fileobj, file)
-        return version
 
-    return stored_copy(f"{path.resolve()} decompressed", write)
+def _is_compressed(path: Path) -> bool:
+    """The name cannot say: a web server may decompress a `.tar.gz` file as it sends it."""
+    with tarfile.open(path) as tar:
+        return not isinstance(tar.fileobj, io.BufferedReader)
+
+
+def _decompress(path: Path, file: IO[bytes]) -> None:
+    with tarfile.open(path) as tar, progress("Decompressing an archive, MB", None) as advance:
+        tar.fileobj.seek(0)
+        while block := tar.fileobj.read(2**20):
+            file.write(block)
+            advance(1)

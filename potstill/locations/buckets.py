@@ -58,8 +58,8 @@ class BucketUrl(Url):
         """The files and folders directly in this folder."""
         return iter(self._listed("ls").values())
 
-    def files(self) -> Iterator["BucketUrl"]:
-        """The files at any depth, each with its size and version, so that nothing needs to be asked about it."""
+    def _list_files(self) -> Iterator["BucketUrl"]:
+        """Each comes with its size and version, so that nothing needs to be asked about it."""
         files = {name: entry for name, entry in self._listed("find").items() if entry.is_file()}
         return (files[name] for name in visible_by_name(iter(files)))
 

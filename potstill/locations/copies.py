@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
@@ -31,6 +32,15 @@ def stored_copy(identity: str, write: Write) -> Path:
     finally:
         partial.unlink(missing_ok=True)
     return copy
+
+
+def temporary_copy(owner: object, write: Write) -> Path:
+    """A file that `write` fills, and that is deleted with `owner`."""
+    handle, name = tempfile.mkstemp(prefix="potstill-")
+    weakref.finalize(owner, Path(name).unlink, missing_ok=True)
+    with os.fdopen(handle, "w+b") as file:
+        write(file, "")
+    return Path(name)
 
 
 def file_version(path: Path) -> str:

@@ -16,7 +16,8 @@ from potstill.locations.virtual import Location, VirtualPath, is_hidden
 from potstill.locations.web import WebUrl
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+]+)://", re.IGNORECASE)
-_ARCHIVE_END = re.compile(f"(?:{'|'.join(map(re.escape, ARCHIVE_SUFFIXES))})(?=/|$)", re.IGNORECASE)
+# A Parquet file counts as a folder only on the way to one of its images.
+_ARCHIVE_END = re.compile(rf"(?:{'|'.join(map(re.escape, ARCHIVE_SUFFIXES))})(?=/|$)|\.parquet(?=/\d+(?:/|$))", re.I)
 _OPEN_ARCHIVES: WeakValueDictionary[tuple[Location, str], Archive] = WeakValueDictionary()
 
 
@@ -40,6 +41,11 @@ def locate_in(folder: Location, cell: str) -> Location:
 def is_url(text: str) -> bool:
     """Whether a text starts like `https://` or `s3://`."""
     return bool(_SCHEME.match(text))
+
+
+def is_plain_path(text: str) -> bool:
+    """Whether a text can only be a path on this machine, which is quicker to find out than its location."""
+    return not (is_url(text) or _ARCHIVE_END.search(text.replace(os.sep, "/")))
 
 
 def as_text(location: Location) -> str:

@@ -1,9 +1,10 @@
 """What all URLs share: fetching with retries, and the copy in the store."""
 
+import copy
 import io
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -20,15 +21,26 @@ Advance = Callable[[int], None]
 class Url(VirtualPath):
     """A file or folder on another machine."""
 
-    __slots__ = ("_address", "_copy")
+    __slots__ = ("_address", "_copy", "_failure", "_files")
 
     def __init__(self, address: str) -> None:
         self._address = address
         self._copy: Path | None = None
+        self._failure: OSError | None = None
+        self._files: list[Url] | None = None
 
     @abstractmethod
     def download(self, file: IO[bytes], limit: int | None, stored_version: str = "") -> str | None:
         """Write the content to `file` and return its version, or return None if that is `stored_version`."""
+
+    @abstractmethod
+    def _list_files(self) -> Iterator["Url"]: ...
+
+    def files(self) -> Iterator["Url"]:
+        """The files at any depth, as for `VirtualPath.files`. They are listed once in this object's life."""
+        if self._files is None:
+            self._files = list(self._list_files())
+        return iter(self._files)
 
     @property
     def address(self) -> str:
@@ -40,7 +52,7 @@ class Url(VirtualPath):
 
     def content(self, limit: int, keep: bool = True) -> bytes:
         """The file's bytes, as for `VirtualPath.content`."""
-        if keep:
+        if keep or self._copy:
             return self._stored(limit).read_bytes()
         file = io.BytesIO()
         self.download(file, limit)
@@ -50,6 +62,21 @@ class Url(VirtualPath):
         """The store's copy. The server is asked once in this object's life whether it is up to date."""
         with self.naming_failures():
             return self._stored(limit)
+
+    def fetch(self) -> None:
+        """Put the file into the store. A failure is remembered, and met again at once by whoever reads the file."""
+        with suppress(OSError):
+            self._stored(MAX_FILE_BYTES)
+
+    @property
+    def was_tried(self) -> bool:
+        """Whether it has been fetched, or has failed."""
+        return bool(self._copy or self._failure)
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether a fetch has shown that there is no such file."""
+        return isinstance(self._failure, FileNotFoundError)
 
     @contextmanager
     def naming_failures(self) -> Iterator[None]:
@@ -87,7 +114,16 @@ class Url(VirtualPath):
             yield received
 
     def _stored(self, limit: int | None) -> Path:
+        def write(file: IO[bytes], stored_version: str) -> str | None:
+            try:
+                return self.download(file, limit, stored_version)
+            except OSError as error:
+                if not isinstance(error, TooLarge):  # Under another limit it may be read.
+                    self._failure = copy.copy(error)
+                raise
+
+        if self._failure:
+            raise copy.copy(self._failure)
         if self._copy is None:
-            identity = without_signature(self._address)
-            self._copy = stored_copy(identity, lambda file, version: self.download(file, limit, version))
+            self._copy = stored_copy(without_signature(self._address), write)
         return self._copy

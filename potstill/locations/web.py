@@ -60,8 +60,7 @@ class WebUrl(Url):
         """What the folder's index page links to."""
         return (entry for _, entry in sorted(self._entries().items()))
 
-    def files(self) -> Iterator["WebUrl"]:
-        """The files that the index pages link to, at any depth."""
+    def _list_files(self) -> Iterator["WebUrl"]:
         return self._walk(_DEEPEST_FOLDER)
 
     def download(self, file: IO[bytes], limit: int | None, stored_version: str = "") -> str | None:

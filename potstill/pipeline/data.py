@@ -14,6 +14,7 @@ from potstill.data.splits import TEST, TRAIN, VAL
 from potstill.errors import BadInput, first_few
 from potstill.evaluation.balance import UNEVEN_RATIO, is_uneven
 from potstill.pipeline.class_counts import class_counts
+from potstill.locations import Location
 from potstill.progress import say
 from potstill.store import Store
 from potstill.training.run_data import RunData
@@ -52,7 +53,7 @@ def read_data(recipe: Recipe, store: Store) -> RunData:
     return data
 
 
-def _check_held_out_classes(catalog: Catalog, source: Path) -> None:
+def _check_held_out_classes(catalog: Catalog, source: Location) -> None:
     """Raise `BadInput` if a held-out split shares no class with training, as when it spells them in another way."""
     for head in catalog.heads:
         trained, *held_out = (
@@ -90,7 +91,7 @@ def _groups_with_copies(catalog: Catalog, seen: np.ndarray) -> np.ndarray:
     return np.isin(catalog.groups, catalog.groups[copies_any(catalog.photos.fingerprints, seen)])
 
 
-def _held_out_unseen(catalog: Catalog, tainted: np.ndarray, source: Path) -> Catalog:
+def _held_out_unseen(catalog: Catalog, tainted: np.ndarray, source: Location) -> Catalog:
     """Held-out groups that a teacher has seen become training groups: they would flatter it and its student."""
     in_val, in_test = (int((tainted & (catalog.splits == split)).sum()) for split in (VAL, TEST))
     if not in_val + in_test:

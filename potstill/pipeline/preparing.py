@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from potstill.config.resolve import Overrides, RecipeSource, recipe_options
+from potstill.data.stored_frames import Frame, stored
 from potstill.errors import require_extra
 from potstill.outputs import PathLike
 from potstill.pipeline.networks import Networks, StudentChoice, TeacherChoice
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def prepare(
-    source: RecipeSource,
+    source: RecipeSource | Frame,
     *,
     teachers: Sequence[TeacherChoice] | None = None,
     student: StudentChoice | None = None,
@@ -32,7 +33,7 @@ def prepare(
 ) -> "Plan":
     """Read and split the data, and try each backbone, so that what cannot work is refused before any training.
 
-    `source` is a folder of class folders, a label table, or a recipe: a YAML file, a dict or a `Recipe`. `teachers`
+    `source` is labelled images by path or URL, a frame, or a recipe: a YAML file, a dict or a `Recipe`. `teachers`
     takes the place of the recipe's, and each is a `Network`, an `nn.Module`, a backbone's name or a dict of a teacher's
     keys. `student` is a `Network` or an `nn.Module`. `overrides` are dotted recipe keys with their values, and `data`
     takes the recipe's data keys, such as `labels`, `group` and `unlabelled`. `logs` is the folder for `report.loggers`.
@@ -40,6 +41,7 @@ def prepare(
     `flip: auto`, for `drop_suspects` and for transport costs are left out.
     """
     started, networks = time.monotonic(), Networks.of(teachers, student)
+    source = stored(source, data)
     require_extra("cpu", "onnxruntime")
     options = recipe_options(data, device) | networks.recipe_keys | {"minutes": minutes}
     recipe = training_recipe(source, preset, options, overrides)

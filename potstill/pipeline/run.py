@@ -12,6 +12,7 @@ from potstill.config.resolve import (
     recipe_options,
     source_path,
 )
+from potstill.data.stored_frames import Frame, stored
 from potstill.errors import BadInput, CheckFailed, PotstillError, suggest
 from potstill.export.publishing import check_run_folder, saved_teachers
 from potstill.export.registering import EXPERIMENT, check_registering, register
@@ -32,12 +33,14 @@ STAGES = ("data", "teachers", "ensemble", "student", "export")
 
 
 @overload
-def run(source: RecipeSource, out: PathLike | None = None, *, dry_run: Literal[True], **options: Any) -> DryRun: ...
+def run(
+    source: RecipeSource | Frame, out: PathLike | None = None, *, dry_run: Literal[True], **options: Any
+) -> DryRun: ...
 
 
 @overload
 def run(
-    source: RecipeSource,
+    source: RecipeSource | Frame,
     out: PathLike | None = None,
     *,
     teachers: Sequence[TeacherChoice] | None = None,
@@ -56,7 +59,7 @@ def run(
 
 
 def run(
-    source: RecipeSource,
+    source: RecipeSource | Frame,
     out: PathLike | None = None,
     *,
     teachers: Sequence[TeacherChoice] | None = None,
@@ -79,7 +82,7 @@ def run(
     the last stage to run, and `dry_run` only checks and estimates. Raises `CheckFailed`, which carries the summary, if
     the FP32 or FP16 file fails parity or the model misses its speed budget, and without one if it misses `max_drop`.
     """
-    started = time.monotonic()
+    started, source = time.monotonic(), stored(source, data)
     if until not in (None, *STAGES):
         raise BadInput(f"There is no stage {until!r}. {suggest(str(until), STAGES)}")
     options = recipe_options(data, device) | Networks.of(teachers, student).recipe_keys | {"minutes": minutes}

@@ -5,6 +5,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from potstill.locations import Location
 from potstill.report.pages import Thumbnail, write_page
 
 _MOST_PER_KIND = 120
@@ -24,20 +25,23 @@ KINDS = {
 """What an audit finds, the most harmful first."""
 
 
-def write_audit(path: Path, result: Mapping[str, Any], white: float | None) -> None:
-    """Write the page for a result of `audit`, whose suspects are sorted by kind."""
+def write_audit(path: Path, result: Mapping[str, Any], white: float | None, photos: Mapping[str, Location]) -> None:
+    """Write the page for a result of `audit`, whose suspects are sorted by kind. `photos` are by their `path`."""
     galleries = {}
     for kind, of_kind in groupby(result["suspects"], key=lambda suspect: suspect["kind"]):
         suspects = list(of_kind)
         count = f"{len(suspects):,}"
         if len(suspects) > _MOST_PER_KIND:
             count += f", the first {_MOST_PER_KIND} shown"
-        galleries[f"{KINDS[kind]} ({count})"] = [_thumbnail(suspect, white) for suspect in suspects[:_MOST_PER_KIND]]
+        galleries[f"{KINDS[kind]} ({count})"] = [
+            _thumbnail(suspect, white, photos) for suspect in suspects[:_MOST_PER_KIND]
+        ]
     lead = f"{len(result['suspects']):,} findings among {result['images']:,} images. The CSV beside this page has all."
     sections = [(None, galleries)]
     write_page(path, "galleries.html.jinja", title="Label audit", notes=[lead, *result["notes"]], sections=sections)
 
 
-def _thumbnail(suspect: Mapping[str, Any], white: float | None) -> Thumbnail:
+def _thumbnail(suspect: Mapping[str, Any], white: float | None, photos: Mapping[str, Location]) -> Thumbnail:
     lines = [f"{key}: {suspect[key].replace('|', ', ')}" for key in ("label", "suggestion") if suspect[key]]
-    return Thumbnail(Path(suspect["path"]), [*lines, suspect["detail"] or f"score {suspect['score']:.2f}"], white)
+    photo = photos.get(suspect["path"], Path(suspect["path"]))
+    return Thumbnail(photo, [*lines, suspect["detail"] or f"score {suspect['score']:.2f}"], white)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from potstill.evaluation.calibration import uncalibrated
 from potstill.evaluation.curves import confusions
 from potstill.evaluation.metrics import Outcomes
 from potstill.evaluation.results import DetailedScore
+from potstill.locations import Location
 from potstill.predictions import Predictions
 from potstill.report import plots
 from potstill.report.pages import Thumbnail
@@ -110,7 +110,7 @@ def head_section(
 
 
 def _gallery(
-    differs: np.ndarray, sides: Mapping[str, Outcomes], paths: Sequence[Path], white: float | None
+    differs: np.ndarray, sides: Mapping[str, Outcomes], paths: Sequence[Location], white: float | None
 ) -> list[Thumbnail]:
     """The images on which the side `model` is surest of a decision that `differs` marks, by image and class."""
     model = sides["model"]

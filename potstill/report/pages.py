@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from potstill.data.images import data_address, reduced_jpeg
 from potstill.errors import UnreadableImage
+from potstill.locations import Location
 from potstill.report.tables import markdown_text, metric_name, percent, rate
 
 _THUMBNAIL_SIZE = 192
@@ -17,7 +18,7 @@ _THUMBNAIL_SIZE = 192
 class Thumbnail:
     """A photo in a gallery, with the lines of its caption."""
 
-    path: Path
+    path: Location
     lines: list[str]
     white: float | None
     """The value that counts as white in an image of more than 8 bits."""

@@ -1,43 +1,28 @@
 """From image files to labels: each thread decodes a few images and runs the model on them."""
 
-import io
 import math
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import batched, chain, compress, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from potstill.data.images import ImageSource, decode, find_images
+from potstill.data.images import ImageSource, decode
 from potstill.data.parallel import parallel_map
 from potstill.data.photos import Photos
-from potstill.errors import BadInput, UnreadableImage
+from potstill.errors import BadInput, PotstillError, UnreadableImage
+from potstill.locations import Location
+from potstill.outputs import PathLike
 from potstill.predictions import Predictions, Scores, answers_of, applies, is_unfamiliar, is_withheld, join_scores
 from potstill.progress import progress
+from potstill.runtime.inputs import Inputs, Item, Sample, TableOptions, expand, fetched, path_of
 from potstill.runtime.ranges import marked
 from potstill.runtime.runner import Runner
 from potstill.spec import UNFAMILIAR_NAME, Head, ModelSpec
 
 Row = dict[str, Any]
-Inputs = ImageSource | Iterable[ImageSource]
 ADD_EMBEDDING = "Run its recipe with --set student.embedding=true."
-
-
-def expand(inputs: Inputs) -> Iterator[ImageSource]:
-    """The images in `inputs`, lazily: one image, a batch array, a folder, or any iterable of images and folders."""
-    if hasattr(inputs, "ndim"):
-        is_one = inputs.ndim in (2, 3)  # One dimension is a column of paths, and four are a batch.
-    else:
-        is_one = isinstance(inputs, str | bytes | bytearray | io.IOBase) or not isinstance(inputs, Iterable)
-    items: Any = [inputs] if is_one else inputs
-    for item in items:
-        if isinstance(item, str | os.PathLike) and str(item) and os.path.isdir(item):  # noqa: PTH112
-            yield from find_images(Path(item))
-        else:
-            yield item
 
 
 class Predictor:
@@ -71,23 +56,41 @@ class Predictor:
         wanted = self.spec.input
         return decode(source, wanted.size, wanted.pad, wanted.white, wanted.resizing)
 
-    def predict(self, inputs: Inputs, embeddings: bool = False) -> list[Row]:
+    def predict(
+        self, inputs: Inputs, embeddings: bool = False, *, keep: Sequence[str] = (), root: PathLike | None = None
+    ) -> list[Row]:
         """One row per image, in input order. An unreadable image gets an `error`, and None for everything else.
 
         `embeddings` adds `embedding`, a float32 unit vector, and `same_room` if the model has that output.
+        Of a table or frame, `keep` names columns to carry into the rows, and `root` is where its paths start from.
         """
-        return list(self.stream(inputs, embeddings))
+        return list(self.stream(inputs, embeddings, keep=keep, root=root))
 
-    def stream(self, inputs: Inputs, embeddings: bool = False) -> Iterator[Row]:
+    def stream(
+        self, inputs: Inputs, embeddings: bool = False, *, keep: Sequence[str] = (), root: PathLike | None = None
+    ) -> Iterator[Row]:
         """The rows of `predict` as they become ready, in constant memory."""
         if embeddings:
             self.require_embeddings()
-        return self.label_all(expand(inputs), embeddings=embeddings)
+        options = TableOptions.of(keep, root)
+        options.among(self.columns(embeddings=embeddings))
+        return self.label_all(expand(inputs, options), embeddings=embeddings)
 
-    def label_all(
-        self, sources: Iterator[ImageSource], embeddings: bool = False, by_class: bool = True
-    ) -> Iterator[Row]:
+    def label_all(self, sources: Iterator[Item], embeddings: bool = False, by_class: bool = True) -> Iterator[Row]:
         """Yield a row per image, using all threads. `sources` hold no folders; the rest is as for `label_batch`."""
+        failures: list[PotstillError] = []
+
+        def until_failure() -> Iterator[Item]:
+            try:
+                yield from sources
+            except PotstillError as error:  # The images before a damaged shard still get their rows.
+                failures.append(error)
+
+        yield from self._label_in_batches(fetched(until_failure()), embeddings, by_class)
+        if failures:
+            raise failures[0]
+
+    def _label_in_batches(self, sources: Iterator[Item], embeddings: bool, by_class: bool) -> Iterator[Row]:
         runner = self.runner
         label = partial(self.label_batch, embeddings=embeddings, by_class=by_class)
         first = list(islice(sources, runner.batch_size * runner.callers))
@@ -102,13 +105,13 @@ class Predictor:
     def score(self, photos: Photos) -> Predictions:
         """The scores of photos that were found readable, decoded as this model takes them."""
 
-        def pixels_of(path: Path) -> np.ndarray:
+        def pixels_of(path: Location) -> np.ndarray:
             try:
                 return self.pixels(path)
             except UnreadableImage as error:
                 raise BadInput(f"{path} can no longer be read ({error}). Run the command again.") from error
 
-        def score_chunk(paths: Sequence[Path]) -> Scores:
+        def score_chunk(paths: Sequence[Location]) -> Scores:
             scores = self.runner.run(np.stack([pixels_of(path) for path in paths]))
             advance(len(paths))
             return scores
@@ -119,7 +122,7 @@ class Predictor:
         return Predictions(photos.ids, self.spec.heads, scores)
 
     def label_batch(
-        self, sources: Sequence[ImageSource], exclusive: bool = False, embeddings: bool = False, by_class: bool = True
+        self, sources: Sequence[Item], exclusive: bool = False, embeddings: bool = False, by_class: bool = True
     ) -> list[Row]:
         """Decode these images and run the model once, on the calling thread. `exclusive` is as for `Runner.run`.
 
@@ -127,14 +130,14 @@ class Predictor:
         classes it costs more to write those than to run a small model.
         """
         size = self.spec.input.size
-        empty = dict.fromkeys(self.columns(by_class, embeddings))
-        rows = [empty | {"path": _path_of(source)} for source in sources]
+        empty = dict.fromkeys(self.columns(by_class, embeddings)[1:])
+        rows = [_start_of_row(source) | empty for source in sources]
         pixels = np.empty((len(sources), size, size, 3), np.uint8)
         readable: list[Row] = []
         with marked("decode"):
             for row, source in zip(rows, sources, strict=True):
                 try:
-                    pixels[len(readable)] = self.pixels(source)
+                    pixels[len(readable)] = self.pixels(source.image() if isinstance(source, Sample) else source)
                     readable.append(row)
                 except UnreadableImage as error:
                     row["error"] = str(error)
@@ -166,8 +169,8 @@ class Predictor:
             rows[image]["error"] = f"the model gave NaN in {self.runner.setup.precision}; use --precision fp32"
 
 
-def _path_of(source: ImageSource) -> str | None:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+def _start_of_row(source: Item) -> Row:
+    return {"path": path_of(source), **source.cells} if isinstance(source, Sample) else {"path": path_of(source)}
 
 
 def _answer(head: Head, scores: np.ndarray, chosen: np.ndarray) -> Row:

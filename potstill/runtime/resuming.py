@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from potstill.data.images import ImageSource
 from potstill.errors import BadInput
 from potstill.outputs import Output
+from potstill.runtime.inputs import Item, path_of
 from potstill.runtime.predictor import Predictor
 from potstill.runtime.writing import csv_cell, flat_value
 
@@ -30,7 +30,7 @@ class Kept:
 
 
 def skip_written(
-    output: Output, predictor: Predictor, sources: Iterator[ImageSource], columns: Sequence[str], as_lines: bool
+    output: Output, predictor: Predictor, sources: Iterator[Item], columns: Sequence[str], as_lines: bool
 ) -> Kept:
     """Advance `sources` past the images that the file holds. Raises `BadInput` if this model did not write them."""
     out = output.path
@@ -43,12 +43,12 @@ def skip_written(
     refusal = BadInput(
         f"{out} was not written by model {predictor.model_id}, with these options, for these images. {advice}"
     )
-    last_rows: deque[tuple[ImageSource, dict[str, Any]]] = deque(maxlen=_ROWS_REPEATED)
+    last_rows: deque[tuple[Item, dict[str, Any]]] = deque(maxlen=_ROWS_REPEATED)
     count = 0
     try:
         for row in _written_rows(out, columns, as_lines):
             source = next(sources, None)
-            if source is None or row["path"] != (str(source) if as_lines else csv_cell(str(source))):
+            if source is None or row["path"] != (path_of(source) if as_lines else csv_cell(path_of(source) or "")):
                 raise refusal
             count += 1
             if not row["error"]:
@@ -83,7 +83,7 @@ def _written_rows(out: Path, columns: Sequence[str], as_lines: bool) -> Iterator
         yield from (dict(zip(columns, cells, strict=True)) for cells in reader)
 
 
-def _gives(predictor: Predictor, source: ImageSource, written: dict[str, Any]) -> bool:
+def _gives(predictor: Predictor, source: Item, written: dict[str, Any]) -> bool:
     """Whether the model answers for this image as the row has it."""
     (fresh,) = predictor.predict([source])
 

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,12 +15,14 @@ from potstill.runtime.predictor import Row
 Append = Callable[[str], object]
 
 
-def csv_writer(append: Append, columns: Sequence[str], header: bool = True) -> Callable[[Row], object]:
-    """A function that passes one row on as a line of CSV."""
+def csv_writer(
+    append: Append, columns: Sequence[str], header: bool = True, carried: Collection[str] = ()
+) -> Callable[[Row], object]:
+    """A function that passes one row on as a line of CSV. Numbers in the `carried` columns are not rounded."""
     writer = csv.writer(SimpleNamespace(write=append), lineterminator="\n")
     if header:
         writer.writerow(map(csv_cell, columns))
-    return lambda row: writer.writerow([csv_cell(flat_value(row[column])) for column in columns])
+    return lambda row: writer.writerow([csv_cell(_written(row, column, carried)) for column in columns])
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
@@ -31,9 +33,13 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
             write(row)
 
 
-def json_lines_writer(append: Append) -> Callable[[Row], object]:
-    """A function that passes one row on as a line of JSON."""
-    return lambda row: append(json.dumps({key: flat_value(value) for key, value in row.items()}) + "\n")
+def json_lines_writer(append: Append, carried: Collection[str] = ()) -> Callable[[Row], object]:
+    """A function that passes one row on as a line of JSON. `carried` is as for `csv_writer`."""
+    return lambda row: append(json.dumps({key: _written(row, key, carried) for key in row}, default=str) + "\n")
+
+
+def _written(row: Row, column: str, carried: Collection[str]) -> Any:
+    return row[column] if column in carried else flat_value(row[column])
 
 
 def flat_value(value: Any) -> Any:

@@ -9,6 +9,7 @@ from pathlib import Path
 from potstill.data.images import find_images
 from potstill.data.tables import read_table
 from potstill.errors import BadInput
+from potstill.locations import Location
 from potstill.outputs import Output, PathLike
 from potstill.progress import progress, say
 from potstill.runtime.loading import load
@@ -70,7 +71,7 @@ def tour(
     return result
 
 
-def _listings(source: Path, group: str | None, root: Path | None) -> dict[str | None, list[Path]]:
+def _listings(source: Path, group: str | None, root: Path | None) -> dict[str | None, list[Location]]:
     """The photos of each listing. A folder, or a table without a column of listings, is one listing named None."""
     if source.is_dir():
         if paths := list(find_images(source)):
@@ -78,10 +79,10 @@ def _listings(source: Path, group: str | None, root: Path | None) -> dict[str | 
         raise BadInput(f"{source} holds no images. Check the path.")
     table = read_table(source, root)
     column = table.require(group) if group else table.find(_LISTING_COLUMN)
-    listings: dict[str | None, list[Path]] = defaultdict(list)
+    listings: dict[str | None, list[Location]] = defaultdict(list)
     spellings: dict[str, str] = {}
     for row, path in enumerate(table.paths):
-        if path.is_dir() or (column and not table.columns[column][row]):
+        if (isinstance(path, Path) and path.is_dir()) or (column and not table.columns[column][row]):
             raise BadInput(f"{table.where(row)} needs one image and its listing. Correct or delete the row.")
         name = None
         if column:

@@ -25,8 +25,8 @@ def read_file(source: Location, finder: FileFinder) -> Table:
 def table_of(grid: Grid, finder: FileFinder, start: Location) -> Table:
     """The table whose paths are the files that the grid names, from the folder `start`."""
     source, notes = grid.source, list(grid.notes)
-    columns = _named_columns(grid)
-    path_column = _path_column(grid, columns, finder, start)
+    columns = named_columns(grid)
+    path_column = choose_path_column(grid, columns, finder, start)
     cells = columns.pop(path_column)
     if "" in cells:
         place = f"{source}, {grid.unit} {grid.lines[cells.index('')]}"
@@ -42,7 +42,7 @@ def table_of(grid: Grid, finder: FileFinder, start: Location) -> Table:
     return Table(source, paths, columns, grid.lines, origins, grid.asides, grid.literal, notes=notes)
 
 
-def _named_columns(grid: Grid) -> dict[str, list[str]]:
+def named_columns(grid: Grid) -> dict[str, list[str]]:
     """The columns, without those that only number the rows."""
     columns = {}
     for position, name in enumerate(grid.header):
@@ -55,7 +55,7 @@ def _named_columns(grid: Grid) -> dict[str, list[str]]:
     return columns
 
 
-def _path_column(grid: Grid, columns: dict[str, list[str]], finder: FileFinder, start: Location) -> str:
+def choose_path_column(grid: Grid, columns: dict[str, list[str]], finder: FileFinder, start: Location) -> str:
     """The column named `path`, or else the one of image names or URLs, or else the one whose ids are files' names."""
     step = max(1, len(grid.rows) // _SAMPLED_ROWS)
     samples = {name: set(cells[::step]) - {""} for name, cells in columns.items()}
