@@ -1,6 +1,7 @@
 """`potstill export`."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option

@@ -1,7 +1,6 @@
 """Reading a run's images, and settling which of them validate and test."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -13,8 +12,8 @@ from potstill.data.joining import joined_catalog, stage_catalog
 from potstill.data.splits import TEST, TRAIN, VAL
 from potstill.errors import BadInput, first_few
 from potstill.evaluation.balance import UNEVEN_RATIO, is_uneven
-from potstill.pipeline.class_counts import class_counts
 from potstill.locations import Location
+from potstill.pipeline.class_counts import class_counts
 from potstill.progress import say
 from potstill.store import Store
 from potstill.training.run_data import RunData
