@@ -32,6 +32,8 @@ WEIGHTS_FILE = "student.safetensors"
 BACKBONE_FOLDER = "backbone"
 SEEN_FILE = "seen.npy"
 """Fingerprints of the images that the model was trained or tuned on."""
+VALIDATED_FILE = "validated.npy"
+"""The ids of those among them that it was only validated on. A run that starts from it may validate on them again."""
 SELF_CHECK_FILE = "selfcheck.npz"
 """Drawn images (`pixels`), which show nothing of the user's data, with the FP32 file's scores (`scores_0`, ...)."""
 SAMPLE_FILE = "sample.npz"
@@ -229,6 +231,20 @@ class Artifact:
     def id(self) -> str:
         """A short name for these weights with these classes and thresholds. Later exports do not change it."""
         return short_id(self.manifest.files[onnx_file("fp32")])
+
+    @property
+    def has_network(self) -> bool:
+        """Whether PyTorch can build the model again. It cannot for an imported one, or for a user's own module."""
+        return any(name.startswith(f"{BACKBONE_FOLDER}/") for name in self.manifest.files)
+
+    def require_network(self, purpose: str) -> None:
+        """Raise `BadInput` unless it has one. `purpose` ends the sentence "it cannot ..."."""
+        if not self.has_network:
+            raise BadInput(
+                f"The model in {self.folder} was {'imported' if self.manifest.is_imported else 'a Python object'}, and "
+                f"a model folder holds no code, so it cannot {purpose}. Its ONNX files work with every other backend, "
+                "and it can teach: give it to --teacher, or in a recipe set `mode: ready`."
+            )
 
     def fastest(self, backend: str, processor: str, usual: Precision) -> Precision:
         """`usual`, unless INT8 passed parity and measured clearly faster with this backend and processor."""

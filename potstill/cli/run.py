@@ -10,6 +10,7 @@ from typer import Argument, Option
 import potstill
 from potstill.cli import options as shared
 from potstill.cli.printing import show_even_if_failed
+from potstill.errors import BadInput
 from potstill.progress import duration, say
 
 
@@ -34,9 +35,20 @@ def demo(
 
 
 def run(
-    source: Annotated[str, Argument(help="Labelled images by path or URL, or a recipe (YAML).", show_default=False)],
+    source: Annotated[
+        str | None, Argument(help="Labelled images by path or URL, or a recipe (YAML).", show_default=False)
+    ] = None,
     out: Annotated[Path | None, Option(help="The run's folder. By default runs/NAME.")] = None,
-    unlabelled: Annotated[list[str] | None, Option(help="A folder of more photos for the student. Repeatable.")] = None,
+    unlabelled: Annotated[
+        list[str] | None, Option(help="A folder of more photos for the student. Repeatable.")
+    ] = None,
+    teachers: Annotated[
+        list[str] | None,
+        Option("--teacher", help="A model folder or a backbone, in place of the recipe's teachers. Repeatable."),
+    ] = None,
+    start_from: Annotated[
+        str | None, Option(metavar="MODEL", help="Go on from a finished model, as the student's start and its teacher.")
+    ] = None,
     minutes: Annotated[float | None, Option(help="Plan the run so that it ends within this time.")] = None,
     preset: shared.Preset = None,
     overrides: shared.Overrides = None,
@@ -52,11 +64,14 @@ def run(
     pairs: Annotated[str | None, Option(help="A table of pairs of photos that show one room, or do not.")] = None,
 ) -> None:
     """Train teachers and a student, export it, and check the files."""
+    data = source or (unlabelled[0] if unlabelled and teachers else None)
+    if data is None:
+        raise BadInput("Give class folders, a label table or a recipe, or else --teacher with --unlabelled.")
     options = shared.data_options(labels, group, root, empty, skip_missing)
-    options |= {"rooms": rooms, "pairs": pairs, "minutes": minutes}
+    options |= {"rooms": rooms, "pairs": pairs, "minutes": minutes, "teachers": teachers, "start_from": start_from}
     options |= {"unlabelled": unlabelled, "preset": preset, "device": device, "until": until, "dry_run": dry_run}
     show_even_if_failed(
-        lambda: potstill.run(source, out, overrides=overrides or (), **options),
+        lambda: potstill.run(data, out, overrides=overrides or (), **options),
         _show_plan if dry_run else _show_summary,
     )
 

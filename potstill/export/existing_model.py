@@ -193,7 +193,8 @@ def _images(
         settings = settings.model_copy(update={"unlabelled": [path for path in settings.unlabelled if path.is_dir()]})
     else:
         return _carried(artifact, precisions)
-    if is_unlabelled(settings):
+    # Only a run with a finished model as its teacher can have done without labels.
+    if is_unlabelled(settings) and (source or artifact.manifest.recipe["teachers"][0]["mode"] == "ready"):
         catalog = _unlabelled_catalog(settings, store)
     else:
         catalog = _given_catalog(artifact, settings, store) if rules is None else joined_catalog(settings, rules, store)

@@ -12,6 +12,7 @@ from potstill.artifact import (
     BACKBONE_FOLDER,
     SAMPLE_FILE,
     SEEN_FILE,
+    VALIDATED_FILE,
     WEIGHTS_FILE,
     Artifact,
     Manifest,
@@ -108,6 +109,8 @@ def _write_fp32_model(plan: Plan, model: TrainedModel, folder: Path) -> Artifact
         (folder / BACKBONE_FOLDER).mkdir(exist_ok=True)
         shutil.copyfile(config_file, folder / BACKBONE_FOLDER / config_file.name)
     np.save(folder / SEEN_FILE, plan.data.seen())
+    if not model.settings.refit:
+        np.save(folder / VALIDATED_FILE, plan.data.val.photos.fingerprints["id"])
     artifact = Artifact(folder, _manifest(plan, model))
     for path in sorted(folder.rglob("*.*")):
         artifact.register(path.relative_to(folder).as_posix())

@@ -7,12 +7,11 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from potstill.artifact import BACKBONE_FOLDER, WEIGHTS_FILE, Artifact
-from potstill.errors import BadInput
+from potstill.artifact import WEIGHTS_FILE, Artifact
 from potstill.models.backbones import Backbone, to_images
 from potstill.models.early_layers import with_early_layers
 from potstill.models.embedding import EmbeddingHead
-from potstill.models.sources import FolderSource, Source
+from potstill.models.sources import FolderSource, Source, config_folder
 from potstill.models.unfamiliar import UnfamiliarHead
 from potstill.spec import EXTRA_OUTPUTS, UNFAMILIAR_NAME, Architecture, Head
 
@@ -126,14 +125,8 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 def load_inference_model(artifact: Artifact) -> InferenceModel:
     """A finished model in PyTorch."""
     manifest, spec = artifact.manifest, artifact.manifest.spec
-    configs = [artifact.file(name) for name in manifest.files if name.startswith(f"{BACKBONE_FOLDER}/")]
-    if not configs:
-        origin = "imported" if manifest.is_imported else "a Python object"
-        raise BadInput(
-            f"The model in {artifact.folder} was {origin}, and a model folder holds no code, so PyTorch "
-            "cannot run it. Its ONNX files work with every other backend."
-        )
-    source = FolderSource(str(artifact.folder), "", {}, configs[0].parent, trained_on=spec.input)
+    artifact.require_network("run with PyTorch")
+    source = FolderSource(str(artifact.folder), "", {}, config_folder(artifact), trained_on=spec.input)
     classifier = build_classifier(source, manifest.architecture, spec.heads)
     state = load_file(artifact.file(WEIGHTS_FILE))
     for name in spec.embeddings:

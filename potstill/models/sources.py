@@ -11,7 +11,9 @@ from typing import ClassVar, override
 import timm
 from huggingface_hub import snapshot_download
 from huggingface_hub.repocard import metadata_load
+from safetensors.torch import load_file
 
+from potstill.artifact import BACKBONE_FOLDER, WEIGHTS_FILE, Artifact, is_model_folder
 from potstill.errors import BadInput, first_line
 from potstill.models.backbones import Backbone, build_backbone, is_timm
 from potstill.spec import Architecture, InputSpec
@@ -86,8 +88,52 @@ class FolderSource(Source):
         return build_backbone(self.folder, architecture, trained_on=self.trained_on, keep_classifier=keep_classifier)
 
 
+@dataclass(frozen=True, kw_only=True)
+class FinishedSource(FolderSource):
+    """The backbone of a model that potstill trained, with the weights that it ended with."""
+
+    artifact: Artifact
+
+    @classmethod
+    def of(cls, name: str) -> "FinishedSource":
+        """The backbone of the model in this folder."""
+        artifact = Artifact.open(Path(name))
+        artifact.require_network("be trained further")
+        weights = {WEIGHTS_FILE: artifact.manifest.files[WEIGHTS_FILE]}
+        folder, trained_on = config_folder(artifact), artifact.manifest.spec.input
+        return cls(name, licences_of(artifact), weights, folder, trained_on, artifact=artifact)
+
+    @override
+    def backbone(self, architecture: Architecture, keep_classifier: bool = False) -> Backbone:
+        trained = self.artifact.manifest.architecture.of_backbone
+        if keep_classifier:
+            raise BadInput(f"{self.name} is a potstill model. Name a timm or transformers classifier in its place.")
+        if architecture.of_backbone.model_copy(update={"size": architecture.size or trained.size}) != trained:
+            raise BadInput(
+                f"{self.name} was trained with `size: {trained.size}`, `blocks: {trained.blocks or 'null'}` and "
+                f"`pooling: {trained.pooling}`, and its weights fit only those. Set the same."
+            )
+        backbone, prefix = super().backbone(trained), "backbone."
+        state = load_file(self.artifact.file(WEIGHTS_FILE))
+        backbone.load_state_dict({key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)})
+        return backbone
+
+
+def config_folder(artifact: Artifact) -> Path:
+    """Where a finished model keeps its backbone's configuration, after checking those files."""
+    configs = [artifact.file(name) for name in artifact.manifest.files if name.startswith(f"{BACKBONE_FOLDER}/")]
+    return configs[0].parent
+
+
+def licences_of(artifact: Artifact) -> str:
+    """Those of all that a finished model was made from."""
+    return ", ".join(sorted({name for part in artifact.manifest.backbones for name in part["licence"].split(", ")}))
+
+
 def fetch(name: str, tokenizer: bool = False) -> FolderSource:
     """The model in the folder `name`, or the one of that name on the hub, which is downloaded once."""
+    if is_model_folder(Path(name)) and not tokenizer:
+        return FinishedSource.of(name)
     if name.startswith(PYTHON_PREFIX):
         raise BadInput(
             f"The backbone {name!r} stands for a network that was passed from Python. Run that script again, "

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from potstill.artifact import SEEN_FILE, Artifact, is_model_folder
+from potstill.artifact import SEEN_FILE, VALIDATED_FILE, Artifact, is_model_folder
 from potstill.config import Recipe
 from potstill.data.catalog import Catalog, check_trainable, first_of_kind, unlabelled_photos
 from potstill.data.fingerprints import FINGERPRINT, copies_any
@@ -14,6 +14,7 @@ from potstill.errors import BadInput, first_few
 from potstill.evaluation.balance import UNEVEN_RATIO, is_uneven
 from potstill.locations import Location
 from potstill.pipeline.class_counts import class_counts
+from potstill.pipeline.teacher_labels import is_labelled_by_teacher, teacher_labelled_catalog
 from potstill.progress import say
 from potstill.store import Store
 from potstill.training.run_data import RunData
@@ -24,22 +25,28 @@ _GROUPS_PER_VALIDATED = 5
 
 def read_data(recipe: Recipe, store: Store) -> RunData:
     """Read the recipe's data, settle its splits, and say what was found."""
-    catalog = joined_catalog(recipe.data, recipe.heads, store)
-    seen_by_teachers = _seen_by_teachers(recipe)
+    by_teacher = is_labelled_by_teacher(recipe)
+    catalog = (
+        teacher_labelled_catalog(recipe, store) if by_teacher else joined_catalog(recipe.data, recipe.heads, store)
+    )
+    seen_by_teachers, learned = _seen_by_finished_models(recipe)
     tainted = _groups_with_copies(catalog, seen_by_teachers)
-    catalog = _validating_rare_classes(_held_out_unseen(catalog, tainted, recipe.data.source), tainted)
+    tainted &= (catalog.splits != VAL) | _groups_with_copies(catalog, learned)
+    catalog = _held_out_unseen(catalog, tainted, recipe)
+    if not by_teacher:
+        catalog = _validating_rare_classes(catalog, tainted)
     check_trainable(catalog, recipe.data.source)
     _check_held_out_classes(catalog, recipe.data.source)
     all_train = catalog.split("train")
     train = all_train.labelled()
     unlabelled = all_train.photos.take(np.flatnonzero(~np.isin(all_train.photos.ids, train.photos.ids)))
-    if recipe.data.unlabelled:
+    if recipe.data.unlabelled and not by_teacher:
         unlabelled += unlabelled_photos(recipe.data.unlabelled, catalog, store)
     stages = {t.name: [stage_catalog(stage.data, catalog, store) for stage in t.stages] for t in recipe.teachers}
     val, test = catalog.split("val").labelled(), catalog.split("test").labelled()
     if idle := int((catalog.splits != TRAIN).sum()) - len(val) - len(test):
         catalog.notes.append(f"{idle:,} validation and test images have no label, and are left out.")
-    data = RunData(catalog, train, val, test, unlabelled, stages, seen_by_teachers)
+    data = RunData(catalog, train, val, test, unlabelled, stages, seen_by_teachers, labelled_by_teacher=by_teacher)
     data = replace(data, selective=_selective_heads(data, recipe))
     catalog.notes.extend(_uneven_note(data, name, recipe) for name in data.uneven)
     heads = "; ".join(f"{head.name} ({head.kind}-label, {len(head.classes)} classes)" for head in catalog.heads)
@@ -77,10 +84,18 @@ def _selective_heads(data: RunData, recipe: Recipe) -> tuple[str, ...]:
     )
 
 
-def _seen_by_teachers(recipe: Recipe) -> np.ndarray:
-    folders = [teacher.backbone for teacher in recipe.teachers if teacher.mode == "ready"]
-    models = [Artifact.open(folder) for folder in folders if is_model_folder(folder)]
-    return np.concatenate([np.empty(0, FINGERPRINT), *(np.load(model.file(SEEN_FILE)) for model in models)])
+def _seen_by_finished_models(recipe: Recipe) -> tuple[np.ndarray, np.ndarray]:
+    """What the model folders among the backbones have seen, and the part of it that cannot validate again."""
+    ready = {teacher.backbone for teacher in recipe.teachers if teacher.mode == "ready"}
+    names = [part.backbone for part in (*recipe.teachers, recipe.student, *recipe.student.candidates)]
+    seen, learned = [np.empty(0, FINGERPRINT)], [np.empty(0, FINGERPRINT)]
+    for name in dict.fromkeys(name for name in names if is_model_folder(name)):
+        model = Artifact.open(name)
+        seen.append(np.load(model.file(SEEN_FILE)))
+        # A ready teacher's heads were calibrated on its validation images, which would favour it in the ensemble.
+        validated = np.load(model.file(VALIDATED_FILE)) if model.has(VALIDATED_FILE) and name not in ready else []
+        learned.append(seen[-1][~np.isin(seen[-1]["id"], np.array(validated, "S"))])
+    return np.concatenate(seen), np.concatenate(learned)
 
 
 def _groups_with_copies(catalog: Catalog, seen: np.ndarray) -> np.ndarray:
@@ -90,13 +105,14 @@ def _groups_with_copies(catalog: Catalog, seen: np.ndarray) -> np.ndarray:
     return np.isin(catalog.groups, catalog.groups[copies_any(catalog.photos.fingerprints, seen)])
 
 
-def _held_out_unseen(catalog: Catalog, tainted: np.ndarray, source: Location) -> Catalog:
+def _held_out_unseen(catalog: Catalog, tainted: np.ndarray, recipe: Recipe) -> Catalog:
     """Held-out groups that a teacher has seen become training groups: they would flatter it and its student."""
     in_val, in_test = (int((tainted & (catalog.splits == split)).sum()) for split in (VAL, TEST))
     if not in_val + in_test:
         return catalog
     splits = np.where(tainted, TRAIN, catalog.splits)
-    found = f"A ready teacher has seen {in_val:,} validation and {in_test:,} test images, or others of their groups."
+    model = "A ready teacher" if any(teacher.mode == "ready" for teacher in recipe.teachers) else "The earlier model"
+    found = f"{model} has seen {in_val:,} validation and {in_test:,} test images, or others of their groups."
     catalog.notes.append(f"{found} They are left out of those splits, and used for training.")
     if in_val and not (splits == VAL).any():
         # As when the teacher's own data is used again. Of the groups that it has not seen, a fifth of those for
@@ -107,7 +123,9 @@ def _held_out_unseen(catalog: Catalog, tainted: np.ndarray, source: Location) ->
         }
         origin, moved = max(offers.items(), key=lambda offer: int(offer[1].sum()))
         if not moved.any():
-            raise BadInput(f"{source}: {found} No image is left to validate on. Add images that it has not seen.")
+            raise BadInput(
+                f"{recipe.data.source}: {found} No image is left to validate on. Add images that it has not seen."
+            )
         splits[moved] = VAL
         catalog.notes.append(f"No validation image was left, so {moved.sum():,} unseen {origin} images take over.")
     return replace(catalog, splits=splits)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from potstill.config import HeadFitting, Recipe, TeacherSettings
 from potstill.config.models import BackboneSettings
+from potstill.models.sources import FinishedSource
 from potstill.progress import duration
 from potstill.student.durations import EXPORT_SECONDS
 from potstill.teachers.durations import teacher_seconds
@@ -76,7 +77,8 @@ def _cheaper(
         teacher = planned(TeacherSettings(**values, name=before.name, save=before.save, auxiliary=labelled_tasks))
     cost, size = seconds(teacher), teacher.embedder.size
     # Another size may not suit a finished classifier, nor a user's own network.
-    if cost > allowed and not teacher.ready and not teacher.source.is_user_code:
+    is_finished = teacher.ready or isinstance(teacher.source, FinishedSource)
+    if cost > allowed and not is_finished and not teacher.source.is_user_code:
         patch = getattr(getattr(teacher.embedder.load_backbone().net, "config", None), "patch_size", _USUAL_PATCH)
         smaller = patch * max(_LEAST_PATCHES, int(size * math.sqrt(max(0, allowed) / cost) / patch))
         if smaller < size:

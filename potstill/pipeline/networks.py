@@ -1,10 +1,14 @@
 """The teachers and the student that a caller passes from Python, as recipe keys and as sources."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from potstill.artifact import is_model_folder
 from potstill.errors import BadInput
+from potstill.run_folder import MODEL
 
 if TYPE_CHECKING:
     from torch import nn
@@ -12,8 +16,8 @@ if TYPE_CHECKING:
     from potstill.models.custom import Network
     from potstill.models.sources import Source
 
-type TeacherChoice = Network | nn.Module | str | Mapping[str, Any]
-"""Your own network, a backbone's name, or a teacher's keys as a recipe has them."""
+type TeacherChoice = Network | nn.Module | str | Path | Mapping[str, Any]
+"""Your own network, a backbone's name, a model folder, or a teacher's keys as a recipe has them."""
 type StudentChoice = Network | nn.Module
 """Your own network, with or without settings."""
 
@@ -37,7 +41,9 @@ class Networks:
                 raise BadInput(f"`teachers` must be a list, and is a {type(teachers).__name__}. Put it into one.")
             keys["teachers"] = []
             for teacher in teachers:
-                if isinstance(teacher, str | Mapping):
+                if isinstance(teacher, str | Path):
+                    keys["teachers"].append(_named_teacher(str(teacher)))
+                elif isinstance(teacher, Mapping):
                     keys["teachers"].append(teacher)
                 else:
                     network = _as_network(teacher)
@@ -55,6 +61,15 @@ class Networks:
     def student_source(self) -> "Source | None":
         """The source of the student, if it is the caller's own network."""
         return self.student.source() if self.student else None
+
+
+def _named_teacher(name: str) -> str | dict[str, str]:
+    """A model folder teaches as it is. Every run calls its own `model`, so that one is named after the run."""
+    if not is_model_folder(Path(name)):
+        return name
+    folder = Path(name).resolve()
+    title = folder.parent.name if folder.name == MODEL else folder.name
+    return {"name": re.sub("[.=]", "-", title), "backbone": name, "mode": "ready"}
 
 
 def _as_network(choice: Any) -> "Network":

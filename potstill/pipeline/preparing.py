@@ -11,6 +11,7 @@ from potstill.data.stored_frames import Frame, stored
 from potstill.errors import require_extra
 from potstill.outputs import PathLike
 from potstill.pipeline.networks import Networks, StudentChoice, TeacherChoice
+from potstill.pipeline.warm_start import starting_from
 from potstill.store import Store
 from potstill.training.recipes import training_recipe
 
@@ -23,6 +24,7 @@ def prepare(
     *,
     teachers: Sequence[TeacherChoice] | None = None,
     student: StudentChoice | None = None,
+    start_from: PathLike | None = None,
     preset: str | None = None,
     overrides: Overrides = (),
     device: str | None = None,
@@ -34,16 +36,18 @@ def prepare(
     """Read and split the data, and try each backbone, so that what cannot work is refused before any training.
 
     `source` is labelled images by path or URL, a frame, or a recipe: a YAML file, a dict or a `Recipe`. `teachers`
-    takes the place of the recipe's, and each is a `Network`, an `nn.Module`, a backbone's name or a dict of a teacher's
-    keys. `student` is a `Network` or an `nn.Module`. `overrides` are dotted recipe keys with their values, and `data`
-    takes the recipe's data keys, such as `labels`, `group` and `unlabelled`. `logs` is the folder for `report.loggers`.
-    `minutes` plans the stages to end within that time from now. With `check_only`, the passes over the data for
-    `flip: auto`, for `drop_suspects` and for transport costs are left out.
+    takes the place of the recipe's, and each is a `Network`, an `nn.Module`, a backbone's name, a model folder or a
+    dict of a teacher's keys. `student` is a `Network` or an `nn.Module`. `overrides` are dotted recipe keys with their
+    values, and `data` takes the recipe's data keys, such as `labels`, `group` and `unlabelled`. `logs` is the folder
+    for `report.loggers`. `minutes` plans the stages to end within that time from now. With `check_only`, the passes
+    over the data for `flip: auto`, for `drop_suspects` and for transport costs are left out. `start_from` is a finished
+    model, which becomes the student's first weights and takes the place of the recipe's teachers.
     """
     started, networks = time.monotonic(), Networks.of(teachers, student)
     source = stored(source, data)
     require_extra("cpu", "onnxruntime")
     options = recipe_options(data, device) | networks.recipe_keys | {"minutes": minutes}
+    overrides = starting_from(start_from, source, preset, options, overrides)
     recipe = training_recipe(source, preset, options, overrides)
     deadline = started + 60 * recipe.minutes if recipe.minutes else None
 

@@ -20,6 +20,7 @@ from potstill.outputs import PathLike
 from potstill.pipeline.networks import Networks, StudentChoice, TeacherChoice
 from potstill.pipeline.preparing import prepare
 from potstill.pipeline.results import DryRun, RunSummary
+from potstill.pipeline.warm_start import starting_from
 from potstill.progress import duration, say
 from potstill.run_folder import LOGS, RunFolder
 from potstill.training.recipes import training_recipe
@@ -45,6 +46,7 @@ def run(
     *,
     teachers: Sequence[TeacherChoice] | None = None,
     student: StudentChoice | None = None,
+    start_from: PathLike | None = None,
     loss: "Loss | None" = None,
     transform: "Transform | None" = None,
     callbacks: Sequence["Callback"] = (),
@@ -64,6 +66,7 @@ def run(
     *,
     teachers: Sequence[TeacherChoice] | None = None,
     student: StudentChoice | None = None,
+    start_from: PathLike | None = None,
     loss: "Loss | None" = None,
     transform: "Transform | None" = None,
     callbacks: Sequence["Callback"] = (),
@@ -86,6 +89,7 @@ def run(
     if until not in (None, *STAGES):
         raise BadInput(f"There is no stage {until!r}. {suggest(str(until), STAGES)}")
     options = recipe_options(data, device) | Networks.of(teachers, student).recipe_keys | {"minutes": minutes}
+    overrides = starting_from(start_from, source, preset, options, overrides)
     recipe = likely_recipe(source, preset, options, overrides)
     folder = RunFolder.choose(out, "run", source_path(source) or recipe.data.source)
     check_run_folder(folder, saved_teachers(recipe))

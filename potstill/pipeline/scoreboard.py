@@ -11,6 +11,7 @@ from potstill.models.devices import using_torch
 from potstill.predictions import Predictions
 from potstill.student.distill import Student
 from potstill.teachers.ensemble import Ensemble
+from potstill.teachers.from_file import FileEmbedder
 from potstill.teachers.selection import choose_ensemble
 from potstill.teachers.teacher import Teacher
 from potstill.training.loop import History
@@ -52,13 +53,15 @@ class Scoreboard:
             mode = by_name[teacher.name].mode.replace("_", "-")
             if by_name[teacher.name].tuned and not teacher.tuned:
                 mode += ", tuning did not help" if teacher.history else ", tuning was not needed"
+            is_file = isinstance(teacher.embedder, FileEmbedder)
+            runtime = "ONNX Runtime" if is_file else f"PyTorch on {self.plan.context.device}"
             self._add(
                 "teacher",
                 f"teacher {teacher.name}",
                 [self._predict(of_seed) for of_seed in (teacher, *teacher.repeats)],
                 size=teacher.embedder.bytes,
                 speed=self.plan.throughput(teacher.embedder),
-                note=f"{mode}, PyTorch on {self.plan.context.device}",
+                note=f"{mode}, {runtime}",
                 history=teacher.history,
             )
 

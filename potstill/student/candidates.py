@@ -12,7 +12,7 @@ from potstill.config.models import AUTO, DIALS, BackboneSettings, Candidate
 from potstill.config.resolve import packaged_settings
 from potstill.errors import BadInput
 from potstill.models.blocks import find_blocks
-from potstill.models.sources import Source, fetch
+from potstill.models.sources import FinishedSource, Source, fetch
 from potstill.store import Store
 from potstill.student.planning import plan_student, trial_export
 from potstill.training.plan import StudentPlan, TeacherPlan
@@ -43,7 +43,8 @@ def plan_students(
 
     # The packaged backbones are known to export, which spares the usual run some seconds.
     exportable = {values["backbone"] for listed in by_preset.values() for values in listed}
-    if settings.backbone != AUTO and not settings.candidates and settings.backbone not in exportable:
+    is_known = settings.backbone in exportable or isinstance(plans[0].source, FinishedSource)
+    if settings.backbone != AUTO and not settings.candidates and not is_known:
         trial_export(plans[0], store)
     if not settings.is_searched:
         return plans

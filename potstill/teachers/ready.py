@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from potstill.artifact import WEIGHTS_FILE, Artifact, is_model_folder
+from potstill.artifact import WEIGHTS_FILE, Artifact, is_model_folder, onnx_file
 from potstill.config import TeacherSettings
 from potstill.errors import BadInput, first_few
 from potstill.models.classifier import Classifier, Heads, load_inference_model
-from potstill.models.sources import FolderSource, Source, fetch
+from potstill.models.sources import FolderSource, Source, fetch, licences_of
 from potstill.spec import Architecture, Head, name_key
 from potstill.store import make_key
+from potstill.teachers.from_file import FileEmbedder
 from potstill.training.features import Embedder, pretrained_embedder, weight_bytes
 from potstill.training.plan import TeacherPlan
 
@@ -35,7 +36,8 @@ def plan_ready_teacher(
             f"Teacher {settings.name!r} can teach no head, since it lacks some of each head's classes. "
             f"{heads[0].name!r} has {first_few(heads[0].classes)}, "
             f"and the teacher has {first_few(names) or 'no class names'}. "
-            "Give its classes the data's names, or use `mode: frozen`."
+            "Give its classes the data's names. If classes were added, use `mode: frozen` or --start-from. If the "
+            "photos have no labels, name their folder with --unlabelled alone."
         )
     picking = Heads(list(columns_by_head), len(names))
     for layer, columns in zip(picking.layers, columns_by_head.values(), strict=True):
@@ -52,18 +54,28 @@ class _JoinedLogits(nn.Module):
         return torch.cat(list(self.classifier(pixels).values()), dim=1)
 
 
+def own_heads(settings: TeacherSettings) -> tuple[Head, ...]:
+    """The heads of a teacher that is a model folder, for the logits of its embedder."""
+    artifact = Artifact.open(Path(settings.backbone))
+    heads = artifact.manifest.spec.heads
+    # An exported file has divided its logits by the temperature already.
+    return heads if artifact.has_network else tuple(head.model_copy(update={"temperature": 1.0}) for head in heads)
+
+
 def _potstill_model(settings: TeacherSettings, pad: bool) -> tuple[Source, Embedder, ClassesByOutput]:
     artifact = Artifact.open(settings.backbone)
     manifest, spec = artifact.manifest, artifact.manifest.spec
-    if spec.input.pad != pad:
+    if spec.input.pad != pad and not spec.input.resizing:
         raise BadInput(f"Teacher {settings.name!r} was trained with `data.pad: {spec.input.pad}`. Set the same.")
+    weights = WEIGHTS_FILE if artifact.has_network else onnx_file("fp32")
+    source = FolderSource(settings.backbone, licences_of(artifact), {weights: manifest.files[weights]}, artifact.folder)
+    outputs = {head.name: head.classes for head in spec.heads}
+    if not artifact.has_network:
+        return source, FileEmbedder.of(settings.name, artifact), outputs
 
     def load() -> nn.Module:
         return _JoinedLogits(load_inference_model(artifact).classifier)
 
-    licences = ", ".join(sorted({backbone["licence"] for backbone in manifest.backbones}))
-    source = FolderSource(settings.backbone, licences, {WEIGHTS_FILE: manifest.files[WEIGHTS_FILE]}, artifact.folder)
-    outputs = {head.name: head.classes for head in spec.heads}
     key, width = make_key(source.key, manifest.architecture, spec.input), sum(map(len, outputs.values()))
     return source, Embedder(settings.name, key, spec.input.size, width, weight_bytes(load()), load), outputs
 

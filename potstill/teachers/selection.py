@@ -13,6 +13,7 @@ from potstill.models.devices import using_torch
 from potstill.progress import say
 from potstill.spec import Head
 from potstill.teachers.ensemble import Ensemble
+from potstill.teachers.ready import own_heads
 from potstill.teachers.stand_in import fit_stand_in
 from potstill.teachers.teacher import Teacher
 from potstill.training.context import RunContext
@@ -40,6 +41,11 @@ class HeldOutLogits:
 def build_ensemble(plan: Plan, teachers: Sequence[Teacher]) -> Ensemble:
     """Weight the teachers for each head, on validation and out-of-fold predictions. One that adds nothing gets none."""
     train, val = plan.data.train, plan.data.val
+    if plan.data.labelled_by_teacher:
+        # Calibrated on its own answers, the teacher would lose all its doubts.
+        (teacher,), heads = teachers, own_heads(plan.recipe.teachers[0])
+        factors = {head.name: {teacher.name: 1 / head.temperature} for head in heads}
+        return Ensemble(teachers, factors, {head.name: {teacher.name: 1.0} for head in heads})
     ensemble = choose_ensemble(teachers, train, val, plan.context)
     for head in plan.student_train.heads:
         if head.name not in ensemble.shares:

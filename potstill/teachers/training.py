@@ -7,9 +7,11 @@ from pytorch_lightning import Callback
 
 from potstill.data.catalog import Catalog
 from potstill.models.devices import using_torch
+from potstill.models.sources import FinishedSource
 from potstill.models.text import ZeroShotHeads
 from potstill.progress import say
 from potstill.store import make_key
+from potstill.teachers.earlier_heads import earlier_weights
 from potstill.teachers.on_demand import is_needless, needs_no_tuning
 from potstill.teachers.teacher import Teacher
 from potstill.teachers.tuning import Tuning
@@ -87,7 +89,11 @@ def _untuned_teacher(plan: TeacherPlan, train: Catalog, val: Catalog, context: R
         return _zero_shot_teacher(plan, plan.zero_shot, train, context)
 
     anchors = plan.zero_shot.weights() if plan.zero_shot else None
-    probe = fit_probe(plan.training_embedder, train, val, settings, context, out_of_fold=True, anchors=anchors)
+    finished = plan.source.artifact if isinstance(plan.source, FinishedSource) else None
+    if finished and not (settings.hidden or finished.manifest.architecture.hidden):
+        anchors = earlier_weights(finished, plan.training_embedder, train, context)
+    # A finished model's backbone has learned from the training images, so no fold of them is held out from it.
+    probe = fit_probe(plan.training_embedder, train, val, settings, context, out_of_fold=not finished, anchors=anchors)
     return Teacher(probe.key, plan.embedder, probe.heads, probe.out_of_fold, tuned=False)
 
 

@@ -34,6 +34,8 @@ class RunData:
     """The fingerprints of the images that shaped the potstill models among the teachers."""
     selective: tuple[str, ...] = ()
     """The heads that the recipe has answer only where they are sure. Their headline is precision and coverage."""
+    labelled_by_teacher: bool = False
+    """Whether the labels are the answers of the run's one teacher, which the student is to copy as they are."""
 
     @property
     def not_for_test(self) -> Catalog:
@@ -43,6 +45,8 @@ class RunData:
     @cached_property
     def uneven(self) -> tuple[str, ...]:
         """The heads whose classes are clearly uneven."""
+        if self.labelled_by_teacher:
+            return ()
         catalog = self.not_for_test
         return tuple(head.name for head in catalog.heads if is_uneven(head, catalog.targets[head.name]))
 
