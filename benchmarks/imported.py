@@ -3,30 +3,51 @@
 answers  Import each model, and compare its answers with its library's.
 files    Export FP16 and INT8 files, and gate the INT8 file against the FP32 one. Needs `answers` first.
 
+The transformers model has the weights of timm's ViT-Tiny, since ViT-Base takes 14 times as long.
+vit_base does `answers` for google/vit-base-patch16-224, on every tenth photo.
+
 No ImageNet labels exist for these photos, so each model's gate reads a table that the other model labelled.
 """
 
 import csv
+import re
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import timm
 import torch
 import transformers
-from common import DATA, RUNS, publish, run_parts, timed
+from common import DATA, RUNS, publish, run_parts
 from PIL import Image, ImageOps
+from safetensors.torch import load_file, save_file
 
 import potstill
 from potstill.models.sources import fetch
 
-MODELS = {"resnet18": "timm/resnet18.a1_in1k", "vit": "google/vit-base-patch16-224"}
+MODELS = {"resnet18": "timm/resnet18.a1_in1k", "vit": str(RUNS / "imported" / "transformers-vit-tiny")}
 PHOTOS = sorted((DATA / "houses").rglob("*.jpg"))
-SAME_PIXELS_EVERY = 16
+SAME_PIXELS_EVERY = 8
 EXPORTED_WITH, GATED_ON = PHOTOS[:360], PHOTOS[-320:]
 # The photos show a few dozen of ImageNet's classes.
 POLICY = {"max_unjudged_classes": 1}
+VIT_BASE = "google/vit-base-patch16-224"
+TENSOR_NAMES = {
+    "^cls_token": "vit.embeddings.cls_token",
+    "^pos_embed": "vit.embeddings.position_embeddings",
+    "^patch_embed.proj": "vit.embeddings.patch_embeddings.projection",
+    "^blocks": "vit.encoder.layer",
+    "^norm": "vit.layernorm",
+    "^head": "classifier",
+    "norm1": "layernorm_before",
+    "norm2": "layernorm_after",
+    "attn.qkv": "attention.attention.QKV",
+    "attn.proj": "attention.output.dense",
+    "mlp.fc1": "intermediate.dense",
+    "mlp.fc2": "output.dense",
+}
 
 
 def library(name):
@@ -40,28 +61,54 @@ def library(name):
     return lambda image: processor(image, return_tensors="pt")["pixel_values"][0], lambda batch: net(batch).logits
 
 
+def write_vit_tiny(folder):
+    """timm's weights, with the configuration, image processor and tensor names of transformers' ViT-Base."""
+    weights = load_file(fetch("vit_tiny_patch16_224.augreg_in21k_ft_in1k").folder / "model.safetensors")
+    state = {}
+    for key, values in weights.items():
+        for theirs, ours in TENSOR_NAMES.items():
+            key = re.sub(theirs, ours, key)
+        parts = zip(("query", "key", "value"), values.chunk(3), strict=True) if "QKV" in key else [("", values)]
+        state |= {key.replace("QKV", part): tensor.clone() for part, tensor in parts}
+    config = transformers.AutoConfig.from_pretrained(VIT_BASE)
+    config.update({"hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 768, "layer_norm_eps": 1e-6})
+    config.save_pretrained(folder)
+    transformers.AutoImageProcessor.from_pretrained(VIT_BASE).save_pretrained(folder)
+    save_file(state, Path(folder) / "model.safetensors", {"format": "pt"})
+
+
 @torch.no_grad()
+def compare(short, name, photos):
+    folder = RUNS / "imported" / short
+    shutil.rmtree(folder, ignore_errors=True)
+    started = time.process_time()
+    potstill.import_model(name, folder)
+    seconds = time.process_time() - started
+    model, (transform, net) = potstill.load(folder), library(name)
+    wanted, classes = model.spec.input, model.spec.heads[0].classes
+    theirs, differences = [], []
+    for number, path in enumerate(photos):
+        tensor = transform(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))
+        scores = net(tensor[None]).softmax(dim=1).numpy()
+        theirs.append(scores.argmax())
+        if number % SAME_PIXELS_EVERY == 0:
+            pixels = np.uint8((255 * (tensor.permute(1, 2, 0).numpy() * wanted.std + wanted.mean)).round())
+            differences.append(np.abs(model.runner.run(pixels[None])["label"] - scores).max())
+    np.save(folder.with_suffix(".npy"), theirs)
+    same = sum(row["label"] == classes[at] for row, at in zip(model.stream(photos), theirs, strict=True))
+    header = ["model", "CPU seconds to import", "same top answer", "largest score difference on the same pixels"]
+    row = [short, f"{seconds:.0f}", f"{same:,} of {len(photos):,}", f"{max(differences):.1e} in {len(differences)}"]
+    publish("An imported model against its library", header, [row])
+
+
 def answers():
-    rows = []
+    write_vit_tiny(MODELS["vit"])
     for short, name in MODELS.items():
-        folder = RUNS / "imported" / short
-        shutil.rmtree(folder, ignore_errors=True)
-        _, seconds = timed(lambda name=name, folder=folder: potstill.import_model(name, folder))
-        model, (transform, net) = potstill.load(folder), library(name)
-        wanted, classes = model.spec.input, model.spec.heads[0].classes
-        theirs, differences = [], []
-        for number, path in enumerate(PHOTOS):
-            tensor = transform(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))
-            scores = net(tensor[None]).softmax(dim=1).numpy()
-            theirs.append(scores.argmax())
-            if number % SAME_PIXELS_EVERY == 0:
-                pixels = np.uint8((255 * (tensor.permute(1, 2, 0).numpy() * wanted.std + wanted.mean)).round())
-                differences.append(np.abs(model.runner.run(pixels[None])["label"] - scores).max())
-        np.save(folder.with_suffix(".npy"), theirs)
-        same = sum(row["label"] == classes[at] for row, at in zip(model.stream(PHOTOS), theirs, strict=True))
-        rows.append([name, f"{seconds:.0f}", f"{same:,} of {len(PHOTOS):,}", f"{max(differences):.1e}"])
-    header = ["model", "seconds to import", "same top answer", f"largest score difference on {len(differences)} photos"]
-    publish("Imported models against their libraries", header, rows)
+        compare(short, name, PHOTOS)
+
+
+def vit_base():
+    compare("vit-base", VIT_BASE, PHOTOS[::10])
 
 
 def files():
@@ -86,11 +133,11 @@ def files():
             changed = f"{parity['changed_beyond_ties']:.1%} of {parity['images']}"
             outcome = "; ".join(parity["failures"]) or "passed"
             verdict = gated["verdict"] if name == "int8" else ""
-            rows.append([MODELS[short], name, outcome, changed, f"{max(speeds):.1f}" if speeds else "", verdict])
+            rows.append([short, name, outcome, changed, f"{max(speeds):.1f}" if speeds else "", verdict])
         for check in gated["checks"]:
             print(short, check["status"], check["name"], check["detail"], sep=": ", flush=True)
     publish("Their files", ["model", "file", "parity", "changed, near-ties aside", "images/s", "gate"], rows)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, answers, files)
+    run_parts(__doc__, answers, files, vit_base)

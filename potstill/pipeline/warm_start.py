@@ -35,6 +35,7 @@ def starting_from(
     recipe = likely_recipe(source, preset, options, {k: v for k, v in given.items() if not k.startswith("teachers.")})
     if not recipe.student.heads and any(task.head for teacher in recipe.teachers for task in teacher.auxiliary):
         student["heads"] = [head.name for head in manifest.spec.heads]
-    teachers = [*options.get("teachers", ()), {"name": TEACHER_NAME, "backbone": folder}]
+    teacher = {"name": TEACHER_NAME, "backbone": folder} | manifest.architecture.of_backbone.model_dump()
+    teachers = [*options.get("teachers", ()), teacher]
     keys = {"teachers": teachers, "data.pad": manifest.spec.input.pad, "report.learning_curve": []}
     return keys | {f"student.{key}": value for key, value in student.items()} | given
