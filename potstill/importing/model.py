@@ -22,6 +22,7 @@ from potstill.importing.converted import Converted, comparison_images
 from potstill.importing.description import Description
 from potstill.importing.from_onnx import from_onnx
 from potstill.importing.results import ImportResult
+from potstill.locations import is_url, locate
 from potstill.outputs import Output, PathLike, move_together
 from potstill.predictions import Predictions
 from potstill.progress import say
@@ -61,6 +62,8 @@ def import_model(
     require_extra("cpu", "onnxruntime")
     target = Output(Path(out), "import")
     _check_target(target)
+    if is_url(str(source)):
+        raise BadInput(f"{locate(str(source))} is a URL. Download the file, or give a hub model's name, as OWNER/NAME.")
     say(f"Importing {source}")
     converted = _convert(source, given)
     folder = target.path.resolve()

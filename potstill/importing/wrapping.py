@@ -44,6 +44,8 @@ def wrapped(
     model, (head,) = _at_opset(source.model), spec.heads
     graph = model.graph
     front = _front(_Steps(graph, "input", f"{_PREFIX}{INPUT_NAME}"), layout, spec.input)
+    if layout.is_uint8 and any(node.op_type != "Cast" for node in graph.node if source.input.name in node.input):
+        front.add("Cast", to=TensorProto.UINT8)
     front.nodes[-1].output[0] = source.input.name
     back = _Steps(graph, "output", output)
     back.add("Reshape", np.array([-1, width]))
@@ -82,8 +84,6 @@ def _front(steps: _Steps, layout: Layout, wanted: InputSpec) -> _Steps:
     if layout.channels_first:
         steps.add("Transpose", perm=[0, 3, 1, 2])
     if layout.is_uint8:
-        # Where the source casts its input in turn, the two casts are folded away.
-        steps.add("Cast", to=TensorProto.UINT8)
         return steps
     shape = (-1, 1, 1) if layout.channels_first else (-1,)
     mean, std = (255 * np.reshape(values[: layout.channels], shape) for values in (wanted.mean, wanted.std))
