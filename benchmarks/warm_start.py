@@ -51,7 +51,7 @@ def month_one():
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         writer.writerows(row for number, row in enumerate(rows) if row["scene"] != added and number % 11)
-    run("month-one", table, store="fresh")
+    run("month-one", table, "--set", "export.precisions=fp32", store="fresh")
 
 
 def warm():

@@ -23,6 +23,7 @@ def save_vit(folder, processor, **config):
     return str(folder)
 
 
+@pytest.mark.slow
 def test_a_timm_classifier_gives_timms_own_scores_from_files(tmp_path):
     torch.manual_seed(0)
     settings = {"input_size": (3, 32, 32), "crop_pct": 0.85, "interpolation": "bicubic"}
