@@ -7,9 +7,10 @@ import numpy as np
 
 from potstill.artifact import is_model_folder
 from potstill.config import Recipe
-from potstill.data.catalog import Catalog
+from potstill.data.catalog import Catalog, check_classes
 from potstill.data.labels import UNKNOWN
 from potstill.data.unlabelled import is_unlabelled, unlabelled_catalog
+from potstill.errors import BadInput
 from potstill.evaluation.calibration import predictions_from
 from potstill.store import Store
 from potstill.teachers.ready import own_heads, plan_ready_teacher
@@ -38,6 +39,13 @@ def teacher_labelled_catalog(recipe: Recipe, store: Store) -> Catalog:
         is_ruled_out = np.isnan(answers.scores[head.name]).any(axis=1)
         targets[is_ruled_out if head.multi else ~targets.any(axis=1)] = UNKNOWN
         catalog = catalog.with_head(head.model_copy(update={"temperature": 1.0, "abstain_below": 0.0}), targets)
+    try:
+        check_classes(catalog, recipe.data.source)
+    except BadInput as error:
+        raise BadInput(
+            f"Teacher {teacher.name} gives the {len(catalog):,} photos in {recipe.data.source} all the same answer, or "
+            "most of them one of their own. Give more photos, with several of each class that the student is to know."
+        ) from error
     catalog.notes.append(
         f"The photos have no labels, so teacher {teacher.name} labels them. All scores measure agreement with that "
         "model, not accuracy."
