@@ -97,7 +97,7 @@ class FinishedSource(FolderSource):
     @classmethod
     def of(cls, name: str) -> "FinishedSource":
         """The backbone of the model in this folder."""
-        artifact = Artifact.open(Path(name))
+        artifact = Artifact.open(name)
         artifact.require_network("be trained further")
         weights = {WEIGHTS_FILE: artifact.manifest.files[WEIGHTS_FILE]}
         folder, trained_on = config_folder(artifact), artifact.manifest.spec.input
@@ -132,7 +132,7 @@ def licences_of(artifact: Artifact) -> str:
 
 def fetch(name: str, tokenizer: bool = False) -> FolderSource:
     """The model in the folder `name`, or the one of that name on the hub, which is downloaded once."""
-    if is_model_folder(Path(name)) and not tokenizer:
+    if is_model_folder(name) and not tokenizer:
         return FinishedSource.of(name)
     if name.startswith(PYTHON_PREFIX):
         raise BadInput(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from potstill.artifact import is_model_folder
 from potstill.errors import BadInput
+from potstill.locations.models import remote_name
 from potstill.run_folder import MODEL
 
 if TYPE_CHECKING:
@@ -65,9 +66,9 @@ class Networks:
 
 def _named_teacher(name: str) -> str | dict[str, str]:
     """A model folder teaches as it is. Every run calls its own `model`, so that one is named after the run."""
-    if not is_model_folder(Path(name)):
+    if not is_model_folder(name):
         return name
-    folder = Path(name).resolve()
+    folder = Path(remote_name(name) or name).resolve()
     title = folder.parent.name if folder.name == MODEL else folder.name
     return {"name": re.sub("[.=]", "-", title), "backbone": name, "mode": "ready"}
 

@@ -1,7 +1,6 @@
 """A run without any labels: a finished model's answers take their place."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from potstill.training.distributed import DistributedContext
 def is_labelled_by_teacher(recipe: Recipe) -> bool:
     """Whether the photos have no labels, and the only teacher is a finished model that can give them some."""
     teacher, *others = recipe.teachers
-    is_finished = teacher.mode == "ready" and is_model_folder(Path(teacher.backbone))
+    is_finished = teacher.mode == "ready" and is_model_folder(teacher.backbone)
     return is_finished and not others and is_unlabelled(recipe.data)
 
 

@@ -1,7 +1,6 @@
 """`start_from`: the recipe keys with which a run goes on from a finished model."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from potstill.artifact import Artifact
@@ -23,7 +22,7 @@ def starting_from(
         return overrides
     if "student" in options:
         raise BadInput("`start_from` and `student` both name the student. Leave out one of them.")
-    artifact, given = Artifact.open(Path(model)), as_mapping(overrides)
+    artifact, given = Artifact.open(model), as_mapping(overrides)
     artifact.require_network("be trained further")
     manifest, folder = artifact.manifest, str(artifact.folder)
     earlier = manifest.recipe["student"]

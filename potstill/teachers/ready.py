@@ -56,7 +56,7 @@ class _JoinedLogits(nn.Module):
 
 def own_heads(settings: TeacherSettings) -> tuple[Head, ...]:
     """The heads of a teacher that is a model folder, for the logits of its embedder."""
-    artifact = Artifact.open(Path(settings.backbone))
+    artifact = Artifact.open(settings.backbone)
     heads = artifact.manifest.spec.heads
     # An exported file has divided its logits by the temperature already.
     return heads if artifact.has_network else tuple(head.model_copy(update={"temperature": 1.0}) for head in heads)
