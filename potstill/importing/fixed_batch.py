@@ -5,6 +5,7 @@ tensor has it along one axis, which it may share with others, as in (tokens × b
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,20 +37,21 @@ class _Place:
 
 def with_any_batch(model: onnx.ModelProto, layout: Layout, expected: Scores, path: Path) -> onnx.ModelProto:
     """The model, rewritten if it does not give the `expected` scores in batches of any size."""
-    pixels = comparison_images(layout.size)
-    if _gives(model, pixels, expected):
+    pixels, batch = comparison_images(layout.size), layout.fixed_batch or 1
+    # A file may call its batch open and still fix it inside. With a fixed one, this trial would log errors.
+    if not layout.fixed_batch and _gives(model, pixels, expected):
         return model
-    batch = layout.fixed_batch or 1
-    try:
+    # A graph may do with its batch what is not foreseen here, and the libraries' errors share no base class.
+    with suppress(Exception):
         freed = _freed(model, pixels[np.arange(batch) % len(pixels)])
-    except Exception:  # The graph does with its batch what is not foreseen here, and is refused below.
-        freed = None
-    if freed is None or not _gives(freed, pixels, expected):
-        raise BadInput(
-            f"{path} gives its answers only for batches of {batch}, and potstill cannot rewrite it for others. Export "
-            "it in evaluation mode and with an open batch size: in PyTorch, with `dynamic_shapes` or `dynamic_axes`."
-        )
-    return freed
+        if _gives(freed, pixels, expected):
+            return freed
+    if layout.fixed_batch and _gives(model, pixels, expected):
+        return model
+    raise BadInput(
+        f"{path} gives its answers only for batches of {batch}, and potstill cannot rewrite it for others. Export it "
+        "in evaluation mode and with an open batch size: in PyTorch, with `dynamic_shapes` or `dynamic_axes`."
+    )
 
 
 def _gives(model: onnx.ModelProto, pixels: np.ndarray, expected: Scores) -> bool:

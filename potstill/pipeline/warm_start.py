@@ -36,5 +36,5 @@ def starting_from(
         student["heads"] = [head.name for head in manifest.spec.heads]
     teacher = {"name": TEACHER_NAME, "backbone": folder} | manifest.architecture.of_backbone.model_dump()
     teachers = [*options.get("teachers", ()), teacher]
-    keys = {"teachers": teachers, "data.pad": manifest.spec.input.pad, "report.learning_curve": []}
+    keys = {"teachers": teachers, "data.pad": recipe.data.pad or manifest.spec.input.pad, "report.learning_curve": []}
     return keys | {f"student.{key}": value for key, value in student.items()} | given

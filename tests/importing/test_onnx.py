@@ -183,3 +183,12 @@ def test_an_onnx_file_is_imported_without_pytorch(tmp_path):
     arguments = f"{str(foreign(tmp_path / 'theirs.onnx', batch=1))!r}, {str(tmp_path / 'model')!r}, **{GIVEN}"
     code = f"import potstill, sys; potstill.import_model({arguments}); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+def test_an_imported_model_is_timed_and_profiled_from_files(tmp_path, table, cli):
+    imported(tmp_path, GIVEN | {"resize_to": 18})
+    for command in (["bench", "--seconds", "0.05"], ["profile"]):
+        done = cli(*command, tmp_path / "model", "--images", table.parent / "images")
+        assert done.code == 0, done.err
+    assert "heads" in done.out

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -59,3 +61,13 @@ def test_folders_that_are_no_classes_count_as_unlabelled_only_when_asked(theirs,
 def test_an_imported_model_cannot_be_trained_further(theirs, recipe):
     with pytest.raises(potstill.BadInput, match="give it to --teacher"):
         potstill.prepare(recipe, start_from=theirs)
+
+
+@pytest.mark.slow
+def test_import_then_run_without_labels_ends_in_a_model_that_can_be_exported_again(theirs, table, small, cli, tmp_path):
+    student = ["--set", f"student={json.dumps(small['student'])}", "--set", "export.precisions=fp32"]
+    done = cli("run", "--teacher", theirs, "--unlabelled", table.parent / "images", "--out", tmp_path / "run", *student)
+    assert done.code == 0, done.err
+    assert "model-labelled" in (tmp_path / "run" / "report.html").read_text()
+    assert potstill.evaluate(tmp_path / "run", table, labels="colour")["heads"]["label"]["value"] > 0.9
+    assert "fp16" in potstill.export_model(tmp_path / "run")["variants"]
