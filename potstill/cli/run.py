@@ -39,9 +39,7 @@ def run(
         str | None, Argument(help="Labelled images by path or URL, or a recipe (YAML).", show_default=False)
     ] = None,
     out: Annotated[Path | None, Option(help="The run's folder. By default runs/NAME.")] = None,
-    unlabelled: Annotated[
-        list[str] | None, Option(help="A folder of more photos for the student. Repeatable.")
-    ] = None,
+    unlabelled: Annotated[list[str] | None, Option(help="A folder of more photos for the student. Repeatable.")] = None,
     teachers: Annotated[
         list[str] | None,
         Option("--teacher", help="A model folder or a backbone, in place of the recipe's teachers. Repeatable."),

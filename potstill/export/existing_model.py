@@ -184,8 +184,9 @@ def _images(
 ) -> ExportImages:
     unlabelled: Photos | None = None
     folders = options.get("unlabelled") or ()
-    source = data or (folders if isinstance(folders, str | Path) else next(iter(folders), None))
-    if source:
+    first_folder = folders if isinstance(folders, str | Path) else next(iter(folders), None)
+    source = first_folder if data is None else data
+    if source is not None:
         shares = {key: artifact.manifest.recipe["data"][key] for key in ("val_share", "test_share")}
         settings, rules = data_settings(artifact, source, shares | dict(options)), None
     elif found := run_data(artifact, store):
@@ -194,7 +195,7 @@ def _images(
     else:
         return _carried(artifact, precisions)
     # Only a run with a finished model as its teacher can have done without labels.
-    if is_unlabelled(settings) and (source or artifact.manifest.recipe["teachers"][0]["mode"] == "ready"):
+    if is_unlabelled(settings) and (rules is None or artifact.manifest.recipe["teachers"][0]["mode"] == "ready"):
         catalog = _unlabelled_catalog(settings, store)
     else:
         catalog = _given_catalog(artifact, settings, store) if rules is None else joined_catalog(settings, rules, store)
