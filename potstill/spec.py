@@ -25,13 +25,18 @@ Filter = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 """From the finest to the coarsest."""
 
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_IDLE_ENDING = re.compile(r"^(-?\d+)(?:,0|\.0+)$|([^\W\d]{3})\.$")
+
 
 def name_key(name: str) -> str:
     """The form in which class, column and group names are compared: `Kitchen` and `kitchen ` are one name.
 
-    So are `17` and `17.0`, which is how pandas writes it once the column has a gap.
+    So are `17` and `17.0`, which is how pandas writes it once the column has a gap. Full-width letters,
+    and a full stop after a word, make no other name either.
     """
-    return re.sub(r"^(-?\d+)(?:,0|\.0+)$", r"\1", " ".join(unicodedata.normalize("NFC", name).casefold().split()))
+    text = " ".join(unicodedata.normalize("NFC", name).translate(_FULL_WIDTH).casefold().split())
+    return _IDLE_ENDING.sub(r"\1\2", text) if text.endswith(("0", ".")) else text
 
 
 def layer_name(module_path: str) -> str:

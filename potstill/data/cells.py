@@ -28,7 +28,13 @@ def read_grid(source: Location, key: str | None = None) -> Grid:
     if not source.is_file():
         raise BadInput(f"{source} does not exist. Check the path.")
     check_size(source, source.stat().st_size)
-    grid = READERS.get(source.suffix.lower(), read_delimited)(source, key)
+    suffix = source.suffix.lower()
+    try:
+        grid = READERS.get(suffix, read_delimited)(source, key)
+    except BadInput as error:
+        if suffix in READERS or not isinstance(error.__cause__, UnicodeError):
+            raise
+        raise BadInput(f"{source} is no table that potstill reads. Give one of: {', '.join(READERS)}.") from error
     if label_studio.is_flat_export(grid):
         return label_studio.with_plain_labels(grid)
     return roboflow.with_boxes_as_tags(roboflow.with_unlabelled_marked(grid))

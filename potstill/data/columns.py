@@ -1,11 +1,12 @@
 """Which columns of a table become heads."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast, get_args
 
 from potstill.config import TableSettings
-from potstill.data.readers.table import FLAGS, LABEL_COLUMN, NOT_LABELLED, SPLIT_COLUMN, Table
+from potstill.data.readers.table import LABEL_COLUMN, NOT_LABELLED, SPLIT_COLUMN, UNKNOWN, Table, flag_of
 from potstill.data.readings import AmbiguousData, Reading
 from potstill.data.tags import Kind, are_measurements
 from potstill.errors import BadInput, first_few, suggest
@@ -16,6 +17,8 @@ NO_REGRESSION = "potstill trains classifiers, and does not do regression."
 
 RESERVED_NAMES = ("path", "error", INPUT_NAME, *EXTRA_OUTPUTS)
 _MODEL_LABEL_COLUMNS = (LABELLED_BY_COLUMN, "confidence", "review")
+# Tags that are only partly labelled can look one-hot as well.
+_WHOLE_ROWS_PER_GAP = 4
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,17 @@ def choose_columns(table: Table, settings: TableSettings, model_heads: Sequence[
 
 
 def is_one_hot(table: Table, columns: Sequence[str]) -> bool:
-    """Whether each row that is labelled at all has one 1 in these columns, and 0 in the others."""
-    rows = set(zip(*(table.columns[column] for column in columns), strict=True))
-    patterns = {tuple(sorted(FLAGS.get(cell.lower(), -1) for cell in row)) for row in rows}
-    return len(columns) > 1 and patterns - {(-1,) * len(columns)} == {(0,) * (len(columns) - 1) + (1,)}
+    """Whether each row has one 1 in these columns. A few may have a gap in its place."""
+    whole = with_gaps = 0
+    for row, count in Counter(zip(*(table.columns[column] for column in columns), strict=True)).items():
+        flags = Counter(map(flag_of, row))
+        if flags[None] or flags[1] > 1 or flags[0] == len(columns):
+            return False
+        if not flags[UNKNOWN]:
+            whole += count
+        elif flags[UNKNOWN] < len(columns):
+            with_gaps += count
+    return len(columns) > 1 and whole > _WHOLE_ROWS_PER_GAP * with_gaps
 
 
 def _parse_choice(table: Table, label: str, candidates: list[str]) -> Choice:

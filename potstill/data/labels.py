@@ -9,7 +9,7 @@ import numpy as np
 from potstill.config import HeadSettings, TableSettings
 from potstill.data.columns import LABELLED_BY_COLUMN, Choice, choose_columns, is_one_hot
 from potstill.data.head_kinds import column_spelling, has_row_per_tag
-from potstill.data.readers.table import FLAGS, MISSING_MARKS, NO_CLASS, NO_LABEL, NOT_LABELLED, UNKNOWN, Table
+from potstill.data.readers.table import MISSING_MARKS, NO_CLASS, NO_LABEL, NOT_LABELLED, UNKNOWN, Table, flag_of
 from potstill.data.readings import AmbiguousData
 from potstill.data.repeats import first_rows, settle, without_repeats
 from potstill.data.tables import read_table
@@ -129,7 +129,7 @@ def _parent_columns(name: str, parent: Head, when: Sequence[str]) -> list[int]:
 def _has_label(table: Table, choice: Choice, head: Head) -> np.ndarray:
     """Per row, whether the head's cells give it a class, and hold nothing that could not be read."""
     if choice.flags:
-        flags = np.array([[FLAGS.get(cell.lower(), np.nan) for cell in table.columns[name]] for name in choice.columns])
+        flags = np.array([list(map(flag_of, table.columns[name])) for name in choice.columns], float)
         return (flags == 1).any(axis=0) & ~np.isnan(flags).any(axis=0)
     classes = head.positions().keys()
     cells = table.columns[choice.columns[0]]
@@ -202,15 +202,16 @@ def _read_flags(
     targets = np.full((len(table.paths), len(head.classes)), UNKNOWN, np.int8)
     positions = head.positions()
     for column in choice.columns:
-        values = FLAGS | {"": _empty_value(table, column, settings.empty) if multi else UNKNOWN}
         cells = table.columns[column]
-        if odd := next((cell for cell in cells if cell.lower() not in values), None):
+        values = {cell: flag_of(cell) for cell in dict.fromkeys(cells)}
+        values[""] = _empty_value(table, column, settings.empty) if multi else UNKNOWN
+        if odd := next((cell for cell, value in values.items() if value is None), None):
             raise BadInput(
                 f"{table.where(cells.index(odd))}: {column!r} is {odd!r}. Write 0, 1, or ? for not labelled."
             )
-        targets[:, positions[name_key(column)]] = [values[cell.lower()] for cell in cells]
+        targets[:, positions[name_key(column)]] = [values[cell] for cell in cells]
     if not multi:
-        targets[(targets == UNKNOWN) & (targets == 1).any(axis=1, keepdims=True)] = 0
+        targets = np.where((targets == 1).any(axis=1, keepdims=True), np.maximum(targets, 0), np.int8(UNKNOWN))
     return head, targets
 
 

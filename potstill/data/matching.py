@@ -3,9 +3,10 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, groupby
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -22,7 +23,11 @@ _ABSOLUTE = re.compile(r"/|~/|[a-z]:/|[a-z][a-z0-9+-]+://", re.IGNORECASE)
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 # For more folders than this, one listing of a bucket is quicker than one for each.
 _MOST_LISTINGS = 16
-_AS_WRITTEN = 10**6
+# A name such as `1.jpg` that more folders have says nothing about where a lost folder went.
+_MOST_NAMESAKES = 64
+
+_Match = tuple[int, dict[str, list[Location]]]
+"""How many folder names the endings share, and the files that fit each name."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,8 @@ class FileFinder:
         """Whether the user named this folder. Then it may also hold copies of what URLs name."""
         self._files = files
         self._listings: dict[Location, _Names] = {}
+        self._names_by_ending: dict[tuple[str, ...], _Names] = {}
+        self._folder_keys: dict[Location, tuple[str, ...]] = {}
 
     def find(
         self, source: Location, start: Location, cells: Sequence[str], splits: Sequence[str | None]
@@ -85,15 +92,17 @@ class FileFinder:
         for group, name in places:
             if self.is_root or "://" not in group.folder:
                 groups[group][name] = None
-        if len(groups) > _MOST_LISTINGS and not isinstance(self.top, Path):
-            self._list_all()
+        is_listed = self._files is not None or len(groups) > _MOST_LISTINGS
+        if is_listed and not isinstance(self.top, Path) and not self._listings:
+            self._listings = {folder: _Names(files) for folder, files in self._files_by_folder.items()}
         found = {group: self._beside(source, start, group, names) for group, names in groups.items()}
-        merits = {group: _AS_WRITTEN for group in groups if found[group]}
-        some_are_in_place = bool(merits)
-        for group in [group for group in groups if not found[group]]:
-            merits[group], found[group] = self._elsewhere(source, start, group, groups[group], some_are_in_place)
-        if any(merit < _AS_WRITTEN for merit in merits.values()):
-            _keep_best_claims(source, found, merits)
+        if lost := [group for group in groups if not found[group]]:
+            some_are_in_place = len(lost) < len(groups)
+            matches = {group: self._elsewhere(start, group, groups[group], some_are_in_place) for group in lost}
+            found |= _shared_out(source, matches, {file for files in found.values() for file in files.values()})
+        for group, files in found.items():
+            for name in [name for name, file in files.items() if _belongs_to_another(file, name, groups[group])]:
+                del files[name]
         return [found[group].get(name) if group in found else None for group, name in places]
 
     def _beside(self, source: Location, start: Location, group: _Group, names: Iterable[str]) -> dict[str, Location]:
@@ -112,44 +121,65 @@ class FileFinder:
                 found[name] = files[0]
         return found
 
-    def _elsewhere(
-        self, source: Location, start: Location, group: _Group, names: Iterable[str], some_are_in_place: bool
-    ) -> tuple[int, dict[str, Location]]:
-        """The files in the folders whose paths end most like the cells', and the length of that ending."""
-        wanted = [_loose_key(unquote(part)) for part in group.folder.split("/") if part not in ("", ".", "..")]
+    def _elsewhere(self, start: Location, group: _Group, names: Iterable[str], some_are_in_place: bool) -> _Match:
+        """The files of these names in the folders whose paths end most like the cells'."""
+        wanted = tuple(_loose_key(unquote(part)) for part in group.folder.split("/") if part not in ("", ".", ".."))
+        whole = (*self._keys(start), *wanted)
         is_foreign = bool(_ABSOLUTE.match(group.folder)) or group.folder.startswith("..")
-        inside = [_loose_key(part) for part in names_below(self.top, start)]
-        is_upload = "upload" in wanted
-        fitting = {name: self._everything.find(name, is_upload) for name in names}
-        merits = {}
-        for folder in {file.parent for files in fitting.values() for file in files}:
-            parts = names_below(self.top, folder)
-            keys = [_loose_key(part) for part in parts]
-            shared = _shared_ending(wanted, keys)
+
+        def fits(file: Location, shared: int) -> bool:
+            keys = self._keys(file.parent)
             # A relative path's folder may have been cut or lengthened. Another name, though, is another folder.
             may_move = shared == min(len(wanted), len(keys)) and not some_are_in_place
-            splits = {_last_split([*inside, *wanted]), _last_split(keys)} - {None}
-            if keys == inside + wanted or ((is_foreign or may_move) and len(splits) < 2):
-                merits[folder] = (shared, group.split is not None and group.split == _last_split(parts))
-        best = max(merits.values(), default=(0, False))
-        fitting = {name: [file for file in files if merits.get(file.parent) == best] for name, files in fitting.items()}
-        return best[0], _one_each(source, {name: files for name, files in fitting.items() if files}, best[0])
+            splits = {_last_split(whole), _last_split(keys)} - {None}
+            return keys == whole or ((is_foreign or may_move) and len(splits) < 2)
+
+        for shared in range(len(wanted), -1, -1):
+            ending = wanted[len(wanted) - shared :]
+            if ending not in self._files_by_ending:
+                continue
+            if ending not in self._names_by_ending:
+                self._names_by_ending[ending] = _Names(chain.from_iterable(self._files_by_ending[ending]))
+            fitting = {}
+            for name in names:
+                files = self._names_by_ending[ending].find(name, is_upload="upload" in wanted)
+                if len(files) <= _MOST_NAMESAKES or not wanted:
+                    fitting[name] = [file for file in files if fits(file, shared)]
+            of_split = {
+                name: [file for file in files if _last_split(self._keys(file.parent)) == group.split]
+                for name, files in (fitting.items() if group.split else ())
+            }
+            if any(fitting.values()):
+                return shared, of_split if any(of_split.values()) else fitting
+        return 0, {}
+
+    def _keys(self, folder: Location) -> tuple[str, ...]:
+        if folder not in self._folder_keys:
+            self._folder_keys[folder] = tuple(map(_loose_key, names_below(self.top, folder)))
+        return self._folder_keys[folder]
 
     @cached_property
-    def _everything(self) -> _Names:
-        return _Names(self._list_all())
-
-    def _list_all(self) -> Sequence[Location]:
-        if self._files is None:
+    def _files_by_folder(self) -> dict[Location, list[Location]]:
+        files = self._files
+        if files is None:
             try:
-                self._files = list(files_under(self.top)) if self.top.is_dir() else []
+                files = list(files_under(self.top)) if self.top.is_dir() else []
             except (OSError, BadInput):  # One may be allowed to read files, and not to list them.
-                self._files = []
-            by_folder = defaultdict(list)
-            for file in self._files:
-                by_folder[file.parent].append(file)
-            self._listings |= {folder: _Names(files) for folder, files in by_folder.items()}
-        return self._files
+                files = []
+        by_folder = defaultdict(list)
+        for file in files:
+            by_folder[file.parent].append(file)
+        return by_folder
+
+    @cached_property
+    def _files_by_ending(self) -> dict[tuple[str, ...], list[list[Location]]]:
+        """Each folder's files, under every ending of the folder's path."""
+        by_ending = defaultdict(list)
+        for folder, files in self._files_by_folder.items():
+            keys = self._keys(folder)
+            for length in range(len(keys) + 1):
+                by_ending[keys[length:]].append(files)
+        return by_ending
 
 
 def _cut(cell: str) -> tuple[str, str]:
@@ -170,9 +200,11 @@ def _number_key(stem: str) -> str:
     return f"/{number.lstrip('0')}" if number.isdecimal() else stem
 
 
-def _shared_ending(one: Sequence[str], other: Sequence[str]) -> int:
-    most = min(len(one), len(other))
-    return next((count for count in range(most) if one[-1 - count] != other[-1 - count]), most)
+def _belongs_to_another(file: Location, name: str, names: Container[str]) -> bool:
+    """Ids such as `aB` and `Ab`, or `7` and `07`, are two photos if a table has both."""
+    if name == file.name or name.startswith(file.stem):
+        return False
+    return file.name in names or file.stem in names
 
 
 def _last_split(folders: Sequence[str]) -> str | None:
@@ -213,18 +245,23 @@ def _several_fit(source: Location, name: str, files: list[Location]) -> BadInput
     return BadInput(f"{source} names {name!r}, which fits both {files[0]} and {files[1]}. Write the file's whole name.")
 
 
-def _keep_best_claims(source: Location, found: dict[_Group, dict[str, Location]], merits: dict[_Group, int]) -> None:
-    """A file belongs to the path that fits it best. Another folder's file of that name is missing."""
-    owners: dict[Location, _Group] = {}
-    for group in sorted(found, key=lambda group: -merits[group]):
-        for name, file in list(found[group].items()):
-            owner = owners.setdefault(file, group)
-            if _loose_key(owner.folder) == _loose_key(group.folder) or merits[group] == _AS_WRITTEN:
-                continue
-            if merits[owner] == merits[group]:
-                first, second = (folder.rpartition("@")[2] + name for folder in (owner.folder, group.folder))
-                raise BadInput(
-                    f"{source} names {first} and {second}, and only {file} fits either. "
-                    "Keep their folders when you copy the images, or correct the paths."
-                )
-            del found[group][name]
+def _shared_out(
+    source: Location, matches: dict[_Group, _Match], taken: set[Location]
+) -> dict[_Group, dict[str, Location]]:
+    """A file belongs to the path that fits it best, so another folder's file of that name is missing."""
+    found = {}
+    by_merit = sorted(matches, key=lambda group: -matches[group][0])
+    for shared, groups in groupby(by_merit, key=lambda group: matches[group][0]):
+        owners: dict[Location, str] = {}
+        for group in groups:
+            free = {name: [file for file in files if file not in taken] for name, files in matches[group][1].items()}
+            found[group] = _one_each(source, {name: files for name, files in free.items() if files}, shared)
+            for name, file in found[group].items():
+                if _loose_key(owners.setdefault(file, group.folder)) != _loose_key(group.folder):
+                    first, second = (folder.rpartition("@")[2] + name for folder in (owners[file], group.folder))
+                    raise BadInput(
+                        f"{source} names {first} and {second}, and only {file} fits either. "
+                        "Keep their folders when you copy the images, or correct the paths."
+                    )
+        taken = taken | owners.keys()
+    return found

@@ -10,7 +10,7 @@ from potstill.data.cells import read_cells
 from potstill.data.fingerprints import connect
 from potstill.data.image_names import is_image_name
 from potstill.data.matching import FileFinder
-from potstill.data.readers.table import FLAGS, NOT_LABELLED, Table
+from potstill.data.readers.table import NOT_LABELLED, Table, flag_of
 from potstill.errors import BadInput
 from potstill.locations import Location, locate_in
 from potstill.spec import name_key
@@ -58,11 +58,11 @@ def _read_pairs(source: Location, table: Table, root: Location | None) -> list[t
         place = f"{source}, line {line}"
         same = cells[keys.index(_SAME_COLUMN)]
         paths = [_absolute(file or locate_in(start, cells[at])) for file, at in zip(files, sides, strict=True)]
-        if FLAGS.get(same.lower()) not in (0, 1):
+        if flag_of(same) not in (0, 1):
             raise BadInput(f"{place}: `same` is {same!r}. Write 0 or 1.")
         if unlisted := [path for path in paths if path not in row_of]:
             raise BadInput(f"{place}: {unlisted[0]} is not in {table.source}. Add it there, or delete the pair.")
-        pairs.append(((row_of[paths[0]], row_of[paths[1]]), bool(FLAGS[same.lower()]), place))
+        pairs.append(((row_of[paths[0]], row_of[paths[1]]), bool(flag_of(same)), place))
     return pairs
 
 

@@ -16,7 +16,7 @@ Kind = Literal["single", "multi", "words"]
 """What a user can say of a column: a cell is one class, holds tags, or holds tags with spaces between them."""
 
 SPACE = " "
-_PUNCTUATION = (";", ",")
+_PUNCTUATION = ("\n", "\t", ";", ",", "\N{FULLWIDTH COMMA}", "\N{IDEOGRAPHIC COMMA}")
 # These also stand inside many names, so they need stronger evidence.
 _WEAK_SEPARATORS = ("+", "/", "&", SPACE)
 
@@ -49,11 +49,9 @@ def read_spelling(cells: Collection[str], kind: Kind | None = None, classes: Col
         return _with_vectors_expanded(Spelling(names, multi=True))
     if kind == "single" or all(name_key(cell) in classes for cell in cells):
         return split_at_bars(cells)
-    insides = {cell: _inside_brackets(cell) for cell in cells}
-    if None not in insides.values():
-        inner = read_spelling({inside for inside in insides.values() if inside}, kind or "multi", classes)
-        names = {cell: inner.names[inside] if inside else [NO_CLASS] for cell, inside in insides.items()}
-        return replace(inner, names=names, multi=inner.multi or inner.separator is None)
+    insides = {cell: inside for cell in cells if (inside := _inside_brackets(cell)) is not None}
+    if len(insides) == len(cells):
+        return _read_bare_lists(insides, kind, classes)
     separator, unclear = (SPACE, False) if kind == "words" else _find_separator(cells, kind == "multi", classes)
     if separator is None:
         return split_at_bars(cells)
@@ -82,6 +80,18 @@ def _inside_brackets(cell: str) -> str | None:
     return match and match[match.lastindex or 0].strip()
 
 
+def _read_bare_lists(insides: Mapping[str, str], kind: Kind | None, classes: Collection[str]) -> Spelling:
+    """Lists without quotes, such as `{a,b}` or NumPy's `[3 17]`. `insides` has each cell without its brackets."""
+    filled = set(insides.values()) - {""}
+    if any("," in inside for inside in filled):
+        kind = "multi"
+    elif all(re.fullmatch(r"[\d.\s]+", inside) for inside in filled):
+        kind = "words"
+    inner = read_spelling(filled, kind, classes)
+    names = {cell: inner.names[inside] if inside else [NO_CLASS] for cell, inside in insides.items()}
+    return replace(inner, names=names, multi=inner.multi or inner.separator is None)
+
+
 def _quoted_list(cell: str) -> list[str] | None:
     """The names in a list as JSON, Python, NumPy, R or Label Studio writes it, or None for any other cell."""
     choices = _CHOICES_KEY.fullmatch(cell)
@@ -98,7 +108,7 @@ def _quoted_list(cell: str) -> list[str] | None:
 
 def _with_vectors_expanded(spelling: Spelling) -> Spelling:
     """In cells such as `[0, 1, 0]`, the classes are the positions of the ones."""
-    vectors = {cell: list(map(name_key, names)) for cell, names in spelling.names.items()}
+    vectors = {cell: [name_key(name).removesuffix(".") for name in names] for cell, names in spelling.names.items()}
     lengths = set(map(len, vectors.values()))
     if len(lengths) != 1 or lengths == {1} or any(set(vector) - {"0", "1"} for vector in vectors.values()):
         return spelling

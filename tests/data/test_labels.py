@@ -90,3 +90,74 @@ def test_with_a_model_at_hand_labels_are_matched_by_name(read):
 def test_a_bad_table_is_refused_with_the_cause(read, text, message):
     with pytest.raises(BadInput, match=message):
         read(text)
+
+
+def column(*cells):
+    return "path,x\n" + "".join(f'{at}.jpg,"{cell}"\n' for at, cell in enumerate(cells))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["living room", "dining room", "kitchen"],
+        ["fresh apple", "fresh pear", "rotten apple", "rotten pear"],
+        ["dog", "hot dog", "mask", "no mask"],
+        ["tench, Tinca tinca", "goldfish, Carassius auratus", "hen"],
+        ["animal/cat", "animal/dog", "plant/fern"],
+        ["(none)", "[a]", "b"],
+        ["C", "C+", "C++"],
+    ],
+)
+def test_names_with_spaces_and_punctuation_stay_whole(read, names):
+    kind, classes, _ = read(column(*names))[1]["x"]
+    assert (kind, set(classes)) == ("single", set(names))
+
+
+def test_a_model_says_which_parts_are_tags(read):
+    model = Head(name="x", kind="multi", classes=("sea", "sun", "living room"))
+    assert read(column("sea sun", "living room"), [model])[1]["x"][2] == [[1, 1, 0], [0, 0, 1]]
+
+
+def test_vectors_give_the_positions_of_their_ones(read):
+    assert read(column("[0, 1, 0]", "[1, 0, 0]"))[1]["x"] == ("single", ("0", "1"), [[0, 1], [1, 0]])
+    assert read(column("[0. 1. 1.]", "[0. 0. 0.]"))[1]["x"] == ("multi", ("1", "2"), [[1, 1], [0, 0]])
+
+
+def test_missing_marks_are_not_labelled_and_numbers_have_one_spelling(read):
+    found = read(column("#N/A", "nan", "NULL", "-1", "-1.0", "-1.00", "moss", "moss", "moss."))[1]["x"]
+    assert found == ("single", ("-1", "moss"), [[-1, -1]] * 3 + [[1, 0]] * 3 + [[0, 1]] * 3)
+
+
+def test_a_photo_counts_once_and_the_majority_of_its_rows_decides(read):
+    paths, heads = read("path,x\na.jpg,p\nb.jpg,p\nc.jpg,q\na.jpg,q\n./b.jpg,q\nb.jpg,q\nc.jpg,\n")
+    assert [path.name for path in paths] == ["a.jpg", "b.jpg", "c.jpg"]
+    assert heads["x"] == ("single", ("p", "q"), [[-1, -1], [0, 1], [0, 1]])
+
+
+def test_one_hot_columns_are_single_label_unless_asked_otherwise(read):
+    text = "file,path,road\n" + "".join(f"{at}.jpg,{at % 2},{1 - at % 2}\n" for at in range(6)) + "z.jpg,nan,0\n"
+    assert read(text)[1]["label"] == ("single", ("path", "road"), [[0, 1], [1, 0]] * 3 + [[-1, -1]])
+    assert read(text, labels=["label:multi"])[1]["label"][0] == "multi"
+    model = Head(name="way", kind="single", classes=("road", "path"))
+    assert read(text, [model])[1]["way"][2][:2] == [[1, 0], [0, 1]]
+
+
+def test_a_note_may_run_over_two_lines(read):
+    text = 'path,room,note\na.jpg,bath,"blurred,\nsee b.jpg"\nb.jpg,hall,\n'
+    assert read(text, labels=["room"])[1]["room"][2] == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "my a.jpg living room\nb.jpg path\n",
+        "path label\nmy a.jpg   living room\nb.jpg      path\n",
+        "Rooms\n\nmy a.jpg,living room\nb.jpg,path\n",
+        "living room;my a.jpg\npath;b.jpg\n",
+        "foto|label\nmy a.jpg|living room\nb.jpg|path\n",
+    ],
+)
+def test_lists_with_other_separators_or_no_header(read, text):
+    paths, heads = read(text)
+    assert [path.name for path in paths] == ["my a.jpg", "b.jpg"]
+    assert heads == {"label": ("single", ("living room", "path"), [[1, 0], [0, 1]])}

@@ -57,7 +57,7 @@ def _readings(source: Location, places: list[Place], labels: list[str]) -> tuple
             "are splits, name them train, val and test. Otherwise say which level holds the classes:"
         )
     held_out = [name for name in classes if split_called(name) in ("val", "test")]
-    if held_out and len(classes) > 1:
+    if held_out and len(classes) - len(held_out) > 1:  # `valid` beside `invalid` is a class.
         without = [NOT_LABELLED if label in held_out else label for label in labels]
         return {FOLDER_COLUMN: labels, LABEL_COLUMN: without}, (
             f"In {source}, the folder {held_out[0]} can be a class, or hold unsorted images. Say which the classes are:"

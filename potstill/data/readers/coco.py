@@ -22,6 +22,8 @@ def read_coco(source: Location, document: dict[str, Any]) -> Grid:
     annotations = document.get("annotations") or []
     try:
         names = {str(category["id"]): str(category["name"]).replace("|", "/") for category in document["categories"]}
+        if not all(category["name"] not in ("", None) for category in document["categories"]):
+            raise KeyError("name")
         tags: dict[str, dict[str, None]] = {str(image["id"]): {} for image in document["images"]}
         if len(tags) < len(document["images"]):
             raise BadInput(f"{source} gives several images one id, so their annotations are mixed. Export it again.")

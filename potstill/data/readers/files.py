@@ -7,14 +7,13 @@ from potstill.data.image_names import is_image_name
 from potstill.data.matching import FileFinder
 from potstill.data.readers.grid import Grid, ListsNoImages
 from potstill.data.readers.headers import path_rank
-from potstill.data.readers.table import FLAGS, SPLIT_COLUMN, Table
+from potstill.data.readers.table import SPLIT_COLUMN, Table, are_flags
 from potstill.data.split_names import split_called, split_within
 from potstill.errors import BadInput, first_few
 from potstill.locations import Location, is_url, locate_in
 from potstill.spec import name_key
 
 _SAMPLED_ROWS = 200
-_VALIDATION_FLAG = "is_valid"
 
 
 def read_file(source: Location, finder: FileFinder) -> Table:
@@ -32,7 +31,11 @@ def table_of(grid: Grid, finder: FileFinder, start: Location) -> Table:
         place = f"{source}, {grid.unit} {grid.lines[cells.index('')]}"
         raise BadInput(f"{place}: the {path_column!r} cell is empty. Fill it or delete the row.")
     splits = [split_within(source.stem)] * len(cells)
-    if column := _split_column(columns, notes):
+    if column := _split_column(columns):
+        if name_key(column) != SPLIT_COLUMN:
+            notes.append(f"The column {column!r} gives the splits.")
+            columns[SPLIT_COLUMN] = columns.pop(column)
+            column = SPLIT_COLUMN
         named = {cell: split_called(cell) for cell in set(columns[column])}
         splits = [named[cell] for cell in columns[column]]
     found = finder.find(source, start, cells, splits)
@@ -62,7 +65,7 @@ def choose_path_column(grid: Grid, columns: dict[str, list[str]], finder: FileFi
     candidates = [name for name, sample in samples.items() if 2 * sum(map(is_image_name, sample)) > len(sample)]
     named = next((name for name in columns if name_key(name) == "path"), None)
     # A class can be called `path` too, and have a 0/1 column.
-    is_class = named and samples[named] and {cell.lower() for cell in samples[named]} <= FLAGS.keys()
+    is_class = named and samples[named] and are_flags(samples[named])
     if named and not is_class:
         return named
     candidates = candidates or [name for name, sample in samples.items() if any(map(is_url, sample))]
@@ -91,20 +94,15 @@ def _id_columns(source: Location, samples: dict[str, set[str]], finder: FileFind
     return [name for name, count in counts.items() if count and count == most]
 
 
-def _split_column(columns: dict[str, list[str]], notes: list[str]) -> str | None:
-    """The column `split`. One that gives the splits under another name is renamed."""
-    if named := next((name for name in columns if name_key(name) == SPLIT_COLUMN), None):
-        return named
-    for name, cells in columns.items():
-        values = set(cells) - {""}
-        if name_key(name) == _VALIDATION_FLAG and {FLAGS.get(value.lower()) for value in values} == {0, 1}:
-            cells = [cell and ("train", "val")[FLAGS[cell.lower()]] for cell in cells]
-        elif not all(map(split_called, values)) or len(set(map(split_called, values))) < 2:
-            continue
-        del columns[name]
-        columns[SPLIT_COLUMN] = cells
-        notes.append(f"The column {name!r} gives the splits.")
-        return SPLIT_COLUMN
+def _split_column(columns: dict[str, list[str]]) -> str | None:
+    """The column `split`, or else one that holds only the names of splits."""
+    for name, cells in sorted(columns.items(), key=lambda item: name_key(item[0]) != SPLIT_COLUMN):
+        if name_key(name) == SPLIT_COLUMN:
+            return name
+        if split_called(next(filter(None, cells), "")):
+            splits = set(map(split_called, set(cells) - {""}))
+            if None not in splits and "train" in splits and len(splits) > 1:
+                return name
     return None
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from potstill.data.cells import READERS
+from potstill.data.image_names import is_image_name
 from potstill.data.matching import FileFinder
 from potstill.data.readers.files import read_file
 from potstill.data.readers.grid import ListsNoImages
@@ -11,7 +12,7 @@ from potstill.data.readers.table import NOT_LABELLED, SPLIT_COLUMN, Table
 from potstill.data.readings import AmbiguousData, Reading
 from potstill.data.split_names import UNLABELLED_SPLIT, split_called, split_within
 from potstill.errors import BadInput, first_few
-from potstill.locations import Location, names_below
+from potstill.locations import Location, is_url, names_below
 from potstill.spec import name_key
 
 _LABEL_NAME = re.compile(r"label|annot|metadata|class|truth", re.IGNORECASE)
@@ -45,8 +46,7 @@ def read_label_files(
                 raise
             failures.append(error)
             continue
-        lists_images = file.suffix.lower() != ".txt" or any(path in images for path in table.paths)
-        if lists_images and (table.columns or _split_of(source, file)):
+        if _lists_images(table, images) and (table.columns or _split_of(source, file)):
             tables.append(table)
     if failures and not tables:
         raise failures[0]
@@ -55,6 +55,15 @@ def read_label_files(
         tables = with_split  # Any other table is the one that they were cut from.
     _refuse_rivals(source, tables)
     return _joined(source, tables) if tables else None, [table.source for table in tables]
+
+
+def _lists_images(table: Table, images: Collection[Location]) -> bool:
+    """Whether most rows name an image, found or not, or a URL. A list of classes or a README does not."""
+    fitting = sum(
+        is_image_name(path.name) or path in images or (is_url(path.parts[0]) and path.parts[0] != table.source.parts[0])
+        for path in table.paths
+    )
+    return 2 * fitting > len(table.paths)
 
 
 def _is_named_for_labels(file: Location) -> bool:

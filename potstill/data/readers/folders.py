@@ -78,10 +78,12 @@ def _is_split_level(source: Location, folders: Collection[Folder], level: int) -
     exact = [name for name in splits if split_called(name)]
     others = [name for name in below if not _split_of(name)]
     has_subfolders = any(below[name] for name in exact)
-    if not others:
-        return len(set(splits.values())) > 1 or (len(exact) == len(splits) and has_subfolders)
-    if len({folder[:level] for folder in folders if len(folder) > level}) > 1:
+    if not others and len(set(splits.values())) > 1:
+        return True
+    if len({folder[:level] for folder in folders if len(folder) >= level}) > 1:
         return False
+    if not others:
+        return len(exact) == len(splits) and has_subfolders
     shares_classes = any(
         splits[one] != splits[other] and below[one] & below[other] for one in splits for other in splits
     )

@@ -25,9 +25,10 @@ from potstill.locations import Location
 _Objects = list[dict[str, Any]]
 
 
-def read_json_lines(source: Location, _: str | None) -> Grid:
+def read_json_lines(source: Location, key: str | None) -> Grid:
     """Read one object from each line."""
-    return objects_grid(source, _lines(source, read_text(source)), "line")
+    text = read_text(source)
+    return read_json(source, key) if text.lstrip()[:1] == "[" else objects_grid(source, _lines(source, text), "line")
 
 
 def read_json(source: Location, key: str | None) -> Grid:
@@ -37,7 +38,7 @@ def read_json(source: Location, key: str | None) -> Grid:
         document = json.loads(text, object_pairs_hook=_without_repeated_images)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":  # pandas and Hugging Face write JSON Lines under this suffix too.
-            return read_json_lines(source, key)
+            return objects_grid(source, _lines(source, read_text(source)), "line")
         raise BadInput(f"{source}, line {error.lineno} is not valid JSON: {error.msg}. Export it again.") from error
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{source} cannot be read as JSON: {error}. Correct it, or export it again.") from error
@@ -96,9 +97,10 @@ def _objects(document: Any) -> _Objects:
         return wrapped[0] if len(wrapped) == 1 else []
     if all(_is_list_of(str, value) and is_image_name(value[0]) for value in document.values()):
         return [_row(path, name) for name, paths in document.items() for path in paths]
-    if all(isinstance(value, list | dict) for value in document.values()):
+    has_columns = any(path_rank(name) is not None for name in document)
+    if all(isinstance(value, (list, dict) if has_columns else dict) for value in document.values()):
         return _transposed(document)
-    return [_row(name, value) for name, value in document.items() if not isinstance(value, dict)]
+    return [{"id": name, LABEL_COLUMN: value} for name, value in document.items()]
 
 
 def _row(path: str, labels: Any) -> dict[str, Any]:

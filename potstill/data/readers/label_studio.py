@@ -1,6 +1,7 @@
 """Label Studio's exports: JSON, JSON-MIN, CSV and TSV. Each annotation becomes a row, and each control a column."""
 
 import json
+import unicodedata
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -35,7 +36,7 @@ def read_tasks(source: Location, tasks: list[Any]) -> Grid:
                 values = defaultdict(list)
                 for result in (annotation and annotation.get("result")) or []:
                     if "from_name" in result:  # A relation between two regions has none.
-                        values[result["from_name"]].append(result["value"])
+                        values[unicodedata.normalize("NFC", result["from_name"])].append(result["value"])
                 controls.update(values)
                 # A control may be named like a field of the task's data.
                 data = {f"data.{name}" if name in values else name: cell for name, cell in task["data"].items()}
@@ -51,14 +52,15 @@ def read_tasks(source: Location, tasks: list[Any]) -> Grid:
 
 def is_flat_export(grid: Grid) -> bool:
     """Whether a grid has the columns that Label Studio adds to each annotation."""
-    return _ALWAYS_EXPORTED.issubset(grid.header)
+    return _ALWAYS_EXPORTED.issubset(map(str.lower, grid.header))
 
 
 def with_plain_labels(grid: Grid) -> Grid:
     """The flat export with class names in place of its JSON cells, and plain paths in place of its local URLs."""
-    annotated = grid.cells(_ANNOTATION_ID)
-    columns, asides = {}, set(grid.asides | _BOOKKEEPING)
-    for column in set(grid.header) - _BOOKKEEPING:
+    bookkeeping = {name.lower(): name for name in grid.header if name.lower() in _BOOKKEEPING}
+    annotated = grid.cells(bookkeeping[_ANNOTATION_ID])
+    columns, asides = {}, {*grid.asides, *bookkeeping.values()}
+    for column in set(grid.header) - set(bookkeeping.values()):
         cells = grid.cells(column)
         if any(is_image_name(cell) or is_url(cell) or _LOCAL_FILES in cell for cell in cells):
             columns[column] = list(map(_plain_path, cells))

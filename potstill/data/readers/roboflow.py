@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from potstill.data.readers.grid import Grid
-from potstill.data.readers.table import FLAGS, NOT_LABELLED
+from potstill.data.readers.table import NOT_LABELLED, are_flags, flag_of
 from potstill.data.split_names import UNLABELLED_NAMES
 
 _CORNERS = frozenset(("xmin", "ymin", "xmax", "ymax"))
@@ -13,10 +13,10 @@ _GEOMETRY = _CORNERS | {"width", "height"}
 def with_unlabelled_marked(grid: Grid) -> Grid:
     """A 0/1 column named `Unlabeled` is no class: it says that the row's other 0/1 cells mean nothing."""
     marker = next((name for name in grid.header if name.lower() in UNLABELLED_NAMES), None)
-    flags = [name for name in grid.header if marker and set(map(str.lower, grid.cells(name))) <= FLAGS.keys()]
+    flags = [name for name in grid.header if marker and any(grid.cells(name)) and are_flags(grid.cells(name))]
     if marker is None or marker not in flags:
         return grid
-    unlabelled = [FLAGS[cell.lower()] == 1 for cell in grid.cells(marker)]
+    unlabelled = [flag_of(cell) == 1 for cell in grid.cells(marker)]
     columns = {
         name: [NOT_LABELLED if out else cell for cell, out in zip(grid.cells(name), unlabelled, strict=True)]
         for name in flags

@@ -1,6 +1,9 @@
 """The plain table that every format is read into, and the marks that its cells can hold."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from potstill.errors import BadInput, suggest
 from potstill.locations import Location
@@ -27,12 +30,24 @@ MISSING_MARKS = frozenset(("nan", "NaN", "NAN", "<NA>", "N/A", "n/a", "null", "N
 NO_LABEL = frozenset(("", NOT_LABELLED, *MISSING_MARKS))
 UNKNOWN = -1
 """In a target array: nobody said whether this class applies. Known cells are 0 or 1."""
-FLAGS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), 1),
-    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", NO_CLASS), 0),
-    **dict.fromkeys((NOT_LABELLED, *map(str.lower, MISSING_MARKS)), UNKNOWN),
+_FLAGS = {
+    **dict.fromkeys(("1", "true", "yes"), 1),
+    **dict.fromkeys(("0", "false", "no", NO_CLASS), 0),
+    **dict.fromkeys(map(str.lower, NO_LABEL), UNKNOWN),
 }
-"""What the cells of a 0/1 column mean, in lower case."""
+# As NumPy and spreadsheets write whole numbers.
+_ZERO_EXPONENT = re.compile(r"e[-+]?0+$", re.IGNORECASE)
+
+
+@lru_cache(maxsize=1024)
+def flag_of(cell: str) -> int | None:
+    """What a cell of a 0/1 column means: 0, 1 or `UNKNOWN`. None if it cannot stand in one."""
+    return _FLAGS.get(name_key(_ZERO_EXPONENT.sub("", cell) or cell))
+
+
+def are_flags(cells: Iterable[str]) -> bool:
+    """Whether these cells can be those of a 0/1 column."""
+    return all(flag_of(cell) is not None for cell in cells)
 
 
 @dataclass(frozen=True)
@@ -68,8 +83,7 @@ class Table:
 
     def holds_flags(self, column: str) -> bool:
         """Whether this is a 0/1 column."""
-        cells = set(self.columns[column])
-        return column not in self.literal and all(not cell or cell.lower() in FLAGS for cell in cells)
+        return column not in self.literal and are_flags(self.columns[column])
 
     def where(self, row: int) -> str:
         """The place of a row, for messages: its file and line, or its image in a class folder."""
