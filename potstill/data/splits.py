@@ -7,9 +7,8 @@ import numpy as np
 
 from potstill.data.fingerprints import connect
 from potstill.data.readers.table import MISSING_MARKS, SPLIT_COLUMN, Table
-from potstill.data.split_names import UNLABELLED_NAMES, split_called
+from potstill.data.split_names import says_unlabelled, split_called
 from potstill.errors import BadInput
-from potstill.spec import name_key
 
 TRAIN, VAL, TEST = range(3)
 NOT_GIVEN = LEFT_OUT = -1
@@ -28,7 +27,7 @@ def given_splits(table: Table) -> np.ndarray:
     for cell in dict.fromkeys(cells):
         if split := split_called(cell):
             meanings[cell] = SPLITS[split]
-        elif name_key(cell) in UNLABELLED_NAMES:
+        elif says_unlabelled(cell):
             meanings[cell] = NEVER_HELD_OUT
         elif cell not in meanings:
             raise BadInput(f"{table.where(cells.index(cell))}: the split is {cell!r}. Write train, val or test.")

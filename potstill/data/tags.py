@@ -128,11 +128,8 @@ def _find_separator(cells: Collection[str], are_tags: bool, classes: Collection[
                 return separator, False
         elif separator in _PUNCTUATION and are_tags:
             return separator, False
-        else:
-            verdict = _judge(values, separator in _PUNCTUATION)
-            # That a column holds tags does not say that spaces join them.
-            if verdict == "tags" or (verdict == "unclear" and not (are_tags and separator == SPACE)):
-                return separator, verdict == "unclear"
+        elif (verdict := _judge(values, separator in _PUNCTUATION)) != "names":
+            return separator, verdict == "unclear"
     return None, False
 
 

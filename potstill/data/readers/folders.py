@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from potstill.data.readers.table import NOT_LABELLED
-from potstill.data.split_names import UNLABELLED_NAMES, UNLABELLED_SPLIT, split_called, split_within
+from potstill.data.split_names import UNLABELLED_SPLIT, says_unlabelled, split_called, split_within
 from potstill.errors import BadInput, first_few
 from potstill.locations import Location
 from potstill.spec import name_key
@@ -43,7 +43,7 @@ def read_places(source: Location, folders: Collection[Folder]) -> dict[Folder, P
             label, subfolder, *_ = *names, "", ""
             key = name_key(label)
             is_unsorted = bool(classes) and key not in classes and key in ("", *_PLAIN_NAMES)
-            if split == UNLABELLED_SPLIT or is_unsorted or key in UNLABELLED_NAMES:
+            if split == UNLABELLED_SPLIT or is_unsorted or says_unlabelled(label):
                 places[folder] = Place(split, NOT_LABELLED)
             else:
                 places[folder] = Place(split, label.strip(), subfolder.strip())
@@ -65,7 +65,7 @@ def shared_subfolders(places: Iterable[Place]) -> list[str]:
 
 
 def _split_of(name: str) -> str | None:
-    return UNLABELLED_SPLIT if name_key(name) in UNLABELLED_NAMES else split_within(name)
+    return UNLABELLED_SPLIT if says_unlabelled(name) else split_within(name)
 
 
 def _is_split_level(source: Location, folders: Collection[Folder], level: int) -> bool:

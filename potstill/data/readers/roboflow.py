@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from potstill.data.readers.grid import Grid
 from potstill.data.readers.table import NOT_LABELLED, are_flags, flag_of
-from potstill.data.split_names import UNLABELLED_NAMES
+from potstill.data.split_names import says_unlabelled
 
 _CORNERS = frozenset(("xmin", "ymin", "xmax", "ymax"))
 _GEOMETRY = _CORNERS | {"width", "height"}
@@ -12,7 +12,7 @@ _GEOMETRY = _CORNERS | {"width", "height"}
 
 def with_unlabelled_marked(grid: Grid) -> Grid:
     """A 0/1 column named `Unlabeled` is no class: it says that the row's other 0/1 cells mean nothing."""
-    marker = next((name for name in grid.header if name.lower() in UNLABELLED_NAMES), None)
+    marker = next((name for name in grid.header if says_unlabelled(name)), None)
     flags = [name for name in grid.header if marker and any(grid.cells(name)) and are_flags(grid.cells(name))]
     if marker is None or marker not in flags:
         return grid

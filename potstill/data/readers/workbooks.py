@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks."""
+"""Excel workbooks."""
 
 import zipfile
 from typing import Any
@@ -8,7 +8,7 @@ from potstill.data.readers.headers import find_start, headed, no_header
 from potstill.errors import BadInput, first_few
 from potstill.locations import Location, local_copy
 
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls")
 
 
 def read_workbook(source: Location, key: str | None) -> Grid:
@@ -28,7 +28,7 @@ def read_workbook(source: Location, key: str | None) -> Grid:
                     sheets[sheet.name] = records, start
     except (CalamineError, zipfile.BadZipFile) as error:
         raise BadInput(
-            f"{source} cannot be opened as a workbook ({error}). Delete any stray cells, and save it again."
+            f"{source} cannot be opened as an Excel workbook ({error}). Delete any stray cells, and save it again."
         ) from error
     if not sheets:
         raise no_header(source, key)
