@@ -7,8 +7,8 @@ from potstill.data.columns import NO_REGRESSION, Choice
 from potstill.data.readers.table import NO_LABEL, Table
 from potstill.data.readings import AmbiguousData
 from potstill.data.repeats import judge_repeats
-from potstill.data.tags import SPACE, Spelling, are_measurements, read_spelling, split_at_bars
-from potstill.errors import first_few
+from potstill.data.tags import SPACE, Spelling, are_measurements, holds_objects, read_spelling, split_at_bars
+from potstill.errors import BadInput, first_few
 from potstill.spec import Head, name_key
 
 
@@ -19,6 +19,11 @@ def column_spelling(
     column = choice.columns[0]
     if column in table.literal and choice.kind != "words":
         return split_at_bars(cells)
+    if nested := min(filter(holds_objects, cells), default=None):
+        raise BadInput(
+            f"{table.where(table.columns[column].index(nested))}: {column!r} holds objects, such as {nested[:60]}. "
+            "Write the classes' names alone, or name another column with --label."
+        )
     if model_head:
         return read_spelling(cells, choice.kind or model_head.kind, model_head.positions().keys())
     if not choice.kind and are_measurements(cells):

@@ -23,7 +23,8 @@ _WEAK_SEPARATORS = ("+", "/", "&", SPACE)
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _BRACKETED = re.compile(r"\[(.*)\]|\{(.*)\}|(?:c|set)?\((.*)\)", re.DOTALL)
 _CHOICES_KEY = re.compile(r"""\{\s*["']choices["']\s*:\s*(.*)\}""", re.DOTALL)
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|\.\d+)(e[-+]?\d+)?( ?%)?")
+_OBJECT = re.compile(r"""\[?\s*\{\s*["'][^"']*["']\s*:""")
+_NUMBER = re.compile(r"[$€£]?[-+]?(\d+([.,]\d+)?|\.\d+)(e[-+]?\d+)?( ?[%€])?")
 
 _Parts = tuple[str, ...]
 
@@ -45,6 +46,7 @@ def read_spelling(cells: Collection[str], kind: Kind | None = None, classes: Col
     """Find how these different cells join their tags, if they do. `classes` are a model's, as `name_key`s."""
     lists = {cell: names for cell in cells if (names := _quoted_list(cell)) is not None}
     if lists or any("|" in cell for cell in cells):
+        lists |= {cell: [] for cell in cells if _inside_brackets(cell) == ""}
         names = {cell: lists[cell] or [NO_CLASS] if cell in lists else _split(cell, "|") for cell in cells}
         return _with_vectors_expanded(Spelling(names, multi=True))
     if kind == "single" or all(name_key(cell) in classes for cell in cells):
@@ -68,6 +70,11 @@ def are_measurements(cells: Collection[str]) -> bool:
     """Whether these different cells are numbers, apart from a stray word, and not all of them whole."""
     numbers = [key for key in map(name_key, cells) if _NUMBER.fullmatch(key)]
     return len(numbers) >= 0.9 * len(cells) and any("." in key or "," in key for key in numbers)
+
+
+def holds_objects(cell: str) -> bool:
+    """Whether a cell is a JSON or Python object, or a list of them, other than Label Studio's choices."""
+    return bool(_OBJECT.match(cell)) and _quoted_list(cell) is None
 
 
 def _split(cell: str, separator: str) -> list[str]:

@@ -84,6 +84,7 @@ def test_with_a_model_at_hand_labels_are_matched_by_name(read):
         ("path,room\n,kitchen\n", "line 2"),
         ('path,room\na.jpg,"kitchen\nb.jpg,bath\n', "quote"),
         ("path,room\na.jpg,küche\n".encode("cp1252"), "UTF-8"),
+        ("path,x\na.jpg,[{'name': 'sea'}]\n", "line 2: 'x' holds objects"),
         ("path,error\na.jpg,x\n", "name is taken"),
     ],
 )
@@ -140,6 +141,18 @@ def test_one_hot_columns_are_single_label_unless_asked_otherwise(read):
     assert read(text, labels=["label:multi"])[1]["label"][0] == "multi"
     model = Head(name="way", kind="single", classes=("road", "path"))
     assert read(text, [model])[1]["way"][2][:2] == [[1, 0], [0, 1]]
+
+
+def test_an_empty_list_has_no_tag(read):
+    assert read(column("['a', 'b']", "[]", "('a',)"))[1]["x"] == ("multi", ("a", "b"), [[1, 1], [0, 0], [1, 0]])
+
+
+@pytest.mark.parametrize("text", ["1,path\n2,living room\n", "1 living room\n2 path\n", "1,living room\n2.jpg,path\n"])
+def test_the_first_row_of_a_list_of_ids_is_no_header(read, tmp_path, text):
+    for number in (1, 2):
+        (tmp_path / f"{number}.jpg").touch()
+    paths, heads = read(text)
+    assert ([path.name for path in paths], heads["label"][1]) == (["1.jpg", "2.jpg"], ("living room", "path"))
 
 
 def test_a_note_may_run_over_two_lines(read):

@@ -71,14 +71,16 @@ def _spaced_records(text: str) -> Iterator[Record]:
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         return
-    first = next((at for at, (_, line) in enumerate(lines) if _IMAGE_THEN_REST.fullmatch(line)), 1)
-    header = lines[first - 1][1].split() if first else []
-    if any(path_rank(name) is not None for name in header):
-        yield lines[first - 1][0], header
-        lines = lines[first:]
+    first = next((at for at, (_, line) in enumerate(lines) if _IMAGE_THEN_REST.fullmatch(line)), None)
+    header_at = 0 if first is None else first - 1
+    header = lines[header_at][1].removeprefix("#").split() if header_at >= 0 else []
+    if any(path_rank(name) is not None for name in header) and not re.search(r"\d", header[0]):
+        yield lines[header_at][0], header
+        lines = lines[header_at + 1 :]
     else:
-        header = []
-        lines = [line for at, line in enumerate(lines) if at >= first or len(line[1].split()) == 2]
+        # What stands above the first image says nothing about the columns, whether it is a title or not.
+        yield from ((number, line.split(None, 1)) for number, line in lines[: first or 0])
+        header, lines = [], lines[first:]
     pairs = [_name_and_rest(line) for _, line in lines]
     if not any(rest for _, rest in pairs):
         label_is_first = len(header) > 1 or all(re.match(r"\d+\s", line) for _, line in lines)

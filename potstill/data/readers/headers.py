@@ -86,7 +86,7 @@ def _start_above(rows: list[list[str]], first: int, column: int) -> Start:
     if named:
         return Start(named[-1], True, len(rows[named[-1]]), is_named=True, has_images=True)
     # Files without an extension may come first.
-    while first - 1 in above and _recurs(rows, first - 1):
+    while first - 1 in above and _is_data(rows, first - 1, rows[first - 1][column][:1]):
         first -= 1
     is_header = first > 0 and (first - 1 in above or _filled(rows[first - 1]) >= max(2, _filled(rows[first]) - 1))
     return Start(first - is_header, is_header, len(rows[first - is_header]), has_images=True)
@@ -98,21 +98,22 @@ def _start_of_ids(rows: list[list[str]]) -> Start:
     first = next(at for at, row in enumerate(rows) if _filled(row) >= min(typical, max(2, typical - 1)))
     for at in range(first, min(first + 10, len(rows))):
         is_named = any(path_rank(cell) is not None for cell in rows[at])
-        # Past a row of data, such a word is a class.
-        if is_named and (at == first or not any(_is_data(rows, above) for above in range(first, at + 1))):
+        # In or below a row of data, such a word is a class.
+        is_below_data = at > first and any(_is_data(rows, above, rows[above][0]) for above in range(first, at + 1))
+        if is_named and not is_below_data and (rows[at][0] == "Unnamed: 0" or not _has_digit(rows[at][0])):
             return Start(at, True, len(rows[at]), is_named=True)
-    return Start(first, not _is_data(rows, first), len(rows[first]))
+    return Start(first, not _is_data(rows, first, rows[first][0]), len(rows[first]))
 
 
-def _is_data(rows: list[list[str]], at: int) -> bool:
-    return _recurs(rows, at) or (any(map(str.isdigit, rows[at][0])) and not _is_numbering(rows[at]))
+def _has_digit(text: str) -> bool:
+    return any(map(str.isdigit, text))
 
 
-def _recurs(rows: list[list[str]], at: int) -> bool:
-    """Whether a cell of this row stands in its column again, as a label does and a column's name does not."""
+def _is_data(rows: list[list[str]], at: int, image_id: str) -> bool:
+    """Unlike a header, a row of data has a number in its id, or a cell that stands in its column again."""
     later = (row for row in rows[at + 1 :] if row != rows[at])
     recurs = any(cell and cell == other for row in later for cell, other in zip(rows[at], row, strict=False))
-    return recurs and not _is_numbering(rows[at])
+    return (recurs or _has_digit(image_id)) and not _is_numbering(rows[at])
 
 
 def _is_numbering(row: list[str]) -> bool:
