@@ -23,7 +23,11 @@ Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", hel
 
 Labels = Annotated[
     list[str] | None,
-    Option("--label", help="A head: COLUMN, or NAME=A,B,C for 0/1 columns. Repeatable.", rich_help_panel=_DATA),
+    Option(
+        "--label",
+        help="A head: COLUMN, or NAME=A,B,C for 0/1 columns. May end in :single, :multi or :words. Repeatable.",
+        rich_help_panel=_DATA,
+    ),
 ]
 Group = Annotated[str | None, Option(help="A column whose equal values stay in one split.", rich_help_panel=_DATA)]
 Root = Annotated[str | None, Option(help="The folder that the table's paths start from.", rich_help_panel=_DATA)]

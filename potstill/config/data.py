@@ -16,7 +16,8 @@ class TableSettings(Settings):
     root: Place | None = None
     """The folder that a table's paths start from. By default the table's own."""
     labels: Annotated[list[str], OneOrMany] = []
-    """The heads: each a column, or `NAME=A,B,C` for one multi-label head of 0/1 columns."""
+    """The heads: each a column, or `NAME=A,B,C` for one multi-label head of 0/1 columns. The ending `:single`,
+    `:multi` or `:words` says whether the cells are classes, tags, or tags with spaces between them."""
     group: str | None = None
     """A column whose equal values stay in one split."""
     empty: Annotated[Literal["none", "unknown"] | None, AnyCase] = None

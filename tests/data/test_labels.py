@@ -85,6 +85,7 @@ def test_with_a_model_at_hand_labels_are_matched_by_name(read):
         ('path,room\na.jpg,"kitchen\nb.jpg,bath\n', "quote"),
         ("path,room\na.jpg,küche\n".encode("cp1252"), "UTF-8"),
         ("path,x\na.jpg,[{'name': 'sea'}]\n", "line 2: 'x' holds objects"),
+        ("file,path\na.jpg,paved\nb.jpg,paved\n", "Rename it with --label NEW=path"),
         ("path,error\na.jpg,x\n", "name is taken"),
     ],
 )

@@ -64,9 +64,7 @@ def choose_path_column(grid: Grid, columns: dict[str, list[str]], finder: FileFi
     samples = {name: set(cells[::step]) - {""} for name, cells in columns.items()}
     candidates = [name for name, sample in samples.items() if 2 * sum(map(is_image_name, sample)) > len(sample)]
     named = next((name for name in columns if name_key(name) == "path"), None)
-    # A class can be called `path` too, and have a 0/1 column.
-    is_class = named and samples[named] and are_flags(samples[named])
-    if named and not is_class:
+    if named and not _holds_labels(samples[named], [samples[name] for name in candidates if name != named]):
         return named
     candidates = candidates or [name for name, sample in samples.items() if any(map(is_url, sample))]
     candidates = candidates or _id_columns(grid.source, samples, finder, start)
@@ -81,6 +79,12 @@ def choose_path_column(grid: Grid, columns: dict[str, list[str]], finder: FileFi
         f"{grid.source}: none of the columns ({first_few([name[:40] for name in columns])}) names image files in or "
         f"below {finder.top}. Name the column of images 'path', and give their folder with --root."
     )
+
+
+def _holds_labels(sample: set[str], image_samples: list[set[str]]) -> bool:
+    """Whether the column `path` is a class's 0/1 column, or repeats a few words beside a column of image names."""
+    repeats_words = not any(map(is_image_name, sample)) and any(len(sample) < len(other) for other in image_samples)
+    return bool(sample) and (repeats_words or are_flags(sample))
 
 
 def _id_columns(source: Location, samples: dict[str, set[str]], finder: FileFinder, start: Location) -> list[str]:

@@ -113,10 +113,12 @@ def _is_data(rows: list[list[str]], at: int, image_id: str) -> bool:
     """Unlike a header, a row of data has a number in its id, or a cell that stands in its column again."""
     later = (row for row in rows[at + 1 :] if row != rows[at])
     recurs = any(cell and cell == other for row in later for cell, other in zip(rows[at], row, strict=False))
-    return (recurs or _has_digit(image_id)) and not _is_numbering(rows[at])
+    return (recurs or _has_digit(image_id)) and not _is_numbering(rows[at], rows[at + 1 : at + 2])
 
 
-def _is_numbering(row: list[str]) -> bool:
-    """pandas numbers the columns that have no names."""
+def _is_numbering(row: list[str], following: list[list[str]]) -> bool:
+    """pandas numbers the columns that have no names. Above a row of numbers, though, `0,1` is an id and a label."""
+    if all(cell.isdigit() for other in following for cell in other):
+        return False
     cells = [cell for cell in row if cell]
     return len(cells) > 1 and cells == list(map(str, range(len(cells))))
