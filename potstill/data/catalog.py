@@ -14,7 +14,7 @@ from potstill.data.columns import NO_REGRESSION
 from potstill.data.fingerprints import copies_any
 from potstill.data.images import find_images
 from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, UNKNOWN, read_labelled
-from potstill.data.packed import read_shards
+from potstill.data.packed import images_in_shards
 from potstill.data.photos import Photos, White, fetch_all, scan
 from potstill.data.rooms import NO_ROOM, read_rooms
 from potstill.data.splits import LEFT_OUT, SPLITS, TEST, TRAIN, assign_splits, given_splits, tie_together
@@ -137,8 +137,8 @@ def folder_photos(folders: Sequence[Location], store: Store, notes: list[str], w
 
 
 def _images_in(source: Location) -> list[Location]:
-    if packed := read_shards(source):
-        return packed.paths
+    if packed := images_in_shards(source):
+        return packed
     if source.is_dir():
         return list(find_images(source))
     return read_table(source).paths if source.suffix.lower() in READERS else []

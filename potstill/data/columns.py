@@ -10,6 +10,8 @@ from potstill.data.readers.table import LABEL_COLUMN, NOT_LABELLED, SPLIT_COLUMN
 from potstill.data.readings import AmbiguousData, Reading
 from potstill.data.tags import Kind, are_measurements
 from potstill.errors import BadInput, first_few, suggest
+from potstill.locations import is_url
+from potstill.locations.secrets import without_secrets
 from potstill.spec import EXTRA_OUTPUTS, INPUT_NAME, Head, name_key
 
 LABELLED_BY_COLUMN = "labelled_by"
@@ -101,7 +103,7 @@ def _only_choice(table: Table, candidates: list[str]) -> Choice:
     flags = [column for column in candidates if table.holds_flags(column)]
     options = [column for column in candidates if len(flags) < 2 or column not in flags]
     readings = [
-        Reading(f"{column}: {first_few([value[:30] for value in sorted(values[column])], 4)}", [option])
+        Reading(f"{column}: {first_few([_shown(value) for value in sorted(values[column])], 4)}", [option])
         for column in sorted(options, key=lambda column: (len(values[column]) < 2, len(values[column])))
         if column in table.literal or not are_measurements(values[column])
         for option in [f"{LABEL_COLUMN}={column}" if name_key(column) in RESERVED_NAMES else column]
@@ -119,6 +121,10 @@ def _only_choice(table: Table, candidates: list[str]) -> Choice:
         "--label, and a column that ties photos together with --group. For example:"
     )
     raise AmbiguousData(table.doubt or question, table.source, readings)
+
+
+def _shown(cell: str) -> str:
+    return (without_secrets(cell) if is_url(cell) else cell)[:30]
 
 
 def _match_model(table: Table, asked: list[Choice], candidates: list[str], heads: Sequence[Head]) -> list[Choice]:

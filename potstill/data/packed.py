@@ -5,8 +5,10 @@ from typing import cast
 
 from potstill.data.frames import Cells, names_image
 from potstill.data.parallel import fetched_ahead
+from potstill.data.readers.class_folders import class_table
+from potstill.data.readers.folders import Folder, read_places
 from potstill.data.readers.grid import cell_text, check_extent
-from potstill.data.readers.table import SPLIT_COLUMN, Table
+from potstill.data.readers.table import FOLDER_COLUMN, SPLIT_COLUMN, Table
 from potstill.data.shards import (
     find_shards,
     holds_images,
@@ -17,7 +19,7 @@ from potstill.data.shards import (
     tar_cells,
     tar_images,
 )
-from potstill.data.split_names import split_within
+from potstill.data.split_names import split_called, split_within
 from potstill.errors import BadInput
 from potstill.locations import Location, locate_in, names_below
 from potstill.locations.archives import Archive, Member
@@ -26,7 +28,6 @@ from potstill.progress import progress
 from potstill.spec import name_key
 
 _SHARDS_AT_ONCE = 8
-_FOLDER_COLUMN = "folder"
 _NUMBERED_CLASS = "cls"
 
 
@@ -39,28 +40,44 @@ def read_shards(source: Location, root: Location | None = None) -> Table | None:
     columns: dict[str, list[str]] = {}
     splits: list[str] = []
     literal: set[str] = set()
-    with progress("Reading shards", len(shards)) as advance:
-        for shard in cast(Iterator[Archive], fetched_ahead(_opened, shards, most_ahead=_SHARDS_AT_ONCE)):
-            for path, cells in _parquet_rows(shard, root) if is_parquet(shard) else _tar_rows(shard):
-                for name, value in cells.items():
-                    column = columns.setdefault(name, [])
-                    column += [""] * (len(paths) - len(column))
-                    column.append(cell_text(value))
-                    if isinstance(value, list):
-                        literal.add(name)
-                paths.append(path)
-            splits += [_split_of(shard.file, source)] * (len(paths) - len(splits))
-            check_extent(source, len(paths), len(columns))
-            advance(1)
+    for shard in _opened(shards):
+        for path, cells in _rows(shard, root):
+            for name, value in cells.items():
+                column = columns.setdefault(name, [])
+                column += [""] * (len(paths) - len(column))
+                column.append(cell_text(value))
+                if isinstance(value, list):
+                    literal.add(name)
+            paths.append(path)
+        splits += [_split_of(shard.file, source)] * (len(paths) - len(splits))
+        check_extent(source, len(paths), len(columns))
     if not paths:
         raise BadInput(f"{source} holds no images. Check the path.")
     for column in columns.values():
         column += [""] * (len(paths) - len(column))
+    if len(set(splits) - {""}) < 2:
+        splits = [""] * len(paths)
+    if not is_parquet(shards[0]):
+        folders = [tuple(cast(Member, path).inner.split("/")[:-1]) for path in paths]
+        if not columns:
+            return _class_folders(source, paths, folders, splits)
+        columns, splits = _with_folders(columns, folders, splits)
     notes = [f"The images lie in {len(shards):,} shards."] if len(shards) > 1 else []
-    if len(set(splits) - {""}) > 1 and SPLIT_COLUMN not in map(name_key, columns):
+    if any(splits) and SPLIT_COLUMN not in map(name_key, columns):
         columns[SPLIT_COLUMN] = splits
-        notes.append("The shards' names give the splits.")
+        notes.append("The names of the shards, or of their folders, give the splits.")
     return Table(source, paths, columns, None, asides=_asides(columns), literal=frozenset(literal), notes=notes)
+
+
+def images_in_shards(source: Location) -> list[Location]:
+    """The images of the shards that `source` names, if it names any, whatever labels they have or lack."""
+    shards = find_shards(source)
+    if not shards or not holds_images(shards[0]):
+        return []
+    images: list[Location] = []
+    for shard in _opened(shards):
+        images += [path for path, _ in _parquet_rows(shard, None)] if is_parquet(shard) else tar_images(shard)
+    return images
 
 
 def _is_packed_folder(source: Location, shards: list[Archive]) -> bool:
@@ -71,16 +88,51 @@ def _is_packed_folder(source: Location, shards: list[Archive]) -> bool:
     return 2 * sum(map(bool, tar_cells(source.archive, images))) <= len(images)
 
 
-def _opened(shard: Archive) -> tuple[Archive, int]:
-    _ = shard.contents
-    return shard, 0
+def _opened(shards: list[Archive]) -> Iterator[Archive]:
+    """The shards, of which several are fetched and unpacked at once."""
+
+    def open_one(shard: Archive) -> tuple[Archive, int]:
+        _ = shard.contents
+        return shard, 0
+
+    with progress("Reading shards", len(shards)) as advance:
+        for shard in fetched_ahead(open_one, shards, most_ahead=_SHARDS_AT_ONCE):
+            yield shard
+            advance(1)
 
 
-def _tar_rows(shard: Archive) -> Iterator[tuple[Location, Cells]]:
+def _rows(shard: Archive, root: Location | None) -> Iterator[tuple[Location, Cells]]:
+    if is_parquet(shard):
+        return _parquet_rows(shard, root)
     images = tar_images(shard)
-    for image, cells in zip(images, tar_cells(shard, images), strict=True):
-        folder = image.inner.split("/")[-2:-1]
-        yield image, {_FOLDER_COLUMN: folder[0], **cells} if folder else cells
+    return zip(images, tar_cells(shard, images), strict=True)
+
+
+def _class_folders(source: Location, paths: list[Location], folders: list[Folder], splits: list[str]) -> Table:
+    """Tar files without label files, read as if each were unpacked into the folder of its split."""
+    folders = [
+        (split, *folder) if split and not any(map(split_called, folder)) else folder
+        for folder, split in zip(folders, splits, strict=True)
+    ]
+    places = read_places(source, set(folders))
+    place_of = {path: places[folder] for path, folder in zip(paths, folders, strict=True) if folder in places}
+    table = class_table(source, place_of, None, None)
+    if outside := len(paths) - len(place_of):
+        table.notes.append(f"{outside:,} images lie outside the split folders, and are left out.")
+    return table
+
+
+def _with_folders(
+    columns: dict[str, list[str]], folders: list[Folder], splits: list[str]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """The columns and splits, with what the folders in tar files add to them. A folder may be an image's class."""
+    split_of = {folder: next(filter(None, map(split_called, folder)), "") for folder in set(folders)}
+    if len(set(split_of.values()) - {""}) > 1:
+        splits = [split_of[folder] or split for folder, split in zip(folders, splits, strict=True)]
+    names = {folder: folder[-1] if folder and not split_within(folder[-1]) else "" for folder in split_of}
+    if len(set(names.values())) > 1:
+        columns = {FOLDER_COLUMN: [names[folder] for folder in folders]} | columns
+    return columns, splits
 
 
 def _parquet_rows(shard: Archive, root: Location | None) -> Iterator[tuple[Location, Cells]]:
@@ -113,5 +165,5 @@ def _split_of(file: Location, source: Location) -> str:
 def _asides(columns: dict[str, list[str]]) -> frozenset[str]:
     """Columns that are labels only if the user says so: the images' old paths, and all but WebDataset's `cls`."""
     if _NUMBERED_CLASS in columns:
-        return frozenset(columns) - {_NUMBERED_CLASS}
+        return frozenset(columns) - {_NUMBERED_CLASS, SPLIT_COLUMN}
     return frozenset(name for name, cells in columns.items() if names_image(cells[0]))

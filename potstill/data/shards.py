@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from potstill.data.frames import Cells, class_names, with_class_names
-from potstill.data.image_names import is_image_name
+from potstill.data.image_names import is_image_file, is_image_name
 from potstill.errors import BadInput
 from potstill.locations import Location, files_under, is_hidden
 from potstill.locations.archives import TAR_SUFFIXES, Archive, Member, naming_damage
@@ -81,16 +81,18 @@ def parquet_cells(parquet: Any, columns: list[str], at_once: int = 1024) -> Iter
 
 def tar_images(shard: Archive) -> list[Member]:
     """The images of a tar file, in its own order."""
-    names = (name for name in shard.contents.sizes if is_image_name(name))
-    return [Member(shard, name) for name in names if not any(map(is_hidden, name.split("/")))]
+    files = (Member(shard, name) for name in shard.contents.sizes if not any(map(is_hidden, name.split("/"))))
+    return [
+        file for file in files if is_image_name(file.inner) or (not _is_label_file(file.inner) and is_image_file(file))
+    ]
 
 
 def tar_cells(shard: Archive, images: list[Member]) -> Iterator[Cells]:
     """For each image, what the files of the same name say: `1.cls` gives the cell `cls`, and `1.json` its keys."""
     label_files = defaultdict(list)
     for name in shard.contents.sizes:
-        stem, _, suffix = name.rpartition(".")
-        if suffix.lower() in LABEL_SUFFIXES:
+        if _is_label_file(name):
+            stem = name.rpartition(".")[0]
             label_files[stem].append(name)
             if (key := _sample_key(name)) != stem:
                 label_files[f"{key}.*"].append(name)
@@ -104,6 +106,10 @@ def tar_cells(shard: Archive, images: list[Member]) -> Iterator[Cells]:
         if not names and images_by_key[key] == 1:
             names = label_files.get(key, []) + label_files.get(f"{key}.*", [])
         yield {column: value for name in names for column, value in _said_by(Member(shard, name)).items()}
+
+
+def _is_label_file(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in LABEL_SUFFIXES
 
 
 def _sample_key(name: str) -> str:
@@ -149,15 +155,16 @@ def _matching(pattern: Location) -> list[Location]:
 
 def _shards_in(folder: Location) -> list[Location]:
     """None if it is a folder of images, which its first few files show."""
-    shards, images = [], 0
+    shards, images, has_readme = [], 0, False
     for file in files_under(folder):
+        has_readme = has_readme or file.name == "README.md"
         if is_shard(file):
             shards.append(file)
         elif is_image_name(file.name) and (images := images + 1) > _MOST_LOOSE_IMAGES:
             return []
     if tars := [file for file in shards if file.suffix.lower() != ".parquet"]:
         shards = tars  # img2dataset writes a table beside each tar file, which repeats what that holds.
-    if not shards or images > len(shards):
+    if not shards or (images and not has_readme):
         return []
     # A Parquet file beside a few images may be their label table.
     return shards if not images or holds_images(Archive(shards[0])) else []

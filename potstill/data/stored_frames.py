@@ -46,6 +46,14 @@ def stored[Source](source: Source, options: Mapping[str, Any] | None = None) -> 
     return folder / _TABLE
 
 
+def with_frames_stored(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's data keys, with any frame of unlabelled images as `stored` gives it."""
+    more = options.get("unlabelled")
+    if more is None:
+        return dict(options)
+    return {**options, "unlabelled": [stored(one) for one in more] if isinstance(more, list | tuple) else stored(more)}
+
+
 def _write(rows: Iterator[Cells], table: Path, has_root: bool) -> str:
     """Write the rows, and beside them the images that they hold. Returns a key for all of that."""
     (table.parent / "images").mkdir(parents=True)

@@ -12,12 +12,22 @@ from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import IO, Protocol
+from urllib.parse import quote
 
 from potstill.errors import BadInput, PotstillError, first_line
 from potstill.locations.copies import file_version, stored_copy, temporary_copy
 from potstill.locations.parquet import read_sizes, write_images
 from potstill.locations.remote import Url
-from potstill.locations.virtual import MAX_FILE_BYTES, Location, TooLarge, VirtualPath, local_copy, visible_by_name
+from potstill.locations.virtual import (
+    MAX_FILE_BYTES,
+    Location,
+    TooLarge,
+    VirtualPath,
+    is_local_failure,
+    local_copy,
+    visible_by_name,
+)
+from potstill.locations.web import WebUrl
 from potstill.progress import progress
 
 TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -72,6 +82,9 @@ class Archive:
         self._lock = threading.RLock()
         self._path: Path | None = None
         self._contents: Contents | None = None
+
+    def __reduce__(self) -> tuple[type["Archive"], tuple[Location, bool]]:
+        return Archive, (self.file, self._keep)
 
     @property
     def path(self) -> Path:
@@ -150,6 +163,11 @@ class Member(VirtualPath):
         return self._below(str(file) if isinstance(file, Path) else file.address)
 
     @property
+    def name(self) -> str:
+        """The last part."""
+        return self.inner.rpartition("/")[2] or self.archive.file.name
+
+    @property
     def parts(self) -> tuple[str, ...]:
         """The archive's, and then each name in it."""
         return (*self.archive.file.parts, *filter(None, self.inner.split("/")))
@@ -215,8 +233,10 @@ class Member(VirtualPath):
     def _below(self, archive: str) -> str:
         if not self.inner:
             return archive
-        place, mark, query = archive.partition("?") if archive.startswith("http") else (archive, "", "")
-        return f"{place}/{self.inner}{mark}{query}"
+        if not isinstance(self.archive.file, WebUrl):
+            return f"{archive}/{self.inner}"
+        place, mark, query = archive.partition("?")
+        return f"{place}/{quote(os.fsencode(self.inner))}{mark}{query}"
 
 
 def member_name(path: str) -> str:
@@ -234,7 +254,7 @@ def naming_damage(file: Location) -> Iterator[None]:
     except (PotstillError, MemoryError):
         raise
     except Exception as error:  # Each codec reports damage with errors of its own.
-        if isinstance(error, OSError) and error.errno:  # The disk's own failure, and not the archive's.
+        if is_local_failure(error):
             raise
         cause = first_line(error).rstrip(":")
         raise BadInput(f"{file} is damaged or cut short ({cause}). Copy or download it again.") from error

@@ -115,7 +115,10 @@ class BucketUrl(Url):
     def _call(self, method: str, seconds: float, **arguments: Any) -> Any:
         if str(self) != self.address:
             raise PermissionError("credentials belong in the environment, and not in the URL")
-        driver = _driver(self.address.partition(":")[0], os.getpid())
+        scheme = self.address.partition(":")[0]
+        driver = _driver(scheme, os.getpid())
+        if scheme == "hf":
+            arguments |= _hub_options(method, is_repository=len(self.parts) <= 3)
         if driver.async_impl:  # The others have timeouts of their own.
             arguments["timeout"] = seconds
 
@@ -141,6 +144,15 @@ def _driver(scheme: str, _process: int) -> Any:
     return fsspec.filesystem(scheme, **options)
 
 
+def _hub_options(method: str, is_repository: bool) -> Info:
+    """Unless it is told otherwise, the Hub's driver reads ahead, trusts old listings, and gives no file's version."""
+    if method == "cat_file":
+        return {"cache_type": "none"}
+    if method == "info":
+        return {} if is_repository else {"refresh": True, "expand_info": True}
+    return {"refresh": True}
+
+
 def _essentials(info: Info) -> Info:
     return {key: info[key] for key in ("name", "type", "size", *_VERSION_KEYS) if key in info}
 
@@ -154,7 +166,7 @@ def _failure(error: Exception) -> OSError:
         return FileNotFoundError("no such file")
     if type(error).__name__ == "NoCredentialsError":
         return PermissionError("no AWS credentials were found; for a public bucket, set FSSPEC_S3_ANON=true")
-    if isinstance(error, PermissionError):
+    if isinstance(error, PermissionError) or getattr(getattr(error, "response", None), "status_code", 0) in (401, 403):
         return PermissionError("access is denied")
     if isinstance(error, TimeoutError):
         return Passing("no answer in time")

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from potstill.store import Store, make_key
-
 Write = Callable[[IO[bytes], str], str | None]
 """Given a file and the version that is stored, writes the content and returns its version, or None if it is that."""
 
 
 def stored_copy(identity: str, write: Write) -> Path:
     """The store's copy of a file, written anew unless it is up to date. A version of "" matches none."""
+    from potstill.store import Store, make_key  # It brings NumPy, for which `--help` must not wait.
+
     folder = Store.shared_or_temporary().folder("copies", make_key(identity))
     folder.mkdir(parents=True, exist_ok=True)
     copy, note = folder / "content", folder / "version.json"

@@ -16,6 +16,7 @@ LEAST_BYTES_PER_SECOND = 2**13
 
 _DEFAULT_TIMEOUT = 20.0
 _PAUSES = (0.25, 1.0, 3.0)
+_FURTHER_PAUSES_IF_THROTTLED = (3.0,) * 8
 _FAILURES_OF_DEAD_HOST = 16
 _TIMEOUTS_OF_DEAD_HOST = 3
 
@@ -26,6 +27,10 @@ class Passing(OSError):
     def __init__(self, cause: str, pause: float = 0) -> None:
         super().__init__(cause)
         self.pause = pause
+
+
+class Throttled(Passing):
+    """The server has the file, but wants fewer requests."""
 
 
 def timeout() -> float:
@@ -64,17 +69,19 @@ def with_retries[Result](host: str, attempt: Callable[[], Result]) -> Result:
         if health.is_dead(time.monotonic()):
             raise Passing(f"not tried, since the last {health.failures} files of this host failed: {health.cause}")
         health.tried_at = time.monotonic()
-    pauses = iter(_PAUSES)
+    attempts = 0
     while True:
+        attempts += 1
         try:
             result = attempt()
         except Passing as failure:
-            if (pause := next(pauses, None)) is None:
+            pauses = _PAUSES + _FURTHER_PAUSES_IF_THROTTLED if isinstance(failure, Throttled) else _PAUSES
+            if attempts > len(pauses):
                 with _HEALTH_LOCK:
                     health.failures += 1
                     health.tried_at, health.cause = time.monotonic(), str(failure)
-                raise Passing(f"{failure}, in {len(_PAUSES) + 1} attempts") from None
-            time.sleep(max(pause * random.uniform(0.5, 1.5), min(failure.pause, timeout())))
+                raise Passing(f"{failure}, in {attempts} attempts") from None
+            time.sleep(max(pauses[attempts - 1] * random.uniform(0.5, 1.5), min(failure.pause, timeout())))
         except OSError:
             health.failures, health.answered_at = 0, time.monotonic()
             raise

@@ -17,7 +17,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import urllib3
 from urllib3 import exceptions
 
-from potstill.locations.fetching import FETCHES_AT_ONCE, LEAST_BYTES_PER_SECOND, Passing, timeout
+from potstill.locations.fetching import FETCHES_AT_ONCE, LEAST_BYTES_PER_SECOND, Passing, Throttled, timeout
 from potstill.locations.remote import Advance
 from potstill.locations.virtual import TooLarge
 
@@ -107,7 +107,7 @@ def _check_status(response: urllib3.BaseHTTPResponse) -> None:
     cause = f"HTTP {response.status} {responses.get(response.status, '')}".strip()
     if response.status in _PASSING_STATUSES:
         asked = response.headers.get("Retry-After", "")
-        raise Passing(cause, float(asked) if asked.isdecimal() else 0)
+        raise (Throttled if response.status == 429 else Passing)(cause, float(asked) if asked.isdecimal() else 0)
     if response.status in (404, 410):
         raise FileNotFoundError(cause)
     raise PermissionError(cause) if response.status in (401, 403) else OSError(cause)

@@ -4,15 +4,15 @@ import copy
 import io
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from potstill.errors import BadInput, CannotMeasure
+from potstill.errors import BadInput, CannotMeasure, PotstillError
 from potstill.locations.copies import stored_copy
 from potstill.locations.fetching import Passing, with_retries
 from potstill.locations.secrets import without_secrets, without_signature
-from potstill.locations.virtual import MAX_FILE_BYTES, TooLarge, VirtualPath
+from potstill.locations.virtual import MAX_FILE_BYTES, TooLarge, VirtualPath, is_local_failure
 from potstill.progress import progress
 
 Advance = Callable[[int], None]
@@ -65,8 +65,11 @@ class Url(VirtualPath):
 
     def fetch(self) -> None:
         """Put the file into the store. A failure is remembered, and met again at once by whoever reads the file."""
-        with suppress(OSError):
+        try:
             self._stored(MAX_FILE_BYTES)
+        except OSError as error:
+            if is_local_failure(error):
+                raise
 
     @property
     def was_tried(self) -> bool:
@@ -83,15 +86,20 @@ class Url(VirtualPath):
         """Turn a failure that ends a command into an error for the user."""
         try:
             yield
-        except Passing as error:
-            raise CannotMeasure(f"{self} cannot be fetched: {error}. Check the address and the network.") from None
-        except FileNotFoundError:
-            raise BadInput(f"{self} does not exist. Check the address.") from None
-        except TooLarge as error:
-            raise BadInput(f"{self} cannot be read: {error}. Split it.") from None
         except OSError as error:
-            cause = error.strerror or error
-            raise BadInput(f"{self} cannot be fetched: {cause}. Check the address and your access to it.") from None
+            if is_local_failure(error):
+                raise
+            raise self._named(error) from None
+
+    def _named(self, error: OSError) -> PotstillError:
+        match error:
+            case Passing():
+                return CannotMeasure(f"{self} cannot be fetched: {error}. Check the address and the network.")
+            case FileNotFoundError():
+                return BadInput(f"{self} does not exist. Check the address.")
+            case TooLarge():
+                return BadInput(f"{self} cannot be read: {error}. Split it.")
+        return BadInput(f"{self} cannot be fetched: {error}. Check the address and your access to it.")
 
     def _retrying[Result](self, attempt: Callable[[], Result]) -> Result:
         return with_retries("/".join(str(self).split("/", 3)[:3]), attempt)
@@ -118,7 +126,7 @@ class Url(VirtualPath):
             try:
                 return self.download(file, limit, stored_version)
             except OSError as error:
-                if not isinstance(error, TooLarge):  # Under another limit it may be read.
+                if not (is_local_failure(error) or isinstance(error, TooLarge)):  # Another limit may allow it.
                     self._failure = copy.copy(error)
                 raise
 

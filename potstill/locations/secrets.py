@@ -1,7 +1,5 @@
 """Which parts of a URL may be shown, and which say nothing about the file."""
 
-from urllib.parse import urlsplit
-
 # Anything could be a token, so only parameters that are known to pick or shape a picture are shown.
 _PLAIN_PARAMETERS = frozenset(("id", "name", "file", "format", "size", "width", "height", "w", "h", "v", "version"))
 _SIGNING_PREFIXES = ("x-amz-", "x-goog-")
@@ -27,12 +25,12 @@ def without_signature(address: str) -> str:
     """What stays of a URL when a cloud store signs it anew."""
     if not address.startswith("http"):
         return address
-    parts = urlsplit(address)
-    pairs = parts.query.split("&")
+    place, _, query = address.partition("#")[0].partition("?")
+    pairs = query.split("&")
     names = set(map(_parameter, pairs))
     signing = {name for mark, family in _SIGNING_PARAMETERS.items() if mark in names for name in family}
     signing |= {name for name in names if name.startswith(_SIGNING_PREFIXES)}
-    return parts._replace(query="&".join(pair for pair in pairs if _parameter(pair) not in signing)).geturl()
+    return f"{place}?{'&'.join(pair for pair in pairs if _parameter(pair) not in signing)}"
 
 
 def _parameter(pair: str) -> str:

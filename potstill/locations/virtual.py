@@ -17,6 +17,11 @@ class TooLarge(OSError):
         super().__init__(f"the file is larger than the limit of {limit // 2**20} MB")
 
 
+def is_local_failure(error: BaseException) -> bool:
+    """Whether this machine's system raised it, as for a full disk. That is no fault of the file that is being read."""
+    return isinstance(error, OSError) and error.errno is not None
+
+
 class VirtualPath(ABC):
     """A URL or a member of an archive, with the part of `pathlib.Path` that reads. Its `str` holds no credential."""
 

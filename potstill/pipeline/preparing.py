@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from potstill.config.resolve import Overrides, RecipeSource, recipe_options
-from potstill.data.stored_frames import Frame, stored
+from potstill.data.stored_frames import Frame, stored, with_frames_stored
 from potstill.errors import require_extra
 from potstill.outputs import PathLike
 from potstill.pipeline.networks import Networks, StudentChoice, TeacherChoice
@@ -44,7 +44,7 @@ def prepare(
     model, which becomes the student's first weights and takes the place of the recipe's teachers.
     """
     started, networks = time.monotonic(), Networks.of(teachers, student)
-    source = stored(source, data)
+    source, data = stored(source, data), with_frames_stored(data)
     require_extra("cpu", "onnxruntime")
     options = recipe_options(data, device) | networks.recipe_keys | {"minutes": minutes}
     overrides = starting_from(start_from, source, preset, options, overrides)

@@ -12,7 +12,7 @@ from potstill.config.resolve import (
     recipe_options,
     source_path,
 )
-from potstill.data.stored_frames import Frame, stored
+from potstill.data.stored_frames import Frame, stored, with_frames_stored
 from potstill.errors import BadInput, CheckFailed, PotstillError, suggest
 from potstill.export.publishing import check_run_folder, saved_teachers
 from potstill.export.registering import EXPERIMENT, check_registering, register
@@ -85,7 +85,8 @@ def run(
     the last stage to run, and `dry_run` only checks and estimates. Raises `CheckFailed`, which carries the summary, if
     the FP32 or FP16 file fails parity or the model misses its speed budget, and without one if it misses `max_drop`.
     """
-    started, source = time.monotonic(), stored(source, data)
+    started = time.monotonic()
+    source, data = stored(source, data), with_frames_stored(data)
     if until not in (None, *STAGES):
         raise BadInput(f"There is no stage {until!r}. {suggest(str(until), STAGES)}")
     options = recipe_options(data, device) | Networks.of(teachers, student).recipe_keys | {"minutes": minutes}

@@ -1,3 +1,4 @@
+import socket
 from collections import defaultdict
 
 import pytest
@@ -10,6 +11,22 @@ from tests.locations.servers import s3_server, web_server
 def quick_retries(monkeypatch):
     monkeypatch.setattr(fetching, "_PAUSES", (0.001, 0.001, 0.001))
     monkeypatch.setattr(fetching, "_HEALTH", defaultdict(fetching._Health))
+
+
+@pytest.fixture(autouse=True)
+def only_this_machine(monkeypatch):
+    """A driver that falls back to its default endpoint must fail the test before it looks that up or connects."""
+    look_up, connect, refused = socket.getaddrinfo, socket.socket.connect, []
+
+    def check(host):
+        if host != "127.0.0.1":
+            refused.append(host)
+            raise RuntimeError(f"{host} is not this machine")
+
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *rest, **more: check(host) or look_up(host, *rest, **more))
+    monkeypatch.setattr(socket.socket, "connect", lambda self, address: check(address[0]) or connect(self, address))
+    yield
+    assert not refused
 
 
 @pytest.fixture

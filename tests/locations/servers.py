@@ -1,5 +1,6 @@
-"""A web server and an imitation of S3, both on 127.0.0.1."""
+"""A web server, and imitations of S3 and of the Hugging Face Hub, all on 127.0.0.1."""
 
+import json
 import logging
 import threading
 import time
@@ -8,7 +9,7 @@ from collections import defaultdict
 from contextlib import contextmanager, suppress
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
 
@@ -55,13 +56,43 @@ class Handler(SimpleHTTPRequestHandler):
         pass
 
 
+class HubHandler(Handler):
+    """The Hugging Face Hub's calls for listing and reading one data set, which is the server's folder."""
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        if "/resolve/main/" in path:
+            self.path = quote(path.partition("/resolve/main")[2])
+            return super().do_GET()
+        if "/tree/main" not in path:
+            return self.answer(200, b'{"id": "owner/name"}')
+        folder = self.server.folder / path.partition("/tree/main")[2].strip("/")
+        return self.describe(sorted(folder.glob("**/*" if "recursive=true" in self.path.lower() else "*")))
+
+    def do_POST(self):
+        asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+        self.describe([self.server.folder / name for name in asked if (self.server.folder / name).exists()])
+
+    def describe(self, paths):
+        entries = [
+            {
+                "type": "file" if path.is_file() else "directory",
+                "path": path.relative_to(self.server.folder).as_posix(),
+                "size": path.stat().st_size,
+                "oid": str(path.stat().st_mtime_ns),
+            }
+            for path in paths
+        ]
+        self.answer(200, json.dumps(entries).encode())
+
+
 class WebServer(ThreadingHTTPServer):
     """Serves a folder, with index pages. `faults` lists by file what happens to its next requests."""
 
     request_queue_size = 256
 
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), lambda *arguments: Handler(*arguments, directory=folder))
+    def __init__(self, folder, handler):
+        super().__init__(("127.0.0.1", 0), lambda *arguments: handler(*arguments, directory=folder))
         self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
         self.delay, self.has_tags, self.faults = 0, True, defaultdict(list)
         self.requests, self.sent = [], []
@@ -72,8 +103,8 @@ class WebServer(ThreadingHTTPServer):
 
 
 @contextmanager
-def web_server(folder):
-    with WebServer(folder) as server:
+def web_server(folder, handler=Handler):
+    with WebServer(folder, handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.stopping.set()

@@ -1,3 +1,4 @@
+import errno
 import logging
 import os
 import socket
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from potstill.data.images import read
 from potstill.data.parallel import fetched_ahead
+from potstill.data.photos import fetch_all
 from potstill.errors import BadInput, CannotMeasure, UnreadableImage
 from potstill.locations import buckets, fetching, files_under, local_copy, locate, locate_in, names_below
 from potstill.locations.secrets import without_secrets
@@ -54,6 +56,24 @@ def test_a_failed_fetch_gives_its_cause_and_no_secret(web, url, monkeypatch, cap
         read(locate(f"{url}?token={secret}"))
     assert secret not in "".join(traceback.format_exception(failure.value)) + caplog.text
     assert fault == "silent" or len(web.requests) == requests
+
+
+def test_a_server_that_wants_fewer_requests_is_waited_for(web, url, monkeypatch):
+    monkeypatch.setattr(fetching, "_FURTHER_PAUSES_IF_THROTTLED", (0.001,) * 8)
+    web.faults["a.jpg"] = [429] * 11
+    assert read(locate(url)) == CONTENT
+
+
+def test_a_bad_address_is_one_images_failure_but_a_full_disk_is_not(web, url, monkeypatch):
+    def fill_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(UnreadableImage, match="not a valid address"):
+        fetch_all([broken := locate("http://[127.0.0.1/a.jpg")])
+        read(broken)
+    monkeypatch.setattr("potstill.locations.http._receive", fill_disk)
+    with pytest.raises(OSError, match="No space"):
+        fetch_all([locate(url)])
 
 
 def test_an_answer_without_end_stops_at_the_limit(web, url):

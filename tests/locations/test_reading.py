@@ -1,5 +1,6 @@
 import io
 import json
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import potstill
 from potstill.artifact import Artifact
 from potstill.config import DataSettings
 from potstill.config.resolve import likely_recipe
-from potstill.data.catalog import split_catalog
+from potstill.data.catalog import folder_photos, split_catalog
 from potstill.data.images import read
 from potstill.data.stored_frames import stored
 from potstill.data.tables import read_table
@@ -25,6 +26,7 @@ from potstill.export.privacy import without_paths
 from potstill.locations import as_text, locate
 from tests.handmade import UNTIMED, colour, handmade
 from tests.locations import packing
+from tests.locations.servers import HubHandler, web_server
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +64,7 @@ def test_each_kind_of_source_gives_the_same_data_and_predictions(photos, model, 
     assert scores == dict.fromkeys(kinds, pytest.approx(scores["folder"], abs=1e-6))
 
 
-def test_a_hugging_face_data_set_keeps_its_files_names_and_splits(photos, model, tmp_path, store, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+def test_a_hugging_face_data_set_keeps_its_files_names_and_splits(photos, model, tmp_path, store):
     import datasets
 
     features = datasets.Features(
@@ -76,11 +77,49 @@ def test_a_hugging_face_data_set_keeps_its_files_names_and_splits(photos, model,
         data[split] = datasets.Dataset.from_dict(columns, features)
         data[split].to_parquet(tmp_path / f"hub/data/{split}-00000-of-00001.parquet")
         packing.write_folder(tmp_path / "folders" / split, part)
+    (tmp_path / "hub/README.md").write_text("![](banner.png)")
     (tmp_path / "hub/banner.png").write_bytes(photos[0][2])
     assert len({catalog_of(source, store).digest() for source in (data, tmp_path / "hub", tmp_path / "folders")}) == 1
     rows = potstill.load(model).predict(data["test"], keep=["given=label"])
     assert [(row["given"], row["label"]) for row in rows] == [(label, label) for _, label, _ in parts["test"]]
     assert potstill.evaluate(model, data)["images"] == 6
+
+
+def test_a_data_set_on_the_hub_is_read_and_fetched_once(photos, tmp_path, store, monkeypatch):
+    from huggingface_hub import HfFileSystem, constants
+
+    packing.write_parquet(tmp_path / "hub/data/train-00000-of-00001.parquet", photos)
+    with web_server(tmp_path / "hub", HubHandler) as hub:
+        for name, value in {"ENDPOINT": hub.url, "HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_OFFLINE": False}.items():
+            monkeypatch.setattr(constants, name, value)
+        # Downloads follow this template, which was made from the default endpoint on import.
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        driver = HfFileSystem(endpoint=hub.url, token=False)
+        monkeypatch.setattr("potstill.locations.buckets._driver", lambda *_: driver)
+        sources = [f"hf://datasets/owner/name{rest}" for rest in ("", "/data/train-*.parquet", "/data")]
+        sources.append("hf://datasets/owner/name/data/train-00000-of-00001.parquet")
+        assert {catalog_of(source, store).digest() for source in sources} == {
+            catalog_of(tmp_path / "hub", store).digest()
+        }
+        assert len(hub.sent) == 1
+        with pytest.raises(BadInput, match=r"name/absent\.csv does not exist"):
+            catalog_of("hf://datasets/owner/name/absent.csv", store)
+
+
+def test_a_tar_file_for_each_split_is_read_as_split_folders(photos, tmp_path, store):
+    (tmp_path / "tars").mkdir()
+    (tmp_path / "flat").mkdir()
+    for split, part in {"train": photos[:18], "val": photos[18:24], "test": photos[24:]}.items():
+        packing.write_folder(tmp_path / "folders" / split, part)
+        packing.write_tar(tmp_path / f"tars/{split}.tgz", packing.class_folders(part))
+        packing.write_tar(tmp_path / f"flat/{split}.tar", {f"{split}/{name}": content for name, _, content in part})
+    catalog = catalog_of(tmp_path / "tars", store)
+    assert catalog.digest() == catalog_of(tmp_path / "folders", store).digest()
+    assert read(pickle.loads(pickle.dumps(catalog.photos.paths))[0]) == read(catalog.photos.paths[0])
+    with pytest.raises(BadInput, match="30 images are in no class folder"):
+        catalog_of(tmp_path / "flat", store)
+    assert len(folder_photos([tmp_path / "flat"], store, [])) == 30
 
 
 def test_a_frame_may_hold_pictures_lists_and_gaps(photos, tmp_path):
