@@ -2,10 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-
-import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from potstill.config import Recipe, StudentSettings
 from potstill.config.models import AUTO, DIALS, BackboneSettings, Candidate
@@ -39,16 +35,15 @@ def plan_students(
         elif recipe.minutes:
             plans = _with_teachers(plans, settings, [one for one in teachers if not one.settings.on_demand])
     else:
-        plans = [plan_student(StudentSettings(**settings.model_dump(exclude=_SEARCH_KEYS)), source)]
+        named = StudentSettings(**settings.model_dump(exclude=_SEARCH_KEYS))
+        plans = [plan_student(named, source, count_flops=settings.is_searched)]
 
     # The packaged backbones are known to export, which spares the usual run some seconds.
     exportable = {values["backbone"] for listed in by_preset.values() for values in listed}
     is_known = settings.backbone in exportable or isinstance(plans[0].source, FinishedSource)
     if settings.backbone != AUTO and not settings.candidates and not is_known:
         trial_export(plans[0], store)
-    if not settings.is_searched:
-        return plans
-    return sorted((replace(plan, flops=_count_flops(plan)) for plan in plans), key=lambda plan: plan.flops)
+    return sorted(plans, key=lambda plan: plan.flops)
 
 
 def _overruled(candidate: Candidate, settings: StudentSettings) -> Candidate:
@@ -64,11 +59,11 @@ def _plan_candidate(settings: StudentSettings, candidate: Candidate) -> StudentP
     if candidate.tuned_blocks and not settings.tuned_blocks and not settings.online:
         values["store_activations"] = True
     epochs = math.ceil(round(candidate.epoch_share * settings.epochs, 6))
-    settings = StudentSettings(**values | {"epochs": max(epochs, settings.refit)})
     is_tuned_in_parts = settings.tuned_blocks or settings.store_activations
+    settings = StudentSettings(**values | {"epochs": max(epochs, settings.refit)})
     if is_tuned_in_parts and not find_blocks(fetch(settings.backbone).backbone(settings.architecture)).blocks:
         settings = settings.model_copy(update={"tuned_blocks": None, "store_activations": False})
-    return plan_student(settings)
+    return plan_student(settings, count_flops=True)
 
 
 def _with_teachers(
@@ -82,10 +77,3 @@ def _with_teachers(
             candidate = Candidate(**teacher.settings.only(BackboneSettings), epoch_share=epoch_share)
             by_key[teacher.embedder.key] = _plan_candidate(settings, candidate)
     return list(by_key.values())
-
-
-def _count_flops(plan: StudentPlan) -> int:
-    backbone, size = plan.embedder.load_backbone(), plan.embedder.size
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
-        backbone(torch.zeros(1, 3, size, size))
-    return max(1, counter.get_total_flops())

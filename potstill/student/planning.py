@@ -5,13 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from potstill.artifact import onnx_file
 from potstill.config import StudentSettings
 from potstill.errors import BadInput, CannotMeasure, first_line
 from potstill.export.fp16 import to_fp16
 from potstill.export.tracing import TRACING_VERSION, export_fp32
-from potstill.models.backbones import has_attention
+from potstill.models.backbones import Backbone, has_attention
 from potstill.models.classifier import InferenceModel, build_classifier
 from potstill.models.sources import Source, fetch
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
@@ -25,7 +27,7 @@ from potstill.training.plan import StudentPlan
 _TRIAL_HEADS = (Head(name="trial", kind="single", classes=("no", "yes")),)
 
 
-def plan_student(settings: StudentSettings, source: Source | None = None) -> StudentPlan:
+def plan_student(settings: StudentSettings, source: Source | None = None, *, count_flops: bool = False) -> StudentPlan:
     """Check a student, and fill in its defaults. `source` takes the place of its `backbone`."""
     source = source or fetch(settings.backbone)
     embedder = pretrained_embedder("student", source, settings.architecture)
@@ -34,9 +36,17 @@ def plan_student(settings: StudentSettings, source: Source | None = None) -> Stu
     if settings.checkpointing:
         backbone.save_memory()
     if settings.store_activations:
-        embedder = training_embedder(embedder, settings.tuned_blocks)
+        embedder = training_embedder(embedder, backbone, settings.tuned_blocks)
     defaults = {"size": embedder.size, "learning_rate": settings.learning_rate or backbone.usual_learning_rate}
-    return StudentPlan(settings.model_copy(update=defaults), source, embedder, has_attention(backbone))
+    flops = _flops(backbone) if count_flops else 0
+    return StudentPlan(settings.model_copy(update=defaults), source, embedder, has_attention(backbone), flops)
+
+
+def _flops(backbone: Backbone) -> int:
+    size = backbone.input.size
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        backbone(torch.zeros(1, 3, size, size))
+    return max(1, counter.get_total_flops())
 
 
 def trial_export(plan: StudentPlan, store: Store, heads: Sequence[Head] = _TRIAL_HEADS) -> tuple[Path, ModelSpec]:

@@ -65,7 +65,7 @@ class Search:
         self._tune_finalists()
         while True:
             winner, reason = self._choose()
-            if self.stopwatch.has_timed(winner.plan):
+            if self.stopwatch.is_settled(winner.plan):
                 return winner, reason
             self.stopwatch.time(winner.plan)  # Its speed was an estimate, and the real one may change the choice.
 
@@ -84,7 +84,7 @@ class Search:
                     error=drop.error,
                     images_per_second=self.stopwatch.speed(student).images_per_second,
                     files_per_second=speed,
-                    timed=self.stopwatch.exports and self.stopwatch.has_timed(student),
+                    timed=self.stopwatch.has_timed(student),
                     on_frontier=drop.value < least_drop,
                     chosen=contender is winner,
                     overrides={f"student.{key}": value for key, value in settings.items() if value != shipped[key]},

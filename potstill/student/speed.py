@@ -21,7 +21,6 @@ from potstill.runtime.opening import RuntimeOptions, open_file
 from potstill.runtime.runner import Runner
 from potstill.runtime.signature import Signature
 from potstill.runtime.timing import latency_trial, median_throughputs
-from potstill.student.durations import EXPORT_SECONDS
 from potstill.student.planning import trial_export
 from potstill.training.plan import Plan, StudentPlan
 
@@ -29,8 +28,8 @@ _LATENCY_TURNS, _LAST_CHECKS = 5, 3
 _IMAGES_RUN, _FILES_DECODED = 8, 64
 # An estimate from another size of network can be off by about this factor.
 _ESTIMATE_ERROR = 1.3
-# A run that is shorter than this many exports spends none on timing, unless it has a speed budget.
-_EXPORTS_IN_A_HURRY = 20
+# On a CPU, the file that ships is about twice as fast as PyTorch, and seldom under 1.2 or over 3.4 times.
+_FILE_SPEED_UP, _GUESS_ERROR = 2, 1.7
 
 
 @dataclass(frozen=True)
@@ -87,9 +86,9 @@ def measure_speed(plan: Plan, student: StudentPlan) -> Speed:
     return speed
 
 
-def _speed_in_pytorch(plan: Plan, student: StudentPlan) -> Speed:
+def _guess_from_pytorch(plan: Plan, student: StudentPlan) -> Speed:
     throughput = plan.throughput(student.embedder, serving_device(plan))
-    return Speed(throughput, 1e3 / throughput)
+    return Speed(throughput, 1e3 / throughput).times(_FILE_SPEED_UP)
 
 
 def missed_budget(plan: Plan, model: Path) -> str | None:
@@ -117,9 +116,8 @@ class Stopwatch:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        minutes = plan.recipe.minutes or math.inf
-        self.exports = plan.recipe.student.has_budget or 60 * minutes >= _EXPORTS_IN_A_HURRY * EXPORT_SECONDS
-        """Whether it times exported files. Otherwise it times PyTorch, which is slower."""
+        self.is_hurried = bool(plan.recipe.minutes) and serving_device(plan).type == "cpu"
+        """Whether it goes by PyTorch's speeds, and exports only a winner that may miss the recipe's speed budget."""
         self._timed: dict[str, tuple[StudentPlan, Speed]] = {}
         self._decoding: dict[int, float] = {}
 
@@ -130,27 +128,30 @@ class Stopwatch:
     def time(self, student: StudentPlan) -> Speed:
         """Its measured speed."""
         if not self.has_timed(student):
-            measure = measure_speed if self.exports else _speed_in_pytorch
-            speed = self.plan.context.distributed.broadcast(partial(measure, self.plan, student))
+            speed = self.plan.context.distributed.broadcast(partial(measure_speed, self.plan, student))
             self._timed[student.embedder.key] = student, speed
         return self._timed[student.embedder.key][1]
 
     def speed(self, student: StudentPlan) -> Speed:
-        """Its speed as measured, or scaled by arithmetic from the nearest timed network of its kind."""
-        alike = [timed for timed in self._timed.values() if timed[0].is_transformer == student.is_transformer]
-        if self.has_timed(student) or not alike:
-            return self.time(student)
-        nearest, speed = min(alike, key=lambda timed: abs(math.log(timed[0].flops / student.flops)))
-        return speed.times(nearest.flops / student.flops)
+        """Its speed as measured, or else as estimated."""
+        return self._estimate(student)[0]
 
     def meets(self, student: StudentPlan, budget: Speed) -> bool:
-        """Whether it is this fast. An estimate that is close to the budget is not trusted."""
+        """Whether it is this fast. An estimate that is close to the budget is timed, unless the run is in a hurry."""
         if budget == NO_BUDGET:
             return True
-        speed = self.speed(student)
-        if speed.times(_ESTIMATE_ERROR).meets(budget) and not speed.times(1 / _ESTIMATE_ERROR).meets(budget):
-            speed = self.time(student)
-        return speed.meets(budget)
+        if not self._is_close_call(student, budget):
+            return self.speed(student).meets(budget)
+        if not self.is_hurried:
+            return self.time(student).meets(budget)
+        # Should it win, it is timed against the recipe's own budget.
+        return self.plan.recipe.student.has_budget or self.speed(student).meets(budget)
+
+    def is_settled(self, winner: StudentPlan) -> bool:
+        """Whether enough is known about the winner's speed to train it."""
+        if self.is_hurried:
+            return not self._is_close_call(winner, budget_of(self.plan.recipe.student))
+        return self.has_timed(winner)
 
     def files_per_second(self, student: StudentPlan) -> float:
         """Its speed with decoding, which a CPU does in turn with the model, and a GPU's host beside it."""
@@ -170,6 +171,21 @@ class Stopwatch:
                 f"No student meets the speed budget on this machine; the fastest has {fastest}. "
                 "Loosen the budget, or list smaller ones under student.candidates."
             )
+
+    def _estimate(self, student: StudentPlan) -> tuple[Speed, float]:
+        """Its speed, and the factor by which that may be off."""
+        alike = [timed for timed in self._timed.values() if timed[0].is_transformer == student.is_transformer]
+        if not alike and self.is_hurried:
+            guess = partial(_guess_from_pytorch, self.plan, student)
+            return self.plan.context.distributed.broadcast(guess), _GUESS_ERROR
+        if self.has_timed(student) or not alike:
+            return self.time(student), 1
+        nearest, speed = min(alike, key=lambda timed: abs(math.log(timed[0].flops / student.flops)))
+        return speed.times(nearest.flops / student.flops), _ESTIMATE_ERROR
+
+    def _is_close_call(self, student: StudentPlan, budget: Speed) -> bool:
+        speed, error = self._estimate(student)
+        return speed.times(error).meets(budget) and not speed.times(1 / error).meets(budget)
 
     def _decoding_speed(self, size: int) -> float:
         photos = self.plan.data.train.photos

@@ -64,7 +64,7 @@ def _plan_tuning(plan: TeacherPlan, stages: Sequence[Catalog]) -> TeacherPlan:
     make_trainable(plan, backbone)
     taggers = [plan_tagger(task.backbone, task) for task in settings.auxiliary if task.backbone]
     if settings.store_activations:
-        plan = replace(plan, training_embedder=training_embedder(plan.embedder, plan.tuned_blocks))
+        plan = replace(plan, training_embedder=training_embedder(plan.embedder, backbone, plan.tuned_blocks))
     if settings.checkpointing:
         backbone.save_memory()
     for stage, catalog in zip(settings.stages, stages, strict=True):

@@ -16,9 +16,9 @@ def freeze_untuned_blocks(name: str, backbone: Backbone, settings: TrainingSetti
 
 
 @torch.no_grad()
-def training_embedder(embedder: Embedder, tuned_blocks: int | None) -> Embedder:
-    """The embedder that starts from stored activations, after checking that its blocks can be run apart."""
-    backbone, size = embedder.load_backbone(), embedder.size
+def training_embedder(embedder: Embedder, backbone: Backbone, tuned_blocks: int | None) -> Embedder:
+    """The embedder that starts from stored activations, after checking that its backbone's blocks can be run apart."""
+    size = embedder.size
     block = first_tuned_block(embedder.name, backbone, tuned_blocks)
     pixels = torch.linspace(0, 255, 6 * size**2).view(2, 3, size, size)
     try:

@@ -22,9 +22,9 @@ ENSEMBLE_SPEED = 10
 SCENES = {"cnn 1": (900, 20, 15), "vit 1": (400, 14, 10), "vit 2": (150, 6, 4), "vit 3": (60, 4, 3)}
 
 
-def search(plan, candidates, decoding=1e9, error=0.2, **dials):
+def search(plan, candidates, decoding=1e9, error=0.2, minutes=None, **dials):
     """Runs the real search over made-up trials. A candidate is named by its backbone and a number."""
-    (student,), calls = plan.students, []
+    (student,), calls, exported = plan.students, [], []
     students = [
         replace(
             student,
@@ -35,7 +35,7 @@ def search(plan, candidates, decoding=1e9, error=0.2, **dials):
         )
         for name, (speed, *_) in candidates.items()
     ]
-    recipe = plan.recipe.model_copy(update={"student": student.settings.model_copy(update=dials)})
+    recipe = plan.recipe.model_copy(update={"student": student.settings.model_copy(update=dials), "minutes": minutes})
     plan = replace(plan, recipe=recipe, students=sorted(students, key=lambda one: one.flops))
 
     def trial(kind, column):
@@ -47,16 +47,19 @@ def search(plan, candidates, decoding=1e9, error=0.2, **dials):
 
     def timed(_, candidate):
         speed = candidates[candidate.embedder.key][0]
+        exported.append(candidate.embedder.key)
         return Speed(speed, 1e3 / speed)
 
     trials = SimpleNamespace(with_heads_alone=trial("heads", 1), with_short_tuning=trial("tuned", 2))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trials, "of", lambda *_: trials)
         patch.setattr("potstill.student.speed.measure_speed", timed)
+        # PyTorch flatters each file by a half.
+        patch.setattr(type(plan), "throughput", lambda _, embedder, device: 0.75 * candidates[embedder.key][0])
         patch.setattr(Stopwatch, "_decoding_speed", lambda *_: decoding)
         patch.setattr(Search, "ensemble_throughput", ENSEMBLE_SPEED)
         winner, reason = Search(plan, None, lambda candidate: candidate).run()
-    return SimpleNamespace(winner=winner.plan.embedder.key, reason=reason, calls=calls)
+    return SimpleNamespace(winner=winner.plan.embedder.key, reason=reason, calls=calls, exported=exported)
 
 
 @pytest.mark.parametrize(
@@ -99,10 +102,19 @@ def test_weak_evidence_and_equal_speed_both_favour_accuracy(plan):
     assert search(plan, close, decoding=5).winner == "vit 2"
 
 
-@given(st.lists(st.tuples(st.floats(-2, 20), st.floats(-2, 20)), min_size=4, max_size=4), st.floats(50, 900))
-def test_the_winner_is_never_outside_the_speed_budget(plan, drops, budget):
+def test_in_a_hurry_only_a_winner_that_may_miss_the_budget_is_exported(plan):
+    clear, close = (search(plan, SCENES, minutes=5, min_images_per_second=budget) for budget in (20, 70))
+    assert (clear.winner, clear.exported) == ("vit 3", [])
+    assert (close.winner, close.exported) == ("vit 2", ["vit 3"])
+
+
+@pytest.mark.parametrize("minutes", [None, 5])
+@given(
+    drops=st.lists(st.tuples(st.floats(-2, 20), st.floats(-2, 20)), min_size=4, max_size=4), budget=st.floats(50, 900)
+)
+def test_the_winner_is_never_outside_the_speed_budget(plan, minutes, drops, budget):
     candidates = {name: (SCENES[name][0], *drop) for name, drop in zip(SCENES, drops, strict=True)}
-    assert candidates[search(plan, candidates, min_images_per_second=budget).winner][0] >= budget
+    assert candidates[search(plan, candidates, minutes=minutes, min_images_per_second=budget).winner][0] >= budget
 
 
 @pytest.fixture
