@@ -20,6 +20,7 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -96,10 +97,10 @@ def late_server(files):
         server.kill()
 
 
-def speed(model, folder):
+def speed(arguments, folder):
     from tests.locations import packing
 
-    photos, predictor = houses(), potstill.load(model, device="cpu")
+    photos, predictor = houses(), potstill.load(arguments.model, device="cpu")
 
     def seconds(source):
         started = np.array([time.perf_counter(), time.process_time()])
@@ -131,20 +132,23 @@ def speed(model, folder):
     publish(f"{len(photos):,} photos with {predictor.runner.setup}", header, rows)
 
 
-def scale(model, folder):
+def scale(arguments, folder):
     from tests.locations import packing
 
-    small = [path.read_bytes() for path in sorted((DATA / "places16/images").iterdir())]
-    for shard in range(100_000 // IMAGES_PER_SHARD):
-        numbers = range(shard * IMAGES_PER_SHARD, (shard + 1) * IMAGES_PER_SHARD)
-        photos = [(f"{number:06}.jpg", "scene", small[number % len(small)]) for number in numbers]
-        (packing.write_shards(folder, photos, 1) / "shard-000.tar").rename(folder / f"{shard:02}.tar")
-        packing.write_parquet(folder / f"{shard:02}.parquet", photos, 1000)
+    files = sorted((DATA / "places16").glob("[iu]*/*.jpg"))[:IMAGES_PER_SHARD]
+    photos = [(f"{number:06}.jpg", "scene", file.read_bytes()) for number, file in enumerate(files)]
+    first = [
+        packing.write_shards(folder, photos, 1) / "shard-000.tar",
+        packing.write_parquet(folder / "a.parquet", photos, 1000),
+    ]
+    # `predict` remembers no image, so the shards may all be one file.
+    for shard, file in product(range(max(arguments.images) // IMAGES_PER_SHARD), first):
+        (folder / f"{shard:02}{file.suffix}").hardlink_to(file)
     rows = []
     for suffix, out in ((".tar", ".csv"), (".parquet", ".parquet")):
-        for count in (10_000, 100_000):
+        for count in arguments.images:
             shards = folder / f"{{00..{count // IMAGES_PER_SHARD - 1:02}}}{suffix}"
-            command = ["predict", model, shards, "--out", folder / f"out/{count}{out}", "--device", "cpu"]
+            command = ["predict", arguments.model, shards, "--out", folder / f"out/{count}{out}", "--device", "cpu"]
             wall, cpu, peak = run_watched([sys.executable, "-m", "potstill", *command])
             figures = [f"{wall:,.1f}", f"{cpu:,.1f}", f"{1000 * cpu / count:.2f}", f"{peak / 1e6:,.0f}"]
             rows.append([f"{suffix} to {out}", f"{count:,}", *figures])
@@ -168,13 +172,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--model", type=Path, help="for speed and scale")
+    parser.add_argument("--images", type=int, nargs="+", default=[10_000, 100_000], help="for scale")
     arguments = parser.parse_args()
     if not arguments.model and arguments.parts != ["same"]:
         parser.error("speed and scale need --model")
     logging.getLogger("potstill").setLevel(logging.WARNING)
     for name in arguments.parts:
         with tempfile.TemporaryDirectory() as folder:
-            parts[name](arguments.model, Path(folder))
+            parts[name](arguments, Path(folder))
 
 
 if __name__ == "__main__":

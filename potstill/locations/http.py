@@ -4,6 +4,7 @@ import ipaddress
 import json
 import logging
 import os
+import ssl
 import time
 import urllib.request
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from http.client import responses
-from typing import IO
+from typing import IO, Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import urllib3
@@ -66,7 +67,7 @@ def _request(address: str, conditions: dict[str, str]) -> urllib3.BaseHTTPRespon
     parts = urlsplit(address)
     headers = {"User-Agent": "potstill", **conditions, **urllib3.make_headers(basic_auth=_credentials(parts))}
     host = parts.netloc.rpartition("@")[2]
-    return _pool(_proxy(parts.scheme, parts.hostname or ""), os.getpid()).urlopen(
+    return _pool(parts.scheme, _proxy(parts.scheme, parts.hostname or ""), os.getpid()).urlopen(
         "GET",
         address.replace(parts.netloc, host, 1),
         headers=headers,
@@ -92,13 +93,16 @@ def _proxy(scheme: str, host: str) -> str | None:
 
 
 @lru_cache
-def _pool(proxy: str | None, _process: int) -> urllib3.PoolManager:
+def _pool(scheme: str, proxy: str | None, _process: int) -> urllib3.PoolManager:
     """A forked process must not share its parent's connections."""
+    options: dict[str, Any] = {"maxsize": FETCHES_AT_ONCE}
+    if scheme == "https":  # Or each connection would load the system's certificates anew.
+        options["ssl_context"] = ssl.create_default_context()
     if proxy is None:
-        return urllib3.PoolManager(maxsize=FETCHES_AT_ONCE)
+        return urllib3.PoolManager(**options)
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     login = urllib3.make_headers(proxy_basic_auth=_credentials(urlsplit(proxy)))
-    return urllib3.ProxyManager(proxy, proxy_headers=login, maxsize=FETCHES_AT_ONCE)
+    return urllib3.ProxyManager(proxy, proxy_headers=login, **options)
 
 
 def _check_status(response: urllib3.BaseHTTPResponse) -> None:

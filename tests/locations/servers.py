@@ -2,6 +2,7 @@
 
 import json
 import logging
+import ssl
 import threading
 import time
 import zlib
@@ -103,8 +104,13 @@ class WebServer(ThreadingHTTPServer):
 
 
 @contextmanager
-def web_server(folder, handler=Handler):
+def web_server(folder, handler=Handler, certificate=None):
     with WebServer(folder, handler) as server:
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+            server.url = server.url.replace("http", "https")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.stopping.set()

@@ -1,7 +1,9 @@
 import errno
 import logging
 import os
+import shutil
 import socket
+import subprocess
 import sys
 import time
 import traceback
@@ -15,7 +17,7 @@ from potstill.data.images import read
 from potstill.data.parallel import fetched_ahead
 from potstill.data.photos import fetch_all
 from potstill.errors import BadInput, CannotMeasure, UnreadableImage
-from potstill.locations import buckets, fetching, files_under, local_copy, locate, locate_in, names_below
+from potstill.locations import buckets, fetching, files_under, http, local_copy, locate, locate_in, names_below
 from potstill.locations.secrets import without_secrets
 from potstill.locations.virtual import TooLarge
 from tests.locations.servers import web_server
@@ -109,6 +111,26 @@ def test_a_password_goes_only_to_its_own_host(web, url):
         assert read(locate(url.replace("//", "//me:p%40ss@")), keep=False) == CONTENT
     assert web.requests[0][1]["authorization"] == "Basic bWU6cEBzcw=="
     assert "authorization" not in map(str.lower, other.requests[0][1])
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="install openssl to make a certificate")
+def test_https_needs_a_trusted_certificate(web, url, tmp_path, monkeypatch):
+    request = "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout - -out -"
+    (certificate := tmp_path / "own.pem").write_bytes(subprocess.check_output(["openssl", *request.split()]))
+    with web_server(web.folder, certificate=certificate) as secure:
+        with pytest.raises(UnreadableImage, match="certificate is not trusted"):
+            read(locate(f"{secure.url}/a.jpg"))
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        http._pool.cache_clear()
+        assert read(locate(f"{secure.url}/a.jpg")) == CONTENT
+    http._pool.cache_clear()
+
+
+def test_a_proxy_is_used(web, url, monkeypatch):
+    monkeypatch.setenv("http_proxy", web.url)
+    monkeypatch.setenv("no_proxy", "direct.invalid")
+    assert read(locate("http://photos.invalid/a.jpg"), keep=False) == CONTENT
+    assert web.requests[0][0] == "http://photos.invalid/a.jpg"
 
 
 def test_a_dead_host_is_not_waited_for_at_each_file():
