@@ -158,6 +158,21 @@ def test_urls_are_fetched_once_and_failures_are_counted(photos, model, web, tmp_
     assert not [result for result in results if "hushhush" in result.out + result.err]
 
 
+def test_audit_and_label_read_from_afar(photos, web, backbones, tmp_path, cli):
+    twice = [*photos, ("copy.jpg", "red", photos[0][2])]
+    packing.write_zip(web.folder / "set.zip", packing.class_folders(twice))
+    packing.write_parquet(tmp_path / "set.parquet", photos)
+    tiny = ["--set", f"teachers=[{backbones / 'whole-siglip'}]", "--device", "cpu"]
+    result = cli("audit", f"{web.url}/set.zip?sig=hushhush", "--out", tmp_path / "audit", *tiny)
+    written = [(tmp_path / "audit" / name).read_text() for name in ("suspects.csv", "audit.html")]
+    assert (result.code, "red/copy.jpg" in written[0], "data:image/jpeg" in written[1]) == (0, True, True)
+    assert "hushhush" not in "".join([result.out, result.err, *written])
+    for at, source in enumerate([f"{web.url}/set.zip/blue", tmp_path / "set.parquet"]):
+        assert cli("label", source, "--classes", "a,b", "--no-refine", "--out", tmp_path / f"{at}.csv", *tiny).code == 0
+        contents = [read(path) for path in read_table(tmp_path / f"{at}.csv").paths]
+        assert contents == [content for _, label, content in photos if at or label == "blue"]
+
+
 def test_a_recipe_keeps_a_signature_for_fetching_and_writes_none():
     url = "https://host/set/labels.csv?sig=hushhush"
     recipe = likely_recipe(likely_recipe(url, "fast", {"device": "cpu"}, {}), None, {"device": "cpu"}, {})
