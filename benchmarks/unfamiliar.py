@@ -1,6 +1,7 @@
 """Do models of rooms and of clothes flag each other's photos, and at what cost: python benchmarks/unfamiliar.py
 
 It fits heads on two frozen backbones for each data set, exports them to runs/unfamiliar, and reports on test photos.
+Models that are already there are used again.
 """
 
 import tempfile
@@ -22,12 +23,12 @@ from potstill.spec import INPUT_NAME, UNFAMILIAR_ABOVE
 from potstill.training.unfamiliar import fit_unfamiliar
 
 DINOV2 = {"backbone": "facebook/dinov2-small", "size": 98}
-STUDENTS = {"DINOv2-S": DINOV2, "MobileNetV3-L": {"backbone": "mobilenetv3_large_100.ra_in1k"}}
+STUDENTS = {"MobileNetV3-L": {"backbone": "mobilenetv3_large_100.ra_in1k", "size": 144}, "DINOv2-S": DINOV2}
 SOURCES = {
     "houses": (DATA / "houses/labels.csv", {"data": {"labels": ["room"], "group": "listing"}}),
     "clothing": (DATA / "clothing", {}),
 }
-FITTING_PHOTOS, TURNS = 1000, 300
+FITTING_PHOTOS, TURNS = 1000, 200
 
 
 def plan_for(data, student):
@@ -77,27 +78,28 @@ def left_out_classes(plan):
     return f"{np.mean(list(shares.values())):.0f} ({least} {shares[least]:.0f}, {most} {shares[most]:.0f})"
 
 
+def report(title, plans, own, other):
+    plan, folder = plans[own], RUNS / "unfamiliar" / f"{title}-{own}" / "model"
+    if not folder.exists():
+        potstill.export_student(plan, potstill.distill(plan, taught(plan)).model, folder.parent)
+    rows = []
+    for precision, variant in Artifact.open(folder).manifest.variants.items():
+        if not variant.passed:
+            rows.append([precision, "", "failed parity", ""])
+            continue
+        for backend in ("onnxruntime",) if precision == "fp16" else ("onnxruntime", "openvino"):
+            predictor = potstill.load(folder, backend=backend, precision=precision)
+            rows.append([precision, backend, flagged(predictor, plans[own]), flagged(predictor, plans[other])])
+    publish(f"{title} on {own}: test photos flagged, %", ["file", "backend", own, other], rows)
+    header = ["served by", "CPU time added, %", "a left-out class flagged, mean %"]
+    publish(f"{title} on {own}", header, [[*cost(folder, plan), left_out_classes(plan)]])
+
+
 def main():
-    by_file, by_model = [], []
     for title, student in STUDENTS.items():
         plans = {data: plan_for(data, student) for data in SOURCES}
         for own, other in permutations(SOURCES):
-            plan = plans[own]
-            model = potstill.distill(plan, taught(plan)).model
-            exported = potstill.export_student(plan, model, RUNS / "unfamiliar" / f"{title}-{own}")
-            assert exported.folder is not None
-            for precision, variant in exported.variants.items():
-                if not variant.passed:
-                    by_file.append([title, own, precision, "", "failed parity", ""])
-                    continue
-                for backend in ("onnxruntime",) if precision == "fp16" else ("onnxruntime", "openvino"):
-                    predictor = potstill.load(exported.folder, backend=backend, precision=precision)
-                    shares = [flagged(predictor, plans[data]) for data in (own, other)]
-                    by_file.append([title, own, precision, backend, *shares])
-            by_model.append([title, own, *cost(exported.folder, plan), left_out_classes(plan)])
-    publish("Test photos flagged, %", ["student", "trained on", "file", "backend", "own", "the other's"], by_file)
-    header = ["student", "trained on", "served by", "CPU time added, %", "a left-out class flagged, mean %"]
-    publish("Cost, and classes that are left out", header, by_model)
+            report(title, plans, own, other)
 
 
 if __name__ == "__main__":
