@@ -1,4 +1,6 @@
-"""Do models of rooms and of clothes flag each other's photos, and at what cost: python benchmarks/unfamiliar.py
+"""Do models of rooms and of clothes flag each other's photos, and at what cost?
+
+    python benchmarks/unfamiliar.py flags cost
 
 It fits heads on two frozen backbones for each data set, exports them to runs/unfamiliar, and reports on test photos.
 Models that are already there are used again.
@@ -6,16 +8,17 @@ Models that are already there are used again.
 
 import tempfile
 import time
-from itertools import permutations
+from itertools import islice, permutations, product
 from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
-from common import DATA, RUNS, planned, publish, taught
+from common import DATA, RUNS, planned, publish, run_parts, taught, with_first_images
 
 import potstill
 from potstill.artifact import Artifact
+from potstill.data.images import find_images
 from potstill.predictions import is_unfamiliar
 from potstill.runtime.opening import model_file, open_file
 from potstill.runtime.signature import Signature
@@ -31,10 +34,15 @@ SOURCES = {
 FITTING_PHOTOS, TURNS = 1000, 200
 
 
+def folder_of(title, data):
+    return RUNS / "unfamiliar" / f"{title}-{data}" / "model"
+
+
 def plan_for(data, student):
     source, reading = SOURCES[data]
     frozen = student | {"epochs": 0, "control_rates": []}
-    return planned(source, reading | {"augment.flip": True, "teachers": [DINOV2], "student": frozen})
+    plan = planned(source, reading | {"augment.flip": True, "teachers": [DINOV2], "student": frozen})
+    return with_first_images(plan, min(FITTING_PHOTOS, len(plan.data.train)))
 
 
 def flagged(predictor, plan):
@@ -43,11 +51,11 @@ def flagged(predictor, plan):
     return f"{100 * flags.mean():.1f} ({flags.sum()} of {len(flags)})"
 
 
-def cost(folder, plan):
+def added_time(folder):
     """The CPU time that the output adds to the served file and its rows, in per cent, with a 95% interval."""
     whole, artifact = potstill.load(folder, threads=1), Artifact.open(folder)
     setup, spec = whole.runner.setup, whole.spec.model_copy(update={"unfamiliar": None})
-    images = list(plan.data.test.photos.first_pixels(whole.runner.batch_size, spec.input.size, plan.context.store))
+    images = [whole.pixels(path) for path in islice(find_images(DATA / "houses/images"), whole.runner.batch_size)]
     with tempfile.TemporaryDirectory() as scratch:
         cut = Path(scratch) / "without.onnx"
         onnx.utils.extract_model(model_file(artifact, setup), cut, [INPUT_NAME], list(spec.outputs))
@@ -67,7 +75,7 @@ def cost(folder, plan):
 def left_out_classes(plan):
     """Per class, the share of its test photos that is flagged when it is left out. The backbone is frozen."""
     (head,), data = plan.data.train.heads, plan.data
-    parts = data.train.take(np.arange(min(FITTING_PHOTOS, len(data.train)))), data.val, data.test
+    parts = data.train, data.val, data.test
     train, val, test = (torch.from_numpy(plan.students[0].embedder.features(p.photos, plan.context)[:]) for p in parts)
     shares = {}
     for column, name in enumerate(head.classes):
@@ -79,7 +87,7 @@ def left_out_classes(plan):
 
 
 def report(title, plans, own, other):
-    plan, folder = plans[own], RUNS / "unfamiliar" / f"{title}-{own}" / "model"
+    plan, folder = plans[own], folder_of(title, own)
     if not folder.exists():
         potstill.export_student(plan, potstill.distill(plan, taught(plan)).model, folder.parent)
     rows = []
@@ -91,16 +99,20 @@ def report(title, plans, own, other):
             predictor = potstill.load(folder, backend=backend, precision=precision)
             rows.append([precision, backend, flagged(predictor, plans[own]), flagged(predictor, plans[other])])
     publish(f"{title} on {own}: test photos flagged, %", ["file", "backend", own, other], rows)
-    header = ["served by", "CPU time added, %", "a left-out class flagged, mean %"]
-    publish(f"{title} on {own}", header, [[*cost(folder, plan), left_out_classes(plan)]])
+    print(f"Of a class that is left out, mean %: {left_out_classes(plan)}", flush=True)
 
 
-def main():
+def flags():
     for title, student in STUDENTS.items():
         plans = {data: plan_for(data, student) for data in SOURCES}
         for own, other in permutations(SOURCES):
             report(title, plans, own, other)
 
 
+def cost():
+    rows = [[title, data, *added_time(folder_of(title, data))] for title, data in product(STUDENTS, SOURCES)]
+    publish("The cost of the flag", ["student", "trained on", "served by", "CPU time added, %"], rows)
+
+
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, flags, cost)

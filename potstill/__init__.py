@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from potstill.pipeline.run import demo, run
     from potstill.pipeline.scoreboard import score_models
     from potstill.pipeline.sweep import sweep
+    from potstill.runtime.cluster.job import predict_on_ray
+    from potstill.runtime.cluster.results import ClusterResult
     from potstill.runtime.loading import load
     from potstill.runtime.predictor import Predictor
     from potstill.server.running import serve
@@ -70,6 +72,7 @@ _HOMES = {
     "score_models": "pipeline.scoreboard",
     "sweep": "pipeline.sweep",
     "load": "runtime.loading",
+    "predict_on_ray": "runtime.cluster.job",
     "evaluate": "benchmarks.evaluate",
     "import_model": "importing.model",
     "export_model": "export.existing_model",
@@ -98,6 +101,7 @@ _HOMES = {
     "ImportResult": "importing.results",
     "ExportResult": "export.results",
     "RegisterResult": "export.results",
+    "ClusterResult": "runtime.cluster.results",
     "EvaluateResult": "benchmarks.results",
     "GateResult": "benchmarks.results",
     "BenchResult": "benchmarks.results",
@@ -114,6 +118,7 @@ __all__ = [
     "BenchResult",
     "CannotMeasure",
     "CheckFailed",
+    "ClusterResult",
     "DryRun",
     "Ensemble",
     "EvaluateResult",
@@ -150,6 +155,7 @@ __all__ = [
     "import_model",
     "label",
     "load",
+    "predict_on_ray",
     "prepare",
     "profile",
     "register",

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from itertools import chain
 from operator import length_hint
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -28,13 +28,17 @@ def predict(
         list[str], Argument(help="Images, folders, archives, shards or tables, by path or URL.", show_default=False)
     ],
     out: Annotated[
-        Path | None, Option(help="FILE.csv, FILE.jsonl or FILE.parquet. By default CSV on standard output.")
+        str | None,
+        Option(help="FILE.csv, FILE.jsonl or FILE.parquet, or with --ray a folder. By default CSV on standard output."),
     ] = None,
     scores: Annotated[bool, Option("--scores", help="Add a column per class.")] = False,
     embeddings: Annotated[bool, Option("--embeddings", help="Add each image's embedding.")] = False,
     resume: Annotated[bool, Option("--resume", help="Keep the rows that --out holds, and go on after them.")] = False,
     keep: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="A table's column to carry through. Repeatable.")
+    ] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, such as auto, and write Parquet files.")
     ] = None,
     root: shared.Root = None,
     backend: shared.Backend = None,
@@ -48,19 +52,26 @@ def predict(
     from potstill.runtime.resuming import Kept, skip_written
     from potstill.runtime.tally import Tally
 
-    suffix = out.suffix.lower() if out else ".csv"
+    running = shared.running_options(backend, precision, device, threads)
+    if ray is not None:
+        if not out or Path(out).suffix.lower() in (".csv", ".jsonl"):
+            raise BadInput("--ray writes a folder of Parquet files. Name it with --out FOLDER.")
+        row_options: dict[str, Any] = {"scores": scores, "embeddings": embeddings, "keep": keep or (), "root": root}
+        potstill.predict_on_ray(model, paths, out, address=ray, **row_options, **running)
+        return
+    suffix = Path(out).suffix.lower() if out else ".csv"
     if suffix not in (".csv", ".jsonl", ".parquet"):
         raise BadInput(f"--out {out} has no known format. End it with .csv, .jsonl or .parquet.")
     if resume and suffix == ".parquet":
         raise BadInput("A Parquet file is written whole or not at all. For --resume, end --out with .csv or .jsonl.")
     if resume and not out:
         raise BadInput("--resume needs the file to go on with. Add --out FILE.")
-    output = Output(out, "predict") if out else None
+    output = Output(Path(out), "predict") if out else None
     if output and not resume:
         output.check()
     options = TableOptions.of(keep or (), root)
     sources, total = _open(paths, options)
-    predictor = potstill.load(model, **shared.running_options(backend, precision, device, threads))
+    predictor = potstill.load(model, **running)
     say(f"Using model {predictor.model_id} with {predictor.runner.setup}")
     if embeddings:
         predictor.require_embeddings()

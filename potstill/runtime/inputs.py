@@ -118,7 +118,7 @@ def images_at(place: str | os.PathLike[str], options: TableOptions = _PLAIN, may
     Without `may_ask`, a web address is a folder only if it ends in a slash, which saves a request for each image.
     """
     text = os.fspath(place)
-    if _is_one_image(text, may_ask) and not options.keep:
+    if is_one_image(text, may_ask) and not options.keep:
         return [place if is_plain_path(text) else locate(text)]
     location = locate(text)
     shards = find_shards(location)
@@ -270,7 +270,7 @@ def _carried(cells: Cells, kept: Mapping[str, str]) -> Cells:
     return {new: without_secrets(v) if isinstance(v, str) and is_url(v) else v for new, v in values.items()}
 
 
-def _is_one_image(text: str, may_ask: bool) -> bool:
+def is_one_image(text: str, may_ask: bool) -> bool:
     """Whether that is plain without a request, as it is for nearly every item of a long list."""
     if not is_url(text):
         return is_image_name(text) and not os.path.isdir(text)  # noqa: PTH112

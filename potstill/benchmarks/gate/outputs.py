@@ -8,7 +8,7 @@ from potstill.benchmarks.gate.checks import Check
 from potstill.errors import first_few
 from potstill.predictions import Predictions
 from potstill.progress import say
-from potstill.spec import EMBEDDING_NAME, SAME_ROOM_NAME, ModelSpec, name_key
+from potstill.spec import EMBEDDING_NAME, SAME_ROOM_NAME, UNFAMILIAR_NAME, ModelSpec, name_key
 
 
 def removal_checks(candidate: Predictions, baseline: Predictions) -> Iterator[Check]:
@@ -29,6 +29,8 @@ def embedding_checks(candidate: ModelSpec, baseline: ModelSpec) -> Iterator[Chec
         advice = f"Train it with {option}, or set allow_lost_embedding in the policy"
         return Check(f"{name}: embedding kept", "fail", f"the model lacks the baseline's output {name!r}. {advice}")
 
+    if baseline.unfamiliar and not candidate.unfamiliar:
+        say(f"  The model lacks the baseline's output {UNFAMILIAR_NAME!r}, so its rows do not flag any photo.")
     if baseline.embedding and not candidate.embedding:
         yield lost(EMBEDDING_NAME, "student.embedding=true")
     if not baseline.same_room or candidate.same_room:

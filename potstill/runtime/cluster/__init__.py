@@ -1,0 +1,1 @@
+"""Labelling images on a Ray cluster, into a folder of Parquet files."""
