@@ -7,7 +7,7 @@ from potstill.data.columns import NO_REGRESSION, Choice
 from potstill.data.readers.table import NO_LABEL, Table
 from potstill.data.readings import AmbiguousData
 from potstill.data.repeats import judge_repeats
-from potstill.data.tags import SPACE, Spelling, are_measurements, holds_objects, read_spelling, split_at_bars
+from potstill.data.tags import SPACE, Kind, Spelling, are_measurements, holds_objects, read_spelling, split_at_bars
 from potstill.errors import BadInput, first_few
 from potstill.spec import Head, name_key
 
@@ -42,7 +42,7 @@ def column_spelling(
     joiner = "spaces" if spelling.separator == SPACE else repr(spelling.separator)
     if spelling.unclear:
         example = min((cell for cell in cells if len(spelling.names[cell]) > 1), default=min(cells))
-        kind = "words" if spelling.separator == SPACE else "multi"
+        kind: Kind = "words" if spelling.separator == SPACE else "multi"
         raise AmbiguousData(
             f"{table.source}: in {column!r}, a cell such as {example[:80]!r} can be one class or several tags. "
             "Join tags with '|', or say which it is:",

@@ -209,7 +209,7 @@ def _read_flags(
             raise BadInput(
                 f"{table.where(cells.index(odd))}: {column!r} is {odd!r}. Write 0, 1, or ? for not labelled."
             )
-        targets[:, positions[name_key(column)]] = [values[cell] for cell in cells]
+        targets[:, positions[name_key(column)]] = np.array([values[cell] for cell in cells])
     if not multi:
         targets = np.where((targets == 1).any(axis=1, keepdims=True), np.maximum(targets, 0), np.int8(UNKNOWN))
     return head, targets

@@ -48,7 +48,7 @@ class _Names:
 
     @cached_property
     def _loose(self) -> dict[str, list[Location]]:
-        loose = defaultdict(list)
+        loose: dict[str, list[Location]] = defaultdict(list)
         for name, files in self._exact.items():
             keys = {_loose_key(name)}
             if is_image_name(name):

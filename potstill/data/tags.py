@@ -44,7 +44,7 @@ class Spelling:
 
 def read_spelling(cells: Collection[str], kind: Kind | None = None, classes: Collection[str] = ()) -> Spelling:
     """Find how these different cells join their tags, if they do. `classes` are a model's, as `name_key`s."""
-    lists = {cell: names for cell in cells if (names := _quoted_list(cell)) is not None}
+    lists = {cell: listed for cell in cells if (listed := _quoted_list(cell)) is not None}
     if lists or any("|" in cell for cell in cells):
         lists |= {cell: [] for cell in cells if _inside_brackets(cell) == ""}
         names = {cell: lists[cell] or [NO_CLASS] if cell in lists else _split(cell, "|") for cell in cells}

@@ -18,7 +18,7 @@ def class_counts(data: RunData) -> Iterator[str]:
         hidden = len(order) - 2 * _SHOWN_AT_EACH_END
         if hidden > 1:
             del order[_SHOWN_AT_EACH_END:-_SHOWN_AT_EACH_END]
-        rows = [(head.name, "train", "val", "test")]
+        rows: list[tuple[str, ...]] = [(head.name, "train", "val", "test")]
         rows += [(f"  {head.classes[at]}", *(f"{count:,}" for count in counts[:, at])) for at in order]
         names = ["".join(letter if letter.isprintable() else " " for letter in row[0][:_LONGEST_NAME]) for row in rows]
         width = max(map(len, names))

@@ -89,7 +89,7 @@ def _holds_labels(sample: set[str], image_samples: list[set[str]]) -> bool:
 
 def _id_columns(source: Location, samples: dict[str, set[str]], finder: FileFinder, start: Location) -> list[str]:
     """The columns that name the most files. Numbered classes can be the names of a few, too."""
-    counts = {}
+    counts: dict[str, int] = {}
     for name, sample in sorted(samples.items(), key=lambda item: -len(item[1])):
         if len(sample) >= max(counts.values(), default=1):
             found = finder.find(source, start, sorted(sample), [split_within(source.stem)] * len(sample))

@@ -37,7 +37,7 @@ def path_rank(name: str) -> int | None:
 
 def find_start(rows: list[list[str]], key: str | None) -> Start | None:
     """The start among a table's first rows. With `key`, the header is the row that names such a column."""
-    named = [at for at, row in enumerate(rows) if key in map(name_key, row)]
+    named = [at for at, row in enumerate(rows) if key and key in map(name_key, row)]
     if named:
         return Start(named[0], True, len(rows[named[0]]), is_named=True, has_images=True)
     for at, row in enumerate(rows):
