@@ -157,11 +157,12 @@ def _match_model(table: Table, asked: list[Choice], candidates: list[str], heads
 
     if asked:
         return [renamed(choice) for choice in asked]
-    if matches := [choice for head in heads if (choice := columns_of(head))]:
-        return matches
     choices = [Choice(column, [column], column) for column in candidates]
     if table.doubt:
         choices = [choice for choice in choices if any(names_in(choice) & head.positions().keys() for head in heads)]
+        return [renamed(choices[0] if len(choices) == 1 else _only_choice(table, candidates))]
+    if matches := [choice for head in heads if (choice := columns_of(head))]:
+        return matches
     if len(choices) != 1:
         raise BadInput(
             f"{table.source} has no column for the model's heads ({first_few([head.name for head in heads])}). "

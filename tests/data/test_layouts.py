@@ -93,6 +93,12 @@ def test_with_a_model_at_hand_its_classes_say_which_level_is_meant(make, read):
     assert read(heads=[Head(name="label", kind="single", classes=("cat", "dog"))])["2026/cat/1.jpg"] == "cat"
 
 
+def test_a_model_does_not_choose_between_folders_and_a_table_that_both_fit_it(make, read):
+    make("cat/1.jpg", "dog/2.jpg", "dog/3.jpg", ("labels.csv", "path,label\n1.jpg,cat\n2.jpg,cat\n3.jpg,dog\n"))
+    with pytest.raises(BadInput, match="they differ"):
+        read(heads=[Head(name="label", kind="single", classes=("cat", "dog"))])
+
+
 def test_a_table_that_agrees_with_the_class_folders_adds_its_splits(make, read):
     make("cat/1.jpg", "dog/2.jpg", "dog/3.jpg", ("predictions.csv", "path,label\ncat/1.jpg,dog\n"))
     make(("labels.csv", "file,class id,data set\ncat/1.jpg,7,train\ndog/2.jpg,8,test\n"))
