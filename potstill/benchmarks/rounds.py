@@ -13,7 +13,7 @@ import numpy as np
 
 from potstill.benchmarks.attribution import Attribution
 from potstill.benchmarks.flops import Node
-from potstill.data import images
+from potstill.data import decoding, images
 from potstill.data.resizing import unpacked_size
 from potstill.errors import BadInput, UnreadableImage
 from potstill.progress import progress
@@ -136,8 +136,8 @@ class Side:
             try:
                 images.decode(path, wanted.size)  # Once untimed, so that the file is in the system's cache.
                 content, size = timed("read", images.read, path), unpacked_size(wanted.size, wanted.resizing)
-                image = timed("decode", images.unpack, content, size, wanted.white)
-                pixels = timed("resize", images.resize, image, wanted.size, wanted.pad, wanted.resizing)
+                image = timed("decode", decoding.unpack, content, size, wanted.white)
+                pixels = timed("resize", decoding.resize, image, wanted.size, wanted.pad, wanted.resizing)
             except UnreadableImage as error:
                 raise BadInput(f"{path} cannot be profiled: {error}. Remove it from the folder.") from error
             timed("copy", staged.__setitem__, at % len(staged), pixels)

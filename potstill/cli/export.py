@@ -32,8 +32,8 @@ def export(
     skip_missing: shared.SkipMissing = False,
 ) -> None:
     """Add ONNX files to a model, build TensorRT engines, write a Triton repository, or strip photos and paths."""
-    options = shared.data_options(labels, group, root, empty, skip_missing) | {"unlabelled": unlabelled}
-    options |= {"triton": triton, "triton_name": triton_name}
+    options = shared.data_options(labels, group, root, empty, skip_missing)
+    options |= {"unlabelled": unlabelled, "triton": triton, "triton_name": triton_name}
     show_even_if_failed(
         lambda: potstill.export_model(
             model, precision or (), tensorrt=tensorrt, strip=strip, data=data, device=device, **options

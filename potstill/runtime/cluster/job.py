@@ -106,7 +106,7 @@ def predict_on_ray(
                 scores=scores,
                 embeddings=embeddings,
             )
-            for labelled in _label(ray, job, waiting, workers):
+            for labelled in _label(job, waiting, workers):
                 if labelled.setup not in setups:
                     setups.add(labelled.setup)
                     say(f"Using model {artifact.id} with {labelled.setup}, on up to {workers.count:,} workers")
@@ -178,7 +178,7 @@ def _connected(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
-def _label(ray: Any, job: Job, parts: Sequence[Part], workers: Workers) -> Iterator[Labelled]:
+def _label(job: Job, parts: Sequence[Part], workers: Workers) -> Iterator[Labelled]:
     """What the workers say of each part, as they finish. Raises the first error that one of them meets."""
     import ray.data
 
