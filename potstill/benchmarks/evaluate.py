@@ -14,6 +14,7 @@ from potstill.data.rooms import NO_ROOM
 from potstill.data.stored_frames import Frame, stored
 from potstill.errors import BadInput
 from potstill.evaluation.metrics import Outcomes
+from potstill.locations import locate
 from potstill.outputs import Output, PathLike
 from potstill.progress import say
 from potstill.runtime.opening import RuntimeOptions, open_runner
@@ -77,7 +78,8 @@ def evaluate(
         from potstill.report.findings import write_evaluation
 
         with page.replacing() as partial:
-            write_evaluation(partial, artifact.manifest, {**result, "serving": serving}, catalog, predictions)
+            shown = {**result, "data": str(locate(data)), "serving": serving}
+            write_evaluation(partial, artifact.manifest, shown, catalog, predictions)
     return result
 
 

@@ -201,9 +201,11 @@ class Outcomes:
     def ranking(self) -> dict[str, Estimate]:
         """mAP and AUROC with their intervals. Empty if no class has both positive and negative images."""
         groups = np.unique(self.groups, return_inverse=True)[1]
-        weights = np.random.default_rng(0).standard_exponential((groups.max() + 1, 1 + _RANKING_DRAWS), np.float32)
-        weights[:, 0] = 1  # The first column gives the value itself, and the others its interval.
-        by_metric = ranking_metrics(self.scores, self.targets, groups, weights.clip(1e-6))
+        random = np.random.default_rng(0)
+        weights = random.standard_exponential((groups.max() + 1, 1 + _RANKING_DRAWS), np.float32)
+        prior = random.gamma(0.5, size=(2, 1 + _RANKING_DRAWS))
+        weights[:, 0], prior[:, 0] = 1, 0  # The first column gives the value itself, and the others its interval.
+        by_metric = ranking_metrics(self.scores, self.targets, groups, weights.clip(1e-6), prior)
         return {metric: _with_interval(float(values[0]), values[1:]) for metric, values in by_metric.items()}
 
     def headline(self, metric: str | None = None) -> Score:

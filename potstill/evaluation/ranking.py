@@ -5,18 +5,22 @@ from scipy.sparse import csr_array
 
 
 def ranking_metrics(
-    scores: np.ndarray, targets: np.ndarray, groups: np.ndarray, weights: np.ndarray
+    scores: np.ndarray, targets: np.ndarray, groups: np.ndarray, weights: np.ndarray, prior: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
     """mAP and AUROC, each with one value per column of `weights`, which has a row per group.
 
     Both are means over the classes that have positive and negative images. Without such a class, the result is empty.
+    The two rows of `prior` are the weights of an added image that is ranked rightly and of one that is ranked wrongly,
+    which the classes share. They keep a flawless ranking of a few images from getting an interval of zero width.
     """
+    columns = np.flatnonzero((targets == 1).any(axis=0) & (targets == 0).any(axis=0))
+    right, wrong = (0, 0) if prior is None else prior / max(1, len(columns))
     precisions, areas = [], []
-    for class_scores, class_targets in zip(np.nan_to_num(scores.T), np.ascontiguousarray(targets.T), strict=True):
-        if (class_targets == 1).any() and (class_targets == 0).any():
-            precision, area = _of_one_class(class_scores, class_targets, groups, weights)
-            precisions.append(precision)
-            areas.append(area)
+    for class_scores, class_targets in zip(np.nan_to_num(scores.T[columns]), targets.T[columns], strict=True):
+        precision, area = _of_one_class(class_scores, class_targets, groups, weights)
+        evidence = min(len(np.unique(groups[class_targets == 1])), np.count_nonzero(class_targets == 0))
+        precisions.append((evidence * precision + right) / (evidence + right + wrong))
+        areas.append((evidence * area + right) / (evidence + right + wrong))
     return {"map": np.mean(precisions, axis=0), "auroc": np.mean(areas, axis=0)} if areas else {}
 
 

@@ -47,6 +47,8 @@ class RunSummary(TypedDict):
     """The candidates for the student, and why one won. Absent if the recipe names it."""
     shipped: NotRequired[Literal["student", "control"]]
     """Which of the two was better on validation data."""
+    validation: NotRequired[dict[str, float]]
+    """The scores that decided it, for `student` and `control`: the mean over the heads. Absent without a control."""
     lost_to_ensemble: NotRequired[dict[str, Gap]]
     """By head, how far the model that ships is below the ensemble."""
     gained_over_control: NotRequired[dict[str, Gap]]

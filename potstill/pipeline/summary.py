@@ -91,6 +91,9 @@ class SummaryBuilder:
         if student.control:
             by_name = self._scoreboard.predictions
             self.summary["gained_over_control"] = self._scoreboard.gaps(by_name[STUDENT], by_name[CONTROL])
+            rivals = {STUDENT: student.distilled[0], CONTROL: student.control[0]}
+            heads = len(student.model.spec.heads)
+            self.summary["validation"] = {name: model.val_score / heads for name, model in rivals.items()}
         if student.search:
             self.summary["search"] = student.search
             for row in student.search["candidates"]:

@@ -1,6 +1,7 @@
 """The HTML report of a run, and of an evaluation."""
 
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,8 @@ from potstill.artifact import Manifest
 from potstill.data.catalog import Catalog
 from potstill.data.holdout import describe_counts
 from potstill.predictions import Predictions
-from potstill.report import plots
+from potstill.report import outcome, plots
 from potstill.report.head_section import head_section
-from potstill.report.outcome import candidates_table, other_commands, outcome_sentences
 from potstill.report.pages import write_page
 from potstill.report.tables import Table, class_remarks, export_name, parity_table, percent, rate, results_table
 
@@ -37,9 +37,12 @@ def write_report(
         split=rows[0]["split"],
         serving=summary["serving"],
         coverage=shipped_row["coverage"],
-        outcome=outcome_sentences(summary),
-        candidates=candidates_table(search) if search else None,
-        commands=other_commands(search) if search else {},
+        failures=outcome.failures(manifest.variants, summary),
+        reasons=outcome.reasons(summary),
+        about_int8=outcome.about_int8(manifest.variants, summary["serving"]["precision"]),
+        gains=outcome.distillation_gains(summary),
+        candidates=outcome.candidates_table(search) if search else None,
+        commands=outcome.other_commands(search) if search else {},
         results=results_table(rows),
         overview=_overview_plots(summary, scores),
         tables=[_costs(rows, summary["serving"], price), _contributions(summary), parity_table(manifest.variants)],
@@ -51,7 +54,7 @@ def write_report(
 def write_evaluation(
     path: Path, manifest: Manifest, result: Mapping[str, Any], catalog: Catalog, predictions: Predictions
 ) -> None:
-    """Write the report for a result of `evaluate`, to which `serving` adds the `setup` and `files_per_second`."""
+    """Write the report for a result of `evaluate`, with the `data`'s name and the setup and speed of `serving`."""
     counts = f"{describe_counts(result)}. Seen images are those used in training or tuning, and others of their groups."
     _write(
         path,
@@ -60,6 +63,7 @@ def write_evaluation(
         manifest=manifest,
         model_id=result["model_id"],
         summary=None,
+        subject=f"{result['model']} on {result['data']}",
         coverage={},
         shipped="model",
         split="unseen",
@@ -79,6 +83,7 @@ def _write(path: Path, catalog: Catalog, scores: Mapping[str, Any], **values: An
         remarks={name: class_remarks(score) for name, score in scores.items()},
         model_labelled=catalog.model_labelled.any(),
         rival=_RIVAL,
+        date=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         **values,
     )
 

@@ -43,5 +43,6 @@ def write_audit(path: Path, result: Mapping[str, Any], white: float | None, phot
 
 def _thumbnail(suspect: Mapping[str, Any], white: float | None, photos: Mapping[str, Location]) -> Thumbnail:
     lines = [f"{key}: {suspect[key].replace('|', ', ')}" for key in ("label", "suggestion") if suspect[key]]
-    photo = photos.get(suspect["path"], Path(suspect["path"]))
-    return Thumbnail(photo, [*lines, suspect["detail"] or f"score {suspect['score']:.2f}"], white)
+    return Thumbnail(
+        Path(suspect["path"]), suspect["path"], [*lines, suspect["detail"] or f"score {suspect['score']:.2f}"], white
+    )

@@ -1,12 +1,13 @@
 """All that a report shows of one head."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from potstill.data.catalog import Catalog
+from potstill.data.photos import Photos
 from potstill.errors import first_few
 from potstill.evaluation.calibration import uncalibrated
 from potstill.evaluation.curves import confusions
@@ -15,11 +16,21 @@ from potstill.evaluation.results import DetailedScore
 from potstill.locations import Location
 from potstill.predictions import Predictions
 from potstill.report import plots
-from potstill.report.pages import Thumbnail
-from potstill.report.tables import Table, metric_name, metric_with_interval
+from potstill.report.pages import Thumbnail, short_names
+from potstill.report.tables import Table, metric_name, metric_with_interval, percent
 
 _THUMBNAILS = 12
 _CONFUSIONS = 10
+
+
+@dataclass(frozen=True)
+class Gallery:
+    """Photos of one kind: thumbnails of the first few, and a line for each of all."""
+
+    title: str
+    thumbnails: list[Thumbnail]
+    lines: list[tuple[str, str]]
+    """Each photo's name and caption."""
 
 
 @dataclass
@@ -32,7 +43,7 @@ class HeadSection:
     plots: dict[str, str] = field(default_factory=dict)
     """Addresses by caption."""
     tables: list[Table] = field(default_factory=list)
-    galleries: dict[str, list[Thumbnail]] = field(default_factory=dict)
+    galleries: list[Gallery] = field(default_factory=list)
 
     @property
     def metrics(self) -> Table:
@@ -62,7 +73,7 @@ class HeadSection:
         by_model = []
         for details in self.details.values():
             rows = [(scores["precision"], scores["recall"], scores["f1"]) for scores in details["classes"].values()]
-            by_model.append([[None if value is None else round(value, 4) for value in row] for row in rows])
+            by_model.append([{"texts": list(map(percent, row)), "f1": row[-1]} for row in rows])
         return {"classes": classes, "scores": by_model}
 
     @property
@@ -98,27 +109,32 @@ def head_section(
         section.plots["Confusion matrix"] = plots.confusion(counts, outcomes.head.classes)
         section.tables += _commonest_confusions(counts, outcomes)
 
-    paths = catalog.labelled().photos.paths
-    white = catalog.photos.white
+    photos = catalog.labelled().photos
+    model = {"model": outcomes}
     mistakes = (outcomes.decisions != (outcomes.targets == 1)) & (outcomes.targets >= 0)
-    section.galleries["The most confident mistakes"] = _gallery(mistakes, {"model": outcomes}, paths, white)
+    unanswered = np.zeros_like(mistakes) if head.multi else mistakes & ~outcomes.decisions.any(axis=1, keepdims=True)
+    section.galleries.append(_gallery("Mistakes, the most confident first", mistakes & ~unanswered, model, photos))
+    if unanswered.any():
+        title = "Photos without an answer, which accuracy counts as wrong"
+        section.galleries.append(_gallery(title, unanswered, model, photos))
     if rival in by_model:
         disagreements = outcomes.decisions != by_model[rival].decisions
-        sides = {"model": outcomes, rival: by_model[rival]}
-        section.galleries[f"Where model and {rival} disagree"] = _gallery(disagreements, sides, paths, white)
+        sides = model | {rival: by_model[rival]}
+        section.galleries.append(_gallery(f"Where model and {rival} disagree", disagreements, sides, photos))
     return section
 
 
-def _gallery(
-    differs: np.ndarray, sides: Mapping[str, Outcomes], paths: Sequence[Location], white: float | None
-) -> list[Thumbnail]:
-    """The images on which the side `model` is surest of a decision that `differs` marks, by image and class."""
+def _gallery(title: str, differs: np.ndarray, sides: Mapping[str, Outcomes], photos: Photos) -> Gallery:
+    """The images with a decision that `differs` marks, from the one of which the side `model` is surest."""
     model = sides["model"]
     # In a multi-label head, leaving a tag out is a decision too.
     confidence = np.where(model.decisions, model.scores, 1 - model.scores if model.head.multi else 0)
-    confidence = (differs * confidence).max(axis=1)
-    rows = [row for row in np.argsort(-confidence, kind="stable")[:_THUMBNAILS] if confidence[row] > 0]
-    return [Thumbnail(paths[row], _caption(row, differs[row], sides), white) for row in rows]
+    rows = np.flatnonzero(differs.any(axis=1))
+    rows = rows[np.argsort(-(differs * confidence)[rows].max(axis=1), kind="stable")].tolist()
+    names = short_names(photos.paths)
+    captions = {row: _caption(row, differs[row], sides) for row in rows}
+    thumbnails = [Thumbnail(photos.paths[row], names[row], captions[row], photos.white) for row in rows[:_THUMBNAILS]]
+    return Gallery(title, thumbnails, [(names[row], "; ".join(captions[row])) for row in rows])
 
 
 def _caption(row: int, differs: np.ndarray, sides: Mapping[str, Outcomes]) -> list[str]:
@@ -132,8 +148,12 @@ def _caption(row: int, differs: np.ndarray, sides: Mapping[str, Outcomes]) -> li
     if head.multi:
         answers = [f"{name} only: {names(side.decisions[row] & differs)}" for name, side in sides.items()]
         return [f"label only: {names(label & differs)}", *answers]
-    answers = [f"{name}: {names(side.decisions[row])} {side.scores[row].max():.0%}" for name, side in sides.items()]
-    return [f"label: {names(label)}", *answers]
+
+    def answer(side: Outcomes) -> str:
+        likeliest = f"{head.classes[side.scores[row].argmax()]} {side.scores[row].max():.0%}"
+        return likeliest if side.decisions[row].any() else f"no answer ({likeliest})"
+
+    return [f"label: {names(label)}", *(f"{name}: {answer(side)}" for name, side in sides.items())]
 
 
 def _commonest_confusions(counts: np.ndarray, outcomes: Outcomes) -> list[Table]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from potstill.artifact import Variant
 from potstill.report.tables import Table, percent, rate
 
 _TRIALS = {"heads": "heads alone", "tuned": "briefly tuned"}
@@ -36,12 +37,28 @@ def other_commands(search: Mapping[str, Any]) -> dict[str, str]:
 
 def outcome_sentences(summary: Mapping[str, Any]) -> list[str]:
     """Why this model shipped, what distillation gained, and what to try next."""
-    sentences = []
+    sentences = [*reasons(summary), *distillation_gains(summary), f"Next: {summary['next_step']}"]
     if search := summary.get("search"):
         chosen = next(row for row in search["candidates"] if row["chosen"])
-        sentences.append(f"The student is {chosen['name']}. {search['reason']}")
-    if summary["shipped"] == "control":
-        sentences.append("Its control, trained on the labels alone, was better on validation data, and ships.")
+        sentences[0] = f"The student is {chosen['name']}. {sentences[0]}"
+    return sentences
+
+
+def reasons(summary: Mapping[str, Any]) -> list[str]:
+    """Why this backbone was chosen, and why the distilled student or its control ships."""
+    sentences = [summary["search"]["reason"]] if summary.get("search") else []
+    if scores := summary.get("validation"):
+        verdict = "so the control ships" if summary["shipped"] == "control" else "so the student ships"
+        sentences.append(
+            f"On validation images the distilled student scored {percent(scores['student'])}%, and its control, "
+            f"trained on the labels alone, {percent(scores['control'])}%, {verdict}. Test scores decide nothing."
+        )
+    return sentences
+
+
+def distillation_gains(summary: Mapping[str, Any]) -> list[str]:
+    """For each head, how far the distilled student is from its control."""
+    sentences = []
     for head, gain in summary.get("gained_over_control", {}).items():
         verb = "gained" if gain["value"] >= 0 else "lost"
         interval = f"{100 * gain['low']:+.1f} to {100 * gain['high']:+.1f}"
@@ -50,4 +67,27 @@ def outcome_sentences(summary: Mapping[str, Any]) -> list[str]:
             f"On {head}, distillation {verb} {percent(abs(gain['value']))} points against the same model trained on "
             f"the labels alone (paired 95% interval {interval}){noise}."
         )
-    return [*sentences, f"Next: {summary['next_step']}"]
+    return sentences
+
+
+def about_int8(variants: Mapping[str, Variant], serving: str) -> str:
+    """Why the INT8 file serves or does not. Empty if there is none."""
+    if "int8" not in variants:
+        return ""
+    if serving == "int8":
+        return "INT8 passed parity, and is the fastest file on this CPU."
+    if variants["int8"].passed:
+        return "INT8 passed parity, but is not clearly faster on this CPU."
+    if variants["int8"].undecided:
+        return "INT8 is not used, since there were too few photos to check its parity."
+    return "INT8 is not used, since it failed parity."
+
+
+def failures(variants: Mapping[str, Variant], summary: Mapping[str, Any]) -> list[str]:
+    """Why the run did not pass, if it did not. A rejected INT8 file fails no run."""
+    sentences = [
+        f"The {name} file failed parity, and is not used: {'; '.join(variant.parity['val'].failures)}."
+        for name, variant in variants.items()
+        if not variant.passed and variant.precision != "int8"
+    ]
+    return [*sentences, summary["missed_budget"]] if "missed_budget" in summary else sentences

@@ -30,10 +30,13 @@ _STYLE: Any = {
     "axes.axisbelow": True,
     "legend.frameon": False,
 }
+# Narrow, so that a phone shows the text at about its full size.
+_INCHES = (3.9, 2.9)
 _MARKERS = {"teacher": "^", "ensemble": "*", "student": "o", "control": "s", "refit": "P", "export": "D"}
 _MOST_NAMED_CLASSES = 40
 _MOST_NUMBERED_CLASSES = 20
 _LONGEST_NAME = 32
+_LONGEST_NAME_OF_TWO = 18
 _LABEL_PIXELS = 12
 _POINTER = {"arrowstyle": "-", "linewidth": 0.6, "shrinkA": 0, "shrinkB": 0}
 
@@ -45,10 +48,10 @@ def _plot[**Arguments](draw: Callable[Concatenate[Axes, Arguments], None]) -> Ca
     def as_address(*arguments: Arguments.args, **options: Arguments.kwargs) -> str:
         # The browser sets the text in its own fonts, so glyphs that Matplotlib lacks do not matter.
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
-            figure = Figure((5.4, 3.4))
+            figure = Figure(_INCHES)
             file = io.BytesIO()
             draw(figure.add_subplot(), *arguments, **options)
-            figure.savefig(file, format="svg", bbox_inches="tight", metadata={"Date": None})
+            figure.savefig(file, format="svg", bbox_inches="tight", transparent=True, metadata={"Date": None})
         return data_address("image/svg+xml", file.getvalue())
 
     return as_address
@@ -65,7 +68,9 @@ def _finish(axes: Axes, xlabel: str, ylabel: str, legend: bool = True, percent: 
     if percent:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     if legend:
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+        longest = max((len(label) for label in axes.get_legend_handles_labels()[1]), default=0)
+        columns = 2 if longest <= _LONGEST_NAME_OF_TWO else 1
+        axes.legend(loc="upper center", bbox_to_anchor=(0.45, -0.2), ncols=columns, columnspacing=1)
 
 
 @_plot
@@ -133,7 +138,7 @@ def reliability(axes: Axes, sides: Mapping[str, Outcomes]) -> None:
         used = answers > 0
         mean_confidence = confidence[used] / answers[used]
         accuracy = right[used] / answers[used]
-        label = f"{name}\nerror {outcomes.calibration_error():.1%}"
+        label = f"{name}: error {outcomes.calibration_error():.1%}"
         (line,) = axes.plot(mean_confidence, accuracy, linewidth=1, label=label)
         dot_sizes = 8 + 120 * np.sqrt(answers[used] / max(1, answers.sum()))
         axes.scatter(mean_confidence, accuracy, dot_sizes, color=line.get_color())
@@ -160,7 +165,7 @@ def confusion(axes: Axes, counts: np.ndarray, classes: Sequence[str]) -> None:
     """The confusion matrix, shaded by each answer's share of its label. Many classes leave no room for text."""
     shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
     count = len(classes)
-    inches = min(7, 2.6 + 0.2 * count)
+    inches = min(7, 2.2 + 0.2 * count) if count <= _MOST_NAMED_CLASSES else _INCHES[0]
     assert isinstance(axes.figure, Figure)
     axes.figure.set_size_inches(inches, inches)
     axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="none")
@@ -185,8 +190,6 @@ def roofline(
     labels: Mapping[str, str],
 ) -> None:
     """Each layer's speed against its operations per byte, under the limits that the peaks and the bandwidth set."""
-    assert isinstance(axes.figure, Figure)
-    axes.figure.set_size_inches(3.9, 3.2)  # Narrow, so that a phone shows its text at about full size.
     intensities = np.array([row["flops_per_image"] / row["bytes_per_image"] for row in layers])
     speeds = np.array([row["flops_per_second"] for row in layers]) / 1e9
     times = np.array([row["ms"] for row in layers])

@@ -15,7 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from potstill import __version__
 from potstill.data.formats import MAX_DECODED_PIXELS, MAX_PIXELS
 from potstill.errors import BadInput
-from potstill.report.pages import render
+from potstill.report.pages import upload_page
 from potstill.runtime.predictor import Predictor, Row
 from potstill.runtime.writing import as_numbers
 from potstill.server.batching import Batcher
@@ -55,7 +55,7 @@ def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
     intake = Intake()
     batcher = Batcher(predictor, queue, metrics.batches.observe)
     metrics.queued.set_function(lambda: batcher.pending)
-    page = render("drop.html.jinja", tours=tour_embedding(predictor.spec) is not None, needs_token=bool(token))
+    page = upload_page(tours=tour_embedding(predictor.spec) is not None, needs_token=bool(token))
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

@@ -91,19 +91,25 @@ class RoomGrouper:
         numbers[scored], names = self.rooms(scores, embeddings)
         rooms = {number: Room(name=name, type=room_type, photos=[]) for number, (name, room_type) in enumerate(names)}
         rooms[NO_ROOM] = Room(name=UNASSIGNED, type=None, photos=[])
+        scores_by_photo = dict(zip(scored, scores, strict=True))
         photos = []
-        for row, number in zip(rows, numbers.tolist(), strict=True):
+        for at, (row, number) in enumerate(zip(rows, numbers.tolist(), strict=True)):
             room = rooms[number]
             room["photos"].append(row["path"])
             photo = TourPhoto(
                 path=row["path"],
                 room=room["name"],
                 type=room["type"],
-                confidence=row[f"{self.head.name}_confidence"],
+                confidence=None if number == NO_ROOM else self._confidence(scores_by_photo[at], room["type"]),
                 error=row["error"],
             )
             photos.append(photo)
         return Tour(rooms=[room for room in rooms.values() if room["photos"]], photos=photos)
+
+    def _confidence(self, scores: np.ndarray, room_type: str | None) -> float:
+        """A photo's own probability of the type that it was given, or without one, of showing no room."""
+        columns = list(self.other) if room_type is None else self.head.columns([room_type])
+        return float(scores[columns].sum())
 
     def _types(self, scores: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
         """The column of each photo's room type, or `NO_ROOM` where the model is not sure enough."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from potstill.report.pages import Thumbnail, write_page
+from potstill.report.pages import Thumbnail, short_names, write_page
 from potstill.report.tables import Table, percent, with_interval
 from potstill.tours.results import ListingTour, TourPhoto
 
@@ -19,8 +19,9 @@ def write_tours(path: Path, tours: Sequence[ListingTour], white: float | None) -
         if photos_shown >= _MOST_PHOTOS_SHOWN:
             break
         galleries: dict[str, list[Thumbnail]] = {room["name"]: [] for room in tour["rooms"]}
-        for photo in tour["photos"]:
-            galleries[photo["room"]].append(Thumbnail(Path(photo["path"]), _caption(photo), white))
+        paths = [Path(photo["path"]) for photo in tour["photos"]]
+        for photo, path, name in zip(tour["photos"], paths, short_names(paths), strict=True):
+            galleries[photo["room"]].append(Thumbnail(path, name, _caption(photo), white))
         sections.append((tour["listing"], galleries))
         photos_shown += len(tour["photos"])
     notes = []
@@ -34,7 +35,7 @@ def _caption(photo: TourPhoto) -> list[str]:
         return [photo["error"]]
     if photo["confidence"] is None:
         return []
-    return [f"{photo['confidence']:.0%} sure of the type"]
+    return [f"{photo['confidence']:.0%} sure of this type"]
 
 
 def tour_error_tables(evaluation: Mapping[str, Any]) -> Iterator[Table]:

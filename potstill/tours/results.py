@@ -24,7 +24,7 @@ class TourPhoto(TypedDict):
     type: str | None
     """The class of its room. None for `Other` and `Unassigned`."""
     confidence: float | None
-    """How sure the model is of the room type from this photo alone. None where it gave no answer."""
+    """The probability of that type, or of `Other`, from this photo alone. None for `Unassigned`."""
     error: str | None
     """Why the photo could not be read, if it could not."""
 

@@ -55,6 +55,18 @@ def test_photos_are_grouped_within_their_type():
         rooms(photos, counts={"bedrooms": 2})
 
 
+def test_a_photos_confidence_is_that_of_the_type_shown():
+    columns = [f"{SPEC.heads[0].name}.{name}" for name in SPEC.heads[0].classes]
+    photos = [([0.01, 0.99, 0, 0], [1, 0]), ([0.66, 0.22, 0.06, 0.06], [1, 0]), ([0.3, 0.3, 0.2, 0.2], [-1, 0])]
+    grouper = RoomGrouper.of(SPEC)
+    rows = [
+        {"path": "a.jpg", "error": None, grouper.output: embedding, **dict(zip(columns, scores, strict=True))}
+        for scores, embedding in photos
+    ]
+    shown = [(photo["room"], photo["confidence"]) for photo in grouper.tour(rows)["photos"]]
+    assert shown == [("Living room", 0.99), ("Living room", 0.22), ("Unassigned", None)]
+
+
 def write_listings(folder, listings, first=0):
     """Each has two rooms of each colour, with tints of their own. A room's views differ more than that in exposure."""
     folder.mkdir()
