@@ -1,6 +1,7 @@
 """The label audit, and labels from class names: python benchmarks/labels.py PART...
 
 swaps    finds training labels that were swapped at random, beside cleanlab (pip install cleanlab)
+pairs    finds the labels of two classes that were exchanged in a share of the listings or photos
 kinds    finds photos of no class and of two, and copies
 zero     labels places16 from its class names, with and without self-training
 student  labels the houses photos, trains on that, and scores the student on the true labels
@@ -20,7 +21,8 @@ from tables import read, swapped, write
 
 import potstill
 from potstill.labelling.judges import FOLDS, make_judges
-from potstill.labelling.suspects import NO_CLASS, SEVERAL, WRONG, cross_predict
+from potstill.labelling.noise import judge_labels
+from potstill.labelling.suspects import NO_CLASS, SEVERAL, WRONG
 from potstill.training.probes import folds_of
 
 FAR_FROM_HOME = {"highway", "coast", "mountain", "desert", "skyscraper", "supermarket", "river", "bakery"}
@@ -48,7 +50,7 @@ def swaps():
             plan = planned(table, {})
             catalog, head = plan.data.catalog, plan.data.catalog.heads[0]
             judges, targets = make_judges(plan.teachers, head, catalog.photos, plan.context), catalog.targets[head.name]
-            scores = cross_predict(head, judges, targets, folds_of(catalog.groups, FOLDS))[0]
+            scores = judge_labels(head, judges, targets, folds_of(catalog.groups, FOLDS)).scores
             issues = find_label_issues(targets.argmax(axis=1), scores, n_jobs=1)
             by_cleanlab = {str(catalog.photos.paths[row]) for row in np.flatnonzero(issues).tolist()}
             sides = (found(result, WRONG), found(result, WRONG, NO_CLASS), by_cleanlab)
@@ -57,6 +59,42 @@ def swaps():
         seconds = timed(lambda: subprocess.run(command, check=True, capture_output=True))[1]
     header = [f"{side}: {what}" for side in (WRONG, f"with {NO_CLASS}", "cleanlab") for what in ("recall", "precision")]
     publish(f"10% of training labels swapped, in %; the command takes {seconds:.0f} s", ["seed", *header], rows)
+
+
+def exchanged(rows, column, pair, share, seed):
+    """With the labels of two classes exchanged in this share of the listings, or without listings of the photos."""
+    units = sorted({row.get("listing", row["path"]) for row in rows})
+    chosen = set(np.random.default_rng(seed).choice(units, round(share * len(units)), replace=False))
+    other = dict(zip(pair, reversed(pair), strict=True))
+    return [
+        row | {column: other.get(row[column], row[column])} if row.get("listing", row["path"]) in chosen else row
+        for row in rows
+    ]
+
+
+def pairs():
+    cases = [
+        *(("houses", "room", ("bedroom", "kitchen"), 0.4, seed) for seed in (10, 11, 12)),
+        ("houses", "room", ("bedroom", "kitchen"), 0.15, 13),
+        ("places16", "scene", ("bedroom", "kitchen"), 0.4, 14),
+        ("places16", "scene", ("lobby", "staircase"), 0.4, 15),
+        ("places16", "scene", ("chalet", "shed"), 0.4, 16),
+    ]
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, column, pair, share, seed in cases:
+            clean = read(name)
+            noisy = exchanged(clean, column, pair, share, seed)
+            planted = {row["path"] for row, changed in zip(clean, noisy, strict=True) if row != changed}
+            options = {"group": "listing"} if name == "houses" else {}
+            result = potstill.audit(write("labels", noisy, folder=scratch), Path(scratch) / "audit", **options)
+            named = [note for note in result["notes"] if "wholesale" in note]
+            is_named = any(all(repr(label) in note for label in pair) for note in named)
+            found_shares = shares(found(result, WRONG), planted)
+            counts = ["yes" if is_named else "no", len(named) - is_named]
+            rows.append([name, " and ".join(pair), f"{share:.0%}", seed, len(planted), *found_shares, *counts])
+    header = ["data", "classes", "share", "seed", "labels", "recall %", "precision %", "named", "other pairs named"]
+    publish(f"Two classes exchanged; all {WRONG} findings count", header, rows)
 
 
 def two_rooms(houses, random, folder, count=40):
@@ -136,4 +174,4 @@ def student():
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, swaps, kinds, zero, student)
+    run_parts(__doc__, swaps, pairs, kinds, zero, student)

@@ -32,17 +32,19 @@ class Judge:
     text_weights: Tensor | None
     zero_shot: np.ndarray | None
 
-    def linear_probe(self, head: Head, targets: Tensor, folds: np.ndarray) -> tuple[LinearProbe, float]:
-        """A probe for the head, and the penalty that suits the first fold. Of many images, a sample chooses it."""
+    def linear_probe(
+        self, head: Head, targets: Tensor, folds: np.ndarray, trusted: np.ndarray
+    ) -> tuple[LinearProbe, float]:
+        """A probe for the trusted images, and the penalty that suits their first fold. Of many, a sample chooses it."""
         probe = LinearProbe(HeadLoss(head, HeadFitting()))
-        sample_size = min(len(folds), enough_images(head))
-        features, targets = self.features[:sample_size], targets[:sample_size]
+        sample = np.flatnonzero(trusted)[: enough_images(head)]
+        features, targets = self.features[torch.from_numpy(sample)], targets[torch.from_numpy(sample)]
         if self.text_weights is not None:
             probe = probe.anchored(self.text_weights, features, targets)
-        is_val = torch.from_numpy(folds[:sample_size] == 0)
+        is_val = torch.from_numpy(folds[sample] == 0)
         val_targets = targets[is_val].cpu().numpy()
         penalty = probe.fit_best(features[~is_val], targets[~is_val], features[is_val], val_targets)[1]
-        return probe, penalty * sample_size / len(folds)
+        return probe, penalty * len(sample) / int(trusted.sum())
 
     def outlier_scores(self, classes: np.ndarray) -> np.ndarray:
         """How much farther than usual each image is from the nearest centre of a class, in standard deviations."""

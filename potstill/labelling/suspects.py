@@ -1,18 +1,16 @@
 """Labels that the teachers doubt: wrong ones, photos of several things, photos of no class, and faulty tags."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
-from scipy.special import expit, logit
 from scipy.stats import norm
-from torch import Tensor
 
 from potstill.data.catalog import Catalog
 from potstill.data.labels import label_text
 from potstill.labelling.judges import FOLDS, Judge, make_judges
-from potstill.progress import progress
+from potstill.labelling.noise import Verdict, judge_labels, predict_tags
 from potstill.spec import Head
 from potstill.training.context import RunContext
 from potstill.training.plan import TeacherPlan
@@ -26,8 +24,6 @@ SPURIOUS = "spurious_tag"
 
 # A missed mistake costs more than a second look, so a label is listed well before it is more likely wrong than right.
 _WORTH_A_LOOK = 0.15
-# People also confuse near classes, which the fit cannot tell from the teachers' own doubt.
-_LEAST_NOISE = 0.02
 _SHARE_OF_EACH_OF_TWO = 0.35
 _DEVIATIONS_OF_AN_OUTLIER = 1.5
 _UNLIKELY = 0.2
@@ -37,7 +33,7 @@ _SPURIOUS_SHARE_OF_USUAL = 0.1
 _LEAST_IMAGES_OF_A_TAG = 5
 # With fewer images, the fit that leaves one out knows too little of its class to doubt it.
 _LEAST_IMAGES_OF_A_CLASS = 3
-_CELLS_AT_ONCE = 2_000_000
+_CLASSES_OFFERED = 9
 
 
 @dataclass(frozen=True)
@@ -54,10 +50,12 @@ class Suspect:
     detail: str = ""
     related: int | None = None
     """The row of the image that this one copies."""
+    likeliest: tuple[int, ...] = ()
+    """The columns of the classes that the teachers find likeliest, if they were asked."""
 
 
 def find_suspects(catalog: Catalog, teachers: Sequence[TeacherPlan], context: RunContext) -> Iterator[Suspect]:
-    """The labels of each head that the teachers doubt. A head that cannot be judged gets a note in the catalog."""
+    """The labels of each head that the teachers doubt. What concerns a whole head becomes a note in the catalog."""
     for head in catalog.heads:
         rows = labelled_rows(catalog, head)
         targets = catalog.targets[head.name][rows]
@@ -66,82 +64,38 @@ def find_suspects(catalog: Catalog, teachers: Sequence[TeacherPlan], context: Ru
             catalog.notes.append(f"The labels of {head.name!r} are all in one group, so nothing can judge them.")
             continue
         judges = make_judges(teachers, head, catalog.photos.take(rows), context)
-        scores, wrong = cross_predict(head, judges, targets, folds)
         if head.multi:
-            suspects = _doubted_tags(head, scores, targets)
+            suspects = _doubted_tags(head, predict_tags(head, judges, targets, folds), targets)
         else:
-            suspects = _doubted_labels(head, judges, scores, wrong, targets, folds)
+            verdict = judge_labels(head, judges, targets, folds)
+            catalog.notes.extend(_mixup_notes(head, verdict))
+            suspects = _doubted_labels(head, judges, verdict, targets, folds)
         yield from (replace(suspect, row=int(rows[suspect.row])) for suspect in suspects)
 
 
-def cross_predict(
-    head: Head, judges: Sequence[Judge], targets: np.ndarray, folds: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Out-of-fold probabilities, and each single label's chance of being wrong."""
-    device_targets = torch.from_numpy(targets).to(judges[0].features.device)
-    wrong = np.zeros(len(targets))
-    probes = [judge.linear_probe(head, device_targets, folds) for judge in judges]
-    # The second round no longer learns from the labels that the first one took for wrong.
-    rounds = 1 if head.multi else 2
-    with progress(f"Judging the labels of {head.name}", rounds * len(judges)) as advance:
-        for _ in range(rounds):
-            opinions = []
-            for judge, (probe, penalty) in zip(judges, probes, strict=True):
-                opinions.append(probe.out_of_fold(judge.features, device_targets, folds, penalty, wrong < 0.5))
-                advance(1)
-            if head.multi:
-                return expit(np.mean(opinions, axis=0)), wrong
-            opinions += [judge.zero_shot for judge in judges if judge.zero_shot is not None]
-            scores, wrong = _fit_label_noise(opinions, targets.argmax(axis=1))
-    return scores, wrong
-
-
-def _fit_label_noise(opinions: Sequence[np.ndarray], labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Fit the opinions' weights together with the share of labels that were swapped for another at random.
-
-    Returns the weighted probabilities, and each label's chance of having been swapped.
-    """
-    log_weights = torch.full((len(opinions),), -np.log(len(opinions)), requires_grad=True)
-    noise_logit = torch.tensor(-3.0, requires_grad=True)
-    optimiser = torch.optim.LBFGS([log_weights, noise_logit], max_iter=50, line_search_fn="strong_wolfe")
-    classes = opinions[0].shape[1]
-    batch_size = _CELLS_AT_ONCE // classes
-
-    def chances(batch: slice) -> tuple[Tensor, Tensor, Tensor]:
-        """The probabilities, and those of seeing each label because it is right and because it was swapped."""
-        logits = torch.from_numpy(np.stack([opinion[batch] for opinion in opinions]))
-        scores = torch.tensordot(log_weights.exp(), logits, 1).softmax(dim=1)
-        label_scores = scores[np.arange(len(scores)), labels[batch]]
-        right = (1 - noise_logit.sigmoid()) * label_scores
-        swapped = noise_logit.sigmoid() * (1 - label_scores) / max(1, classes - 1)
-        return scores, right, swapped
-
-    def closure() -> Tensor:
-        optimiser.zero_grad()
-        _, right, swapped = chances(slice(batch_size))  # The first rows are a fair draw, and enough for so few numbers.
-        # Mild priors keep flawless data from driving the weights up, and the noise down, without end.
-        prior = 0.1 * log_weights.square().sum() - torch.nn.functional.logsigmoid(noise_logit) + noise_logit.exp()
-        loss = (prior - (right + swapped).log().sum()) / len(right)
-        loss.backward()
-        return loss.detach()
-
-    optimiser.step(closure)
-    scores = np.empty_like(opinions[0])
-    wrong = np.empty(len(labels), np.float32)
-    with torch.no_grad():
-        noise_logit.clamp_(min=logit(_LEAST_NOISE))
-        for start in range(0, len(labels), batch_size):
-            batch = slice(start, start + batch_size)
-            batch_scores, right, swapped = chances(batch)
-            scores[batch] = batch_scores.numpy()
-            wrong[batch] = (swapped / (right + swapped)).numpy()
-    return scores, wrong
+def _mixup_notes(head: Head, verdict: Verdict) -> Iterator[str]:
+    """A sentence for each pair of classes that the labels confuse wholesale."""
+    by_pair = defaultdict(list)
+    for mixup in verdict.mixups:
+        shown, labelled = head.classes[mixup.shown], head.classes[mixup.labelled]
+        share = f"about {mixup.rate:.0%} of the photos that look like {shown!r} are labelled {labelled!r}"
+        by_pair[tuple(sorted((shown, labelled)))].append(share)
+    for (first, second), shares in by_pair.items():
+        yield f"The labels of {head.name!r} confuse {first!r} and {second!r} wholesale: {', and '.join(shares)}."
+    for columns in verdict.crossed:
+        first, second = (head.classes[column] for column in columns)
+        yield (
+            f"The labels of {head.name!r} seem to confuse {first!r} and {second!r} wholesale: nearly all photos that "
+            "look like the one are labelled as the other. Check whether the two names have been exchanged."
+        )
 
 
 def _doubted_labels(
-    head: Head, judges: Sequence[Judge], scores: np.ndarray, wrong: np.ndarray, targets: np.ndarray, folds: np.ndarray
+    head: Head, judges: Sequence[Judge], verdict: Verdict, targets: np.ndarray, folds: np.ndarray
 ) -> Iterator[Suspect]:
     """The suspects of a single-label head, by their rows in `targets`."""
+    scores, wrong = verdict.scores, verdict.wrong
+    mixed_up = {(mixup.shown, mixup.labelled) for mixup in verdict.mixups}
     labels = targets.argmax(axis=1)
     trusted = (targets == 1) & (wrong < 0.5)[:, None]
     distance = np.mean([judge.outlier_scores(trusted) for judge in judges], axis=0)
@@ -151,12 +105,23 @@ def _doubted_labels(
         rival_column = int(np.where(targets[row] == 1, -1, scores[row]).argmax())
         label, label_score = head.classes[labels[row]], scores[row, labels[row]]
         rival, rival_score = head.classes[rival_column], scores[row, rival_column]
+        detail = ""
         if distance[row] >= _DEVIATIONS_OF_AN_OUTLIER and label_score < _UNLIKELY and rival_score < _SURE:
-            yield Suspect(row, NO_CLASS, head.name, label, "", float(norm.cdf(distance[row]) * (1 - label_score)))
+            kind, suggestion, score = NO_CLASS, "", norm.cdf(distance[row]) * (1 - label_score)
         elif wrong[row] >= _WORTH_A_LOOK:
-            yield Suspect(row, WRONG, head.name, label, rival, float(wrong[row]))
+            kind, suggestion, score = WRONG, rival, wrong[row]
+            if (rival_column, labels[row]) in mixed_up:
+                detail = f"many photos of {rival} are labelled {label}"
         elif min(label_score, rival_score) >= _SHARE_OF_EACH_OF_TWO:
-            yield Suspect(row, SEVERAL, head.name, label, f"{label}|{rival}", float(2 * min(label_score, rival_score)))
+            kind, suggestion, score = SEVERAL, f"{label}|{rival}", 2 * min(label_score, rival_score)
+        else:
+            continue
+        yield Suspect(row, kind, head.name, label, suggestion, float(score), detail, likeliest=likeliest(scores[row]))
+
+
+def likeliest(scores: np.ndarray) -> tuple[int, ...]:
+    """The columns of one image's few likeliest classes, which a review offers first."""
+    return tuple(np.argsort(-scores, kind="stable")[:_CLASSES_OFFERED].tolist())
 
 
 def _doubted_tags(head: Head, scores: np.ndarray, targets: np.ndarray) -> Iterator[Suspect]:
