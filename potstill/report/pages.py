@@ -8,7 +8,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from potstill.data.images import SUFFIXES, data_address, reduced_jpeg
+from potstill.data.image_names import SUFFIXES
+from potstill.data.images import data_address, reduced_jpeg
 from potstill.errors import UnreadableImage
 from potstill.locations import Location
 from potstill.report.tables import markdown_text, metric_name, percent, rate
