@@ -20,9 +20,9 @@ from PIL import Image
 from tables import read, swapped, write
 
 import potstill
+from potstill.labelling.findings import NO_CLASS, SEVERAL, WRONG
 from potstill.labelling.judges import FOLDS, make_judges
 from potstill.labelling.noise import judge_labels
-from potstill.labelling.suspects import NO_CLASS, SEVERAL, WRONG
 from potstill.training.probes import folds_of
 
 FAR_FROM_HOME = {"highway", "coast", "mountain", "desert", "skyscraper", "supermarket", "river", "bakery"}

@@ -120,6 +120,14 @@ def write_rows(path, rows, columns=None):
     return write_table(path, [columns, *([row[column] for column in columns] for row in rows)])
 
 
+def downloaded(page, folder):
+    """The corrected table of a review page, saved in this folder."""
+    with page.expect_download() as download:
+        page.click("#download")
+    download.value.save_as(path := folder / download.value.suggested_filename)
+    return path
+
+
 def rewrite_onnx(model_folder, change, variant="fp32"):
     """Plant a fault in an exported file, with a hash that matches, as a faulty exporter would have left it."""
     artifact = Artifact.open(model_folder)

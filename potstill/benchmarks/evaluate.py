@@ -8,6 +8,7 @@ from typing import Any
 from potstill.artifact import Artifact
 from potstill.benchmarks.results import EvaluateResult, describe_setup
 from potstill.data.catalog import Catalog
+from potstill.data.frames import frame_library
 from potstill.data.holdout import Holdout, read_holdout
 from potstill.data.model_data import data_settings
 from potstill.data.rooms import NO_ROOM
@@ -78,7 +79,8 @@ def evaluate(
         from potstill.report.findings import write_evaluation
 
         with page.replacing() as partial:
-            shown = {**result, "data": str(locate(data)), "serving": serving}
+            name = "a data frame" if frame_library(data) else str(locate(data))
+            shown = {**result, "data": name, "serving": serving}
             write_evaluation(partial, artifact.manifest, shown, catalog, predictions)
     return result
 

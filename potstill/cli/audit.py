@@ -23,11 +23,13 @@ def audit(
     skip_missing: shared.SkipMissing = False,
 ) -> None:
     """Find wrong labels, copies, leaks and unreadable files."""
-    from potstill.report.galleries import KINDS
-    from potstill.report.tables import Table
+    from potstill.labelling.findings import KINDS
+    from potstill.report.tables import Table, printable
 
     options = shared.data_options(labels, group, root, empty, skip_missing)
     result = potstill.audit(data, out, preset=preset, overrides=overrides or (), device=device, **options)
     rows = [[kind, f"{count:,}", KINDS[kind]] for kind, count in result["counts"].items()]
     Table(f"{len(result['suspects']):,} findings among {result['images']:,} images.", ["kind", "rows", ""], rows).show()
-    say(f"Wrote suspects.csv and audit.html to {result['out']}.")
+    for note in result["notes"]:
+        print(printable(note))
+    say(f"Wrote suspects.csv and audit.html to {result['out']}. Open audit.html in a browser to correct the labels.")

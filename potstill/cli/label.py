@@ -1,5 +1,6 @@
 """`potstill label`."""
 
+import shlex
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -46,4 +47,5 @@ def label(
     if rows := [[row["path"], row[column], percent(row[f"{column}_confidence"])] for row in result["review"]]:
         title = f"Most worth a look. The table's `review` column ranks {len(rows):,}."
         Table(title, ["path", column, "confidence %"], rows[:_ROWS_SHOWN]).show()
-    say(f"Wrote {result['out']}. Next: potstill run {result['out']}")
+    say(f"Wrote {result['out']}. To check its least certain rows, open {result['page']} in a browser.")
+    say(f"Next: potstill run {shlex.quote(result['out'])}")

@@ -13,7 +13,7 @@ from potstill.progress import say
 
 def tour(
     model: shared.Model,
-    photos: Annotated[Path, Argument(metavar="DIR", help="One listing's photos, or a table.", show_default=False)],
+    photos: Annotated[str, Argument(metavar="DIR", help="One listing's photos, or a table.", show_default=False)],
     out: Annotated[
         list[Path] | None, Option(help="FILE.json, FILE.csv or FILE.html. Repeatable. By default JSON is printed.")
     ] = None,

@@ -37,7 +37,7 @@ def read_labelled(
         table = read_table(settings.source, settings.root)
         heads, targets = read_labels(table, settings, model_heads, rules, doubted_rules)
     except AmbiguousData as error:
-        error.offer_for(_run_command(settings))
+        error.offer_for(run_command(settings))
         raise
     ties = [table.require(name) for name in (settings.group, settings.rooms) if name]
     blanked = {name: ["" if cell in MISSING_MARKS else cell for cell in table.columns[name]] for name in ties}
@@ -107,7 +107,8 @@ def label_text(head: Head, targets: np.ndarray) -> str:
     return "|".join(names) or (NOT_LABELLED if (targets == UNKNOWN).all() else NO_CLASS)
 
 
-def _run_command(settings: TableSettings) -> list[str]:
+def run_command(settings: TableSettings) -> list[str]:
+    """The words of the command that trains on data with these settings."""
     words = ["potstill", "run", str(settings.source)]
     for key in ("root", "group", "empty", "rooms", "pairs"):
         if value := getattr(settings, key):

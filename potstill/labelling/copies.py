@@ -8,13 +8,8 @@ import numpy as np
 from potstill.data.catalog import Catalog
 from potstill.data.labels import label_text
 from potstill.data.splits import NOT_GIVEN, SPLITS
-from potstill.labelling.suspects import Suspect
+from potstill.labelling.findings import CONFLICT, EXACT, LEAK, NEAR, Suspect
 from potstill.spec import Head
-
-EXACT = "exact_copy"
-NEAR = "near_copy"
-CONFLICT = "conflicting_copy"
-LEAK = "leak"
 
 
 def find_copies(catalog: Catalog) -> Iterator[Suspect]:

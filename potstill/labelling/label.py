@@ -2,19 +2,22 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from potstill.config import HeadSettings, Recipe
+from potstill.config import HeadSettings, Recipe, TableSettings
 from potstill.config.resolve import Overrides, likely_recipe
 from potstill.data.catalog import folder_photos
 from potstill.data.fingerprints import copy_sets
-from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, NOT_LABELLED
+from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, NOT_LABELLED, UNKNOWN
 from potstill.data.photos import Photos
 from potstill.data.stored_frames import Frame, stored
 from potstill.errors import BadInput, suggest
+from potstill.labelling.editable import read_editable
 from potstill.labelling.results import LabelResult
+from potstill.labelling.review import REVIEW_COLUMN, Doubt, likeliest, write_review
 from potstill.locations import Location, is_url, locate
 from potstill.outputs import Output, PathLike
 from potstill.progress import say
@@ -42,7 +45,7 @@ def label(
     overrides: Overrides = (),
     device: str | None = None,
 ) -> LabelResult:
-    """Write a table of model-made labels for a folder of photos, which `run` and `audit` take.
+    """Write a table of model-made labels for a folder of photos, which `run` and `audit` take, and a page to check it.
 
     The teachers' text tower reads the classes, unless `url` and `model` name a vision-language model to ask.
     `descriptions` says in words what some classes look like, `column` names the table's label column, and `refine`
@@ -59,7 +62,9 @@ def label(
     if table.suffix.lower() != ".csv":
         raise BadInput(f"--out {table} has no known format. End it with .csv.")
     output = Output(table, "label")
+    page = Output(table.with_name(f"{table.stem}-review.html"), "label")
     output.check()
+    page.check()
     notes: list[str] = []
     white = likely_recipe(images, preset, {"device": device}, overrides).data.white
     photos = folder_photos([folder], store, notes, white)
@@ -68,6 +73,7 @@ def label(
 
         labeller = model
         answers, confidences = Endpoint(url, model, head, words).label(photos, store)
+        scores = None
     else:
         recipe = training_recipe(images, preset, {"device": device}, overrides)
         labeller, scores = _from_text(photos, head, words, refine, recipe, store)
@@ -79,15 +85,20 @@ def label(
             column: head.classes[answer] if answer >= 0 else NOT_LABELLED,
             f"{column}_confidence": None if answer < 0 or np.isnan(confidence) else float(confidence),
             LABELLED_BY_COLUMN: f"{BY_MODEL}: {labeller}",
-            "review": rank.get(row),
+            REVIEW_COLUMN: rank.get(row),
         }
         for row, (path, answer, confidence) in enumerate(zip(photos.paths, answers, confidences, strict=True))
     ]
     with output.replacing() as partial:
         write_csv(partial, list(rows[0]), rows)
+    with page.replacing() as partial:
+        editable = read_editable(TableSettings(source=table, labels=[f"{column}:single"]))
+        doubts = [_doubt(row, head, answers[row], confidences[row], scores) for row in rank]
+        lead = f"The {len(doubts):,} least certain of the {len(rows):,} model-made labels in {table}."
+        write_review(partial, "Label review", [lead, *notes], doubts, editable, photos.paths, photos.white)
     for note in notes:
         say(f"  {note}")
-    return LabelResult(out=str(table), rows=rows, review=[rows[row] for row in rank], notes=notes)
+    return LabelResult(out=str(table), page=str(page.path), rows=rows, review=[rows[row] for row in rank], notes=notes)
 
 
 def _cell_for(photo: Location, folder: Path) -> str:
@@ -95,6 +106,14 @@ def _cell_for(photo: Location, folder: Path) -> str:
     if is_url(text := str(photo)):
         return text
     return Path(os.path.relpath(Path(text).parent.resolve() / photo.name, folder)).as_posix()
+
+
+def _doubt(row: int, head: Head, answer: int, confidence: float, scores: np.ndarray | None) -> Doubt:
+    if answer < 0:
+        return Doubt(row, head, "The model gave no answer", np.full(len(head.classes), UNKNOWN))
+    targets = np.arange(len(head.classes)) == answer
+    doubt = Doubt(row, head, "The model is not sure", targets, remarks=[f"Its confidence is {confidence:.0%}."])
+    return doubt if scores is None else replace(doubt, likeliest=likeliest(scores[row]))
 
 
 def _review_ranks(answers: np.ndarray, confidences: np.ndarray) -> dict[int, int]:

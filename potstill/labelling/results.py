@@ -7,7 +7,7 @@ class SuspectRow(TypedDict):
     """One finding of an audit, as a row of `suspects.csv`. A value that does not apply is empty."""
 
     path: str
-    """The image's file."""
+    """The image, as the table's cell names it. For a folder, its path from there."""
     kind: str
     """What was found, such as `wrong_label`, `leak` or `unreadable`."""
     label: str
@@ -21,7 +21,11 @@ class SuspectRow(TypedDict):
     detail: str
     """How the image is tied to the related one, or why it cannot be read."""
     related: str
-    """The other file of a copy or a leak."""
+    """The other image of a copy or a leak, named like `path`."""
+    row: int | None
+    """Its row in the table, where the header is row 1. None if the data is not one table."""
+    file: str
+    """The image's file or URL, as potstill opened it."""
 
 
 class AuditResult(TypedDict):
@@ -44,6 +48,8 @@ class LabelResult(TypedDict):
 
     out: str
     """The table that was written."""
+    page: str
+    """The page on which the least certain rows can be checked."""
     rows: list[dict[str, Any]]
     """Its rows: `path`, the label column, that column's `_confidence`, `labelled_by` and the `review` rank."""
     review: list[dict[str, Any]]

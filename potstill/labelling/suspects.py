@@ -2,25 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from scipy.stats import norm
 
 from potstill.data.catalog import Catalog
 from potstill.data.labels import label_text
+from potstill.labelling.findings import MISSING, NO_CLASS, SEVERAL, SPURIOUS, WRONG, Suspect
 from potstill.labelling.judges import FOLDS, Judge, make_judges
 from potstill.labelling.noise import Verdict, judge_labels, predict_tags
+from potstill.labelling.review import likeliest
 from potstill.spec import Head
 from potstill.training.context import RunContext
 from potstill.training.plan import TeacherPlan
 from potstill.training.probes import folds_of, labelled_rows
-
-WRONG = "wrong_label"
-SEVERAL = "several_classes"
-NO_CLASS = "no_class"
-MISSING = "missing_tag"
-SPURIOUS = "spurious_tag"
 
 # A missed mistake costs more than a second look, so a label is listed well before it is more likely wrong than right.
 _WORTH_A_LOOK = 0.15
@@ -33,25 +29,6 @@ _SPURIOUS_SHARE_OF_USUAL = 0.1
 _LEAST_IMAGES_OF_A_TAG = 5
 # With fewer images, the fit that leaves one out knows too little of its class to doubt it.
 _LEAST_IMAGES_OF_A_CLASS = 3
-_CLASSES_OFFERED = 9
-
-
-@dataclass(frozen=True)
-class Suspect:
-    """One finding about the image in one row of a catalog."""
-
-    row: int
-    kind: str
-    head: str
-    label: str
-    suggestion: str
-    score: float
-    """From 0 to 1. It ranks the suspects of one kind."""
-    detail: str = ""
-    related: int | None = None
-    """The row of the image that this one copies."""
-    likeliest: tuple[int, ...] = ()
-    """The columns of the classes that the teachers find likeliest, if they were asked."""
 
 
 def find_suspects(catalog: Catalog, teachers: Sequence[TeacherPlan], context: RunContext) -> Iterator[Suspect]:
@@ -117,11 +94,6 @@ def _doubted_labels(
         else:
             continue
         yield Suspect(row, kind, head.name, label, suggestion, float(score), detail, likeliest=likeliest(scores[row]))
-
-
-def likeliest(scores: np.ndarray) -> tuple[int, ...]:
-    """The columns of one image's few likeliest classes, which a review offers first."""
-    return tuple(np.argsort(-scores, kind="stable")[:_CLASSES_OFFERED].tolist())
 
 
 def _doubted_tags(head: Head, scores: np.ndarray, targets: np.ndarray) -> Iterator[Suspect]:

@@ -7,7 +7,8 @@ import numpy as np
 
 from potstill.config import HeadSettings, Recipe, StudentSettings, TeacherSettings
 from potstill.errors import BadInput
-from potstill.labelling.suspects import NO_CLASS, WRONG, find_suspects
+from potstill.labelling.findings import NO_CLASS, WRONG
+from potstill.labelling.suspects import find_suspects
 from potstill.pipeline.defaults import with_balance, with_flip
 from potstill.pipeline.minutes import teachers_in_time
 from potstill.pipeline.networks import Networks

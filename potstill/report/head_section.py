@@ -13,7 +13,6 @@ from potstill.evaluation.calibration import uncalibrated
 from potstill.evaluation.curves import confusions
 from potstill.evaluation.metrics import Outcomes
 from potstill.evaluation.results import DetailedScore
-from potstill.locations import Location
 from potstill.predictions import Predictions
 from potstill.report import plots
 from potstill.report.pages import Thumbnail, short_names

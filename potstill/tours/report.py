@@ -1,9 +1,10 @@
 """What people read about tours: the page of each listing's rooms, and the table of a model's tour error."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from potstill.locations import Location
 from potstill.report.pages import Thumbnail, short_names, write_page
 from potstill.report.tables import Table, percent, with_interval
 from potstill.tours.results import ListingTour, TourPhoto
@@ -11,15 +12,19 @@ from potstill.tours.results import ListingTour, TourPhoto
 _MOST_PHOTOS_SHOWN = 1000
 
 
-def write_tours(path: Path, tours: Sequence[ListingTour], white: float | None) -> None:
-    """Write a page with a gallery for each room. Of very many listings, it shows only the first."""
+def write_tours(
+    path: Path, tours: Sequence[ListingTour], files: Iterable[Sequence[Location]], white: float | None
+) -> None:
+    """Write a page with a gallery for each room. Of very many listings, it shows only the first.
+
+    `files` has each tour's photos in their order, since the paths in a tour lack what a signed URL needs.
+    """
     sections = []
     photos_shown = 0
-    for tour in tours:
+    for tour, paths in zip(tours, files, strict=True):
         if photos_shown >= _MOST_PHOTOS_SHOWN:
             break
         galleries: dict[str, list[Thumbnail]] = {room["name"]: [] for room in tour["rooms"]}
-        paths = [Path(photo["path"]) for photo in tour["photos"]]
         for photo, path, name in zip(tour["photos"], paths, short_names(paths), strict=True):
             galleries[photo["room"]].append(Thumbnail(path, name, _caption(photo), white))
         sections.append((tour["listing"], galleries))

@@ -2,14 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
 from potstill.data.images import find_images
 from potstill.data.tables import read_table
 from potstill.errors import BadInput
-from potstill.locations import Location
+from potstill.locations import Location, locate
 from potstill.outputs import Output, PathLike
 from potstill.progress import progress, say
 from potstill.runtime.loading import load
@@ -47,13 +47,14 @@ def tour(
     and `root` the folder that its paths start from. The last four options are as for `load`.
     """
     files = [Path(path) for path in (out if isinstance(out, Sequence) and not isinstance(out, str) else [out])]
+    source = locate(photos)
     for path in files:
         if path.suffix.lower() not in _FORMATS:
             raise BadInput(f"--out {path} has no known format. End it with .json, .csv or .html.")
-        if path.exists() and path.samefile(photos):
+        if isinstance(source, Path) and source.exists() and path.exists() and path.samefile(source):
             raise BadInput(f"--out {path} is the table that is being read. Give another file.")
         Output(path, "tour").check()
-    listings = _listings(Path(photos), group, Path(root) if root else None)
+    listings = _listings(source, group, locate(root) if root else None)
     check_size(max(map(len, listings.values())))
     predictor = load(model, backend=backend, precision=precision, device=device, threads=threads)
     grouper = RoomGrouper.of(predictor.spec, head, other, counts, min_confidence)
@@ -67,11 +68,11 @@ def tour(
     result = TourResult(listings=tours)
     for path in files:
         with Output(path, "tour").replacing() as partial:
-            _write(partial, path.suffix.lower(), result, predictor.spec.input.white)
+            _write(partial, path.suffix.lower(), result, listings.values(), predictor.spec.input.white)
     return result
 
 
-def _listings(source: Path, group: str | None, root: Path | None) -> dict[str | None, list[Location]]:
+def _listings(source: Location, group: str | None, root: Location | None) -> dict[str | None, list[Location]]:
     """The photos of each listing. A folder, or a table without a column of listings, is one listing named None."""
     if source.is_dir():
         if paths := list(find_images(source)):
@@ -92,10 +93,12 @@ def _listings(source: Path, group: str | None, root: Path | None) -> dict[str | 
     return listings
 
 
-def _write(path: Path, suffix: str, result: TourResult, white: float | None) -> None:
+def _write(
+    path: Path, suffix: str, result: TourResult, photos: Iterable[Sequence[Location]], white: float | None
+) -> None:
     tours = result["listings"]
     if suffix == ".html":
-        write_tours(path, tours, white)
+        write_tours(path, tours, photos, white)
     elif suffix == ".csv":
         rows = [{**photo, "listing": listing["listing"]} for listing in tours for photo in listing["photos"]]
         columns = list(rows[0])

@@ -1,11 +1,13 @@
+import csv
 import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import potstill
 from potstill.store import file_sha256
-from tests.support import photo, read_rows, write_photos, write_rows
+from tests.support import downloaded, photo, read_rows, write_photos, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +57,30 @@ def test_copies_leaks_and_unreadable_files_are_found(audited):
     assert names(result, "unreadable").keys() == {"=broken.jpg", "gone.jpg"}
 
 
-def test_the_table_and_the_page_hold_every_finding(audited, page):
+def test_each_finding_joins_to_its_row_of_the_table(audited):
     result, out = audited
-    assert [row["kind"] for row in read_rows(out / "suspects.csv")] == [row["kind"] for row in result["suspects"]]
+    found = read_rows(out / "suspects.csv")
+    assert [row["kind"] for row in found] == [row["kind"] for row in result["suspects"]]
+    lines = (Path(names(result, "exact_copy")["twin.jpg"]["file"]).parent / "faulty.csv").read_text().splitlines()
+    with (out / "suspects.csv").open() as file:
+        assert all(lines[int(row["row"]) - 1].startswith(f"{row['path']},") for row in csv.DictReader(file))
+
+
+def test_accepting_the_pages_suggestions_corrects_both_heads(audited, page, tmp_path):
+    result, out = audited
     page.goto((out / "audit.html").as_uri())
-    assert page.locator("figure").count() == len(result["suspects"])
-    assert "label: <script>alert(1)</script>" in page.inner_text("body")
+    assert "colour: <script>alert(1)</script>" in page.inner_text("body")
+    page.click(".suspect:has-text('larger.webp')")
+    assert "0021.jpg, row 23" in page.locator("#pictures figure").nth(1).inner_text()
+    page.keyboard.press("Escape")
+    page.click("#start")
+    for _ in range(page.locator(".suspect").count()):
+        is_unreadable = "cannot be read" in page.inner_text("#section")
+        page.keyboard.press("d" if is_unreadable else "a" if page.is_visible("#accept") else "k")
+    rows = {Path(row["path"]).name: row for row in read_rows(downloaded(page, tmp_path))}
+    assert len(rows) == result["images"] - 2
+    assert [rows[name]["colour"] for name in ("0000.jpg", "0004.jpg", "larger.webp")] == ["blue", "green", "blue"]
+    assert [rows[name]["tags"] for name in ("0009.jpg", "0012.jpg")] == ["floor|sky", "-"]
     assert not page.requests
 
 

@@ -7,10 +7,10 @@ import potstill
 from potstill.labelling.judges import Judge
 from potstill.labelling.zero_shot import label_scores
 from potstill.spec import Head
-from tests.support import COLOURS, pretrained, read_rows
+from tests.support import COLOURS, downloaded, pretrained, read_rows
 
 
-def test_siglip_labels_from_descriptions_and_keeps_a_corrected_table(tmp_path, cli):
+def test_siglip_labels_from_descriptions_and_keeps_a_corrected_table(tmp_path, cli, page):
     (photos := tmp_path / "photos").mkdir()
     for name in COLOURS:
         Image.new("RGB", (64, 64), name).save(photos / f"{name}.png")
@@ -22,6 +22,13 @@ def test_siglip_labels_from_descriptions_and_keeps_a_corrected_table(tmp_path, c
     rows = read_rows(tmp_path / "out/t.csv")
     assert [row["label"] for row in rows] == ["c3", "green", "red"]
     assert all(Image.open(row["path"]) and row["labelled_by"].startswith("model: siglip") for row in rows)
+    page.goto((tmp_path / "out/t-review.html").as_uri())
+    page.click(".suspect:has-text('blue.png')")
+    page.keyboard.press("2")
+    page.keyboard.press("Escape")
+    checked, *others = read_rows(downloaded(page, tmp_path / "out"))
+    assert checked == rows[0] | {"label": "green", "label_confidence": "", "labelled_by": "person", "review": ""}
+    assert others == rows[1:]
     corrected = (tmp_path / "out/t.csv").read_text().replace("c3", "red")
     (tmp_path / "out/t.csv").write_text(corrected)
     assert (cli(*command).code, (tmp_path / "out/t.csv").read_text()) == (2, corrected)

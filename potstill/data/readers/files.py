@@ -42,7 +42,7 @@ def table_of(grid: Grid, finder: FileFinder, start: Location) -> Table:
     paths = [file or locate_in(start, cell) for file, cell in zip(found, cells, strict=True)]
     notes += _matching_notes(cells, found, start)
     origins = None if grid.unit == "line" else [f"{source}, {grid.unit}"] * len(cells)
-    return Table(source, paths, columns, grid.lines, origins, grid.asides, grid.literal, notes=notes)
+    return Table(source, paths, columns, grid.lines, origins, grid.asides, grid.literal, notes=notes, written=cells)
 
 
 def named_columns(grid: Grid) -> dict[str, list[str]]:

@@ -69,6 +69,8 @@ class Table:
     """Why the columns are rival readings of one set of labels, to be asked if the user names none."""
     notes: list[str] = field(default_factory=list)
     """How the data was read and what was left out, for the user."""
+    written: list[str] | None = None
+    """The cells that name the images, if the table is one file. A URL among them may hold credentials."""
 
     def find(self, name: str) -> str | None:
         """The column of this name, whatever its letter case and spacing, or None."""
@@ -98,5 +100,6 @@ class Table:
             paths=[self.paths[row] for row in rows],
             columns={name: [cells[row] for row in rows] for name, cells in self.columns.items()},
             lines=self.lines and [self.lines[row] for row in rows],
+            written=self.written and [self.written[row] for row in rows],
             origins=self.origins and [self.origins[row] for row in rows],
         )
