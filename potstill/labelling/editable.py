@@ -18,7 +18,7 @@ from potstill.data.labels import read_labels, run_command
 from potstill.data.readers.table import Table
 from potstill.data.repeats import first_rows
 from potstill.data.tables import read_table
-from potstill.labelling.spelling import BARS, Spelling, cell_for, find_spelling
+from potstill.labelling.notation import BARS, Notation, cell_for, find_notation
 from potstill.locations import Location, is_url
 from potstill.locations.secrets import without_secrets
 from potstill.runtime.writing import csv_cell
@@ -62,7 +62,7 @@ class EditableTable:
     names: list[str]
     """Each row's image as the data names it, without credentials."""
     file: CsvFile
-    spellings: dict[str, Spelling]
+    notations: dict[str, Notation]
     """By head, how the file gives its labels."""
     copy_name: str
     command: str
@@ -81,10 +81,10 @@ def read_editable(settings: TableSettings, rules: Mapping[str, HeadSettings] | N
     heads, targets = read_labels(table, settings, rules=rules)
     choices = choose_columns(table, settings, ())
     is_alone = np.bincount(photos := first_rows(table))[photos] == 1
-    spellings = {
-        head.name: spelling
+    notations = {
+        head.name: notation
         for head, choice in zip(heads, choices, strict=True)
-        if (spelling := find_spelling(table, choice, head, targets[head.name], is_alone))
+        if (notation := find_notation(table, choice, head, targets[head.name], is_alone))
     }
     source = settings.source
     root = _absolute(settings.root or (source if source.is_dir() else source.parent))
@@ -93,21 +93,21 @@ def read_editable(settings: TableSettings, rules: Mapping[str, HeadSettings] | N
 
     labels = settings.labels
     file = _own_file(table, {column for choice in choices for column in choice.columns})
-    if file and len(spellings) == len(heads):
+    if file and len(notations) == len(heads):
         is_original, paths = True, names
     else:
         is_original, columns = False, dict(table.columns)
         for head, choice in zip(heads, choices, strict=True):
-            if not choice.flags and (head.multi or head.name not in spellings):
+            if not choice.flags and (head.multi or head.name not in notations):
                 columns[choice.columns[0]] = [cell_for(head, values) for values in targets[head.name]]
-                spellings[head.name] = Spelling(column=choice.columns[0], joints=BARS)
+                notations[head.name] = Notation(column=choice.columns[0], joints=BARS)
         labels = [_label_option(choice, head) for head, choice in zip(heads, choices, strict=True)]
         file = new_file(paths, columns)
     copy_name = f"{_absolute(source).stem}-corrected{source.suffix if is_original else '.csv'}"
     needs_root = settings.root or not all(map(is_url, paths))
     changes = {"source": Path(copy_name), "root": root if needs_root else None, "labels": labels}
     command = shlex.join(run_command(settings.model_copy(update=changes)))
-    return EditableTable(table, names, file, spellings, copy_name, command, is_original)
+    return EditableTable(table, names, file, notations, copy_name, command, is_original)
 
 
 def new_file(paths: Sequence[str], columns: Mapping[str, Sequence[str]]) -> CsvFile:

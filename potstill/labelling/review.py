@@ -94,7 +94,7 @@ def write_review(
             "gzip": None if file.has_secrets else base64.b64encode(gzip.compress(file.content, 6, mtime=0)).decode(),
             "separator": file.separator,
             "formula": FORMULA.pattern,
-            "spellings": editable.spellings,
+            "notations": editable.notations,
             "copyName": editable.copy_name,
             **_marks(editable),
         },
@@ -149,8 +149,8 @@ def _marks(editable: EditableTable) -> dict[str, dict[str, str]]:
     checked, changed = {}, {}
     table = editable.table
     # With several heads, one checked label does not make the whole row a person's.
-    if table.find(LABELLED_BY_COLUMN) and len(editable.spellings) == 1:
-        (head,) = editable.spellings
+    if table.find(LABELLED_BY_COLUMN) and len(editable.notations) == 1:
+        (head,) = editable.notations
         checked = {table.find(LABELLED_BY_COLUMN): BY_PERSON, table.find(REVIEW_COLUMN): ""}
         changed = {table.find(f"{head}_confidence"): ""}
     return {

@@ -9,7 +9,7 @@ function asCell(text) {
 /** By column, the texts that give an item these labels. */
 function labelTexts(item, labels) {
   const { multi } = review.heads[item.head];
-  const { column, joints, flags, words } = review.table.spellings[item.head];
+  const { column, joints, flags, words } = review.table.notations[item.head];
   if (flags) {
     // A tag that nobody has judged stays unknown.
     const isTouched = (name) => !multi || labels.includes(name) !== item.labels.includes(name);

@@ -7,7 +7,7 @@ import numpy as np
 
 from potstill.data.columns import Choice
 from potstill.data.labels import label_text
-from potstill.data.readers.table import FLAGS, NOT_LABELLED, UNKNOWN, Table
+from potstill.data.readers.table import NOT_LABELLED, UNKNOWN, Table, flag_of
 from potstill.spec import Head, name_key
 
 
@@ -19,7 +19,7 @@ class Joints(NamedTuple):
     after: str
 
 
-class Spelling(TypedDict, total=False):
+class Notation(TypedDict, total=False):
     """Either a `column` of class names with its `joints`, or `flags` with their `words`."""
 
     column: str
@@ -38,18 +38,18 @@ _USUAL_JOINTS = (
 )
 
 
-def find_spelling(
+def find_notation(
     table: Table, choice: Choice, head: Head, targets: np.ndarray, is_alone: np.ndarray
-) -> Spelling | None:
-    """The spelling that gives back the cells of all labelled rows, or None if there is none.
+) -> Notation | None:
+    """The notation that gives back the cells of all labelled rows, or None if there is none.
 
     `is_alone` marks the rows whose photo has no other row.
     """
     if choice.flags:
         counts = Counter(cell for column in choice.columns for cell in table.columns[column])
-        words = {FLAGS.get(cell.lower()): cell for cell, _ in reversed(counts.most_common())}
+        words = {flag_of(cell): cell for cell, _ in reversed(counts.most_common())}
         flags = {head.classes[head.columns([column])[0]]: column for column in choice.columns}
-        return Spelling(flags=flags, words=(words.get(0, "0"), words.get(1, "1")))
+        return Notation(flags=flags, words=(words.get(0, "0"), words.get(1, "1")))
     if head.multi and not is_alone.all():
         return None  # A row for each tag has no cell that could take all of a photo's tags.
     column = choice.columns[0]
@@ -59,7 +59,7 @@ def find_spelling(
     }
     for joints in _USUAL_JOINTS if head.multi else [BARS]:
         if all(_names_in(cell, joints) == names for cell, names in meanings.items()):
-            return Spelling(column=column, joints=joints)
+            return Notation(column=column, joints=joints)
     return None
 
 
