@@ -25,8 +25,8 @@ def write_tours(
         if photos_shown >= _MOST_PHOTOS_SHOWN:
             break
         galleries: dict[str, list[Thumbnail]] = {room["name"]: [] for room in tour["rooms"]}
-        for photo, path, name in zip(tour["photos"], paths, short_names(paths), strict=True):
-            galleries[photo["room"]].append(Thumbnail(path, name, _caption(photo), white))
+        for photo, file, name in zip(tour["photos"], paths, short_names(paths), strict=True):
+            galleries[photo["room"]].append(Thumbnail(file, name, _caption(photo), white))
         sections.append((tour["listing"], galleries))
         photos_shown += len(tour["photos"])
     notes = []

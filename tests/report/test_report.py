@@ -10,6 +10,7 @@ from potstill.artifact import Artifact
 from potstill.evaluation.metrics import Outcomes
 from potstill.predictions import Predictions
 from potstill.report.findings import write_evaluation, write_report
+from potstill.report.tables import rate
 from potstill.spec import Head
 from tests.support import read_rows, write_rows
 
@@ -41,7 +42,7 @@ def test_the_first_screen_says_what_shipped_why_and_what_to_try_next(trained, pa
     assert box["y"] + box["height"] < 660
     shipped, why, next_step = page.locator(".verdict dd").all_inner_texts()
     assert f"{100 * summary['results'][-2]['heads']['tags']['value']:.1f}% micro-F1 on tags" in shipped
-    assert f"{summary['serving']['files_per_second']:,.0f} files a second" in shipped
+    assert f"{rate(summary['serving']['files_per_second'])} files a second" in shipped
     assert all(f"{100 * score:.1f}%" in why for score in summary["validation"].values())
     assert max(summary["validation"], key=summary["validation"].get) == summary["shipped"]
     assert f"so the {summary['shipped']} ships" in why
