@@ -46,7 +46,8 @@ def measured_resizing(transform: Transform, size: int) -> Resizing | None:
 def _blotches(random: np.random.Generator, width: int, height: int) -> Image.Image:
     """Broad blotches show the scale whatever the filter, and the fine grain shows the filter."""
     broad = Image.fromarray(random.integers(40, 216, (8, 8, 3), np.uint8)).resize((width, height))
-    return Image.fromarray((broad + random.integers(-20, 20, (height, width, 3))).clip(0, 255).astype(np.uint8))
+    grain = random.integers(-20, 20, (height, width, 3))
+    return Image.fromarray((np.asarray(broad) + grain).clip(0, 255).astype(np.uint8))
 
 
 def _error(resizing: Resizing, size: int, examples: Sequence[tuple[Image.Image, np.ndarray]]) -> float:

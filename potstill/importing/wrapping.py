@@ -57,7 +57,7 @@ def wrapped(
     replace_nodes(model, [*front.nodes, *graph.node, *back.nodes])
     for field in ("input", "output", "value_info"):
         graph.ClearField(field)
-    shape = ["batch", layout.size, layout.size, 3]
+    shape = ("batch", layout.size, layout.size, 3)
     graph.input.append(helper.make_tensor_value_info(front.nodes[0].input[0], TensorProto.UINT8, shape))
     graph.output.append(helper.make_tensor_value_info(back.value, TensorProto.FLOAT, ["batch", len(head.classes)]))
 
@@ -68,8 +68,9 @@ def wrapped(
     # The source's own notes may hold paths of the machine that exported it.
     editor.model.metadata_props.clear()
     editor.model.metadata_props[METADATA_KEY] = spec.model_dump_json()
-    for part in (editor.model, editor.graph, *editor.graph):
-        part.doc_string = None
+    editor.model.doc_string = editor.graph.doc_string = None
+    for node in editor.graph:
+        node.doc_string = None
     return editor.finished()
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from potstill.artifact import SEEN_FILE, VALIDATED_FILE, Artifact, is_model_folder
-from potstill.config import Recipe
+from potstill.config import BackboneSettings, Recipe
 from potstill.data.catalog import Catalog, check_trainable, first_of_kind, unlabelled_photos
 from potstill.data.fingerprints import FINGERPRINT, copies_any
 from potstill.data.joining import joined_catalog, stage_catalog
@@ -87,7 +87,8 @@ def _selective_heads(data: RunData, recipe: Recipe) -> tuple[str, ...]:
 def _seen_by_finished_models(recipe: Recipe) -> tuple[np.ndarray, np.ndarray]:
     """What the model folders among the backbones have seen, and the part of it that cannot validate again."""
     ready = {teacher.backbone for teacher in recipe.teachers if teacher.mode == "ready"}
-    names = [part.backbone for part in (*recipe.teachers, recipe.student, *recipe.student.candidates)]
+    parts: list[BackboneSettings] = [*recipe.teachers, recipe.student, *recipe.student.candidates]
+    names = [part.backbone for part in parts]
     seen, learned = [np.empty(0, FINGERPRINT)], [np.empty(0, FINGERPRINT)]
     for name in dict.fromkeys(name for name in names if is_model_folder(name)):
         model = Artifact.open(name)
