@@ -1,7 +1,8 @@
 """A run with --start-from against a fresh one, on `places16`. Give the parts in this order.
 
 fresh      The recipe on all 16 classes, from an empty store.
-month_one  The same recipe without the last class, and without one in eleven of the other photos. It is not timed.
+month_one  The same recipe without the last class, and without one in eleven of the other photos. It is not timed,
+           and trains for 4 epochs in place of 10, which is to the warm start's disadvantage.
 warm       The same recipe with --start-from that model, on all 16 classes and from an empty store. Prints the table.
 """
 
@@ -51,7 +52,7 @@ def month_one():
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         writer.writerows(row for number, row in enumerate(rows) if row["scene"] != added and number % 11)
-    run("month-one", table, "--set", "export.precisions=fp32", store="fresh")
+    run("month-one", table, "--set", "export.precisions=fp32", "--set", "student.epochs=4", store="fresh")
 
 
 def warm():
