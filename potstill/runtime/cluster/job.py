@@ -26,8 +26,6 @@ from potstill.runtime.tally import Tally
 from potstill.store import file_sha256, make_key
 
 _INPUTS_CHECKED = 16
-_RETRIES = 10
-"""Ray would otherwise repeat for ever a part that kills each worker."""
 
 
 @dataclass(frozen=True)
@@ -191,12 +189,7 @@ def _label(job: Job, parts: Sequence[Part], workers: Workers) -> Iterator[Labell
             min_size=1, initial_size=count, max_size=count, max_tasks_in_flight_per_actor=2
         )
         outcomes = dataset.map_batches(
-            Worker,
-            fn_constructor_args=[job],
-            compute=pool,
-            num_cpus=workers.cpus,
-            num_gpus=workers.gpus,
-            max_task_retries=_RETRIES,
+            Worker, fn_constructor_args=[job], compute=pool, num_cpus=workers.cpus, num_gpus=workers.gpus
         )
         try:
             for batch in outcomes.iter_batches(batch_size=None, prefetch_batches=0):
