@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ from potstill.runtime.tally import Tally
 from potstill.store import file_sha256, make_key
 
 _INPUTS_CHECKED = 16
+_CONNECT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -166,10 +168,13 @@ def _connected(address: str) -> Iterator[Any]:
         return
     if "://" in address:
         raise BadInput("Ray Data must start on a node of the cluster. Use `ray job submit`, with --ray auto.")
+    host, _, port = address.rpartition(":")
     try:
+        if host:  # Ray would go on trying for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
-        raise CannotMeasure(f"There is no Ray cluster at {address} ({first_line(error)}). Check --ray.") from error
+    except (OSError, OverflowError, ValueError) as error:
+        raise CannotMeasure(f"Cannot connect to Ray at {address} ({first_line(error)}). Check --ray.") from error
     try:
         yield ray
     finally:
