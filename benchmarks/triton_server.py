@@ -60,7 +60,7 @@ def start_triton(repository, prefix, scratch):
     (repository / "classifier_network/1/model.py").write_text(NETWORK)
     options = [f"--model-repository={repository}", f"--backend-directory={home / 'backends'}"]
     options += ["--http-address=127.0.0.1", "--allow-grpc=false", "--allow-metrics=false"]
-    environment = {"PATH": f"{prefix}/bin:{os.defpath}", "PYTHONHOME": prefix, "LD_LIBRARY_PATH": prefix / "lib"}
+    environment = {"PATH": f"{prefix}/bin:{os.defpath}", "PYTHONHOME": str(prefix), "LD_LIBRARY_PATH": f"{prefix}/lib"}
     log = scratch / "triton.log"
     with log.open("w") as file:
         server = subprocess.Popen([home / "bin/tritonserver", *options], env=environment, stdout=file, stderr=file)
