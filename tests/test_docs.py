@@ -1,9 +1,12 @@
 import ast
 import inspect
+import json
 import re
 import shlex
 import subprocess
+import sys
 import tomllib
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from operator import attrgetter
 
@@ -17,7 +20,7 @@ from potstill.config.files import read_yaml
 from potstill.config.resolve import packaged_settings
 from tests.support import ROOT, photo, read_rows, write_photos, write_rows
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_references_match_the_code():
@@ -62,7 +65,39 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert commands[name].make_context(name, arguments).params
 
 
-def test_the_readmes_commands_and_code_run(recipe, tmp_path, cli, monkeypatch):
+@contextmanager
+def served(arguments):
+    """The address of a `potstill serve` command that runs on a free port."""
+    command = [sys.executable, "-m", "potstill", *arguments, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            announcement = next(line for line in server.stderr if line.startswith("Serving"))
+            yield re.search(r"127\.0\.0\.1:\d+", announcement)[0]
+        finally:
+            server.terminate()
+
+
+def run_commands(text, cli):
+    """Run a page's shell commands in order, except those that install or build potstill."""
+    script = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
+    lines = re.findall(r"^(?:potstill|echo|cat|curl) .*$", script, re.MULTILINE)
+    assert lines
+    with ExitStack() as servers:
+        for line in lines:
+            program, *arguments = shlex.split(line, comments=True)
+            if line.startswith("potstill serve"):
+                address = servers.enter_context(served(arguments))
+            elif program == "potstill":
+                assert cli(*arguments).code == 0, line
+            elif program == "curl":
+                answer = subprocess.check_output(line.replace("127.0.0.1:8000", address), shell=True)
+                assert json.loads(answer)["predictions"][0]["room"] == "red"
+            else:
+                subprocess.run(line, shell=True, check=True)
+
+
+@pytest.mark.parametrize("page", ["README.md", pytest.param("docs/tutorial.md", marks=pytest.mark.slow)])
+def test_a_pages_commands_and_code_run(page, recipe, tmp_path, cli, monkeypatch):
     """On made-up photos, with tiny backbones in place of the preset's."""
     tiny = {key: value for key, value in read_yaml(recipe).items() if key != "data"}
     monkeypatch.setattr(
@@ -70,18 +105,16 @@ def test_the_readmes_commands_and_code_run(recipe, tmp_path, cli, monkeypatch):
         lambda name: deepcopy(tiny) if name in ("fast", "balanced") else packaged_settings(name),
     )
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     for first, name in ((0, "photos"), (2000, "new-photos")):
         rows = [
             row | {"room": row["colour"]}
             for row in read_rows(write_photos(tmp_path / name, 30 if first else 300, first))
         ]
         write_rows(tmp_path / name / "labels.csv", rows, ["path", "listing", "room"])
-    photo(1).save("kitchen.jpg")
-    text = (ROOT / "README.md").read_text("utf-8")
-    for line in re.findall(r"^(?:echo|potstill (?!turns|serve)).*$", text, re.MULTILINE):
-        if line.startswith("echo"):
-            subprocess.run(line, shell=True, check=True)
-        else:
-            assert cli(*shlex.split(line, comments=True)[1:]).code == 0, line
+    for path in ("kitchen.jpg", "new-photos/kitchen.jpg"):
+        photo(1).save(path)
+    text = (ROOT / page).read_text("utf-8")
+    run_commands(text, cli)
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names := {})
     assert names["rows"][0]["room"] == "red"
