@@ -66,6 +66,9 @@ def same(_, folder):
             answers = sorted([value for key, value in row.items() if key.startswith("label.")] for row in labelled)
             catalog = plan.data.catalog
             hashes = [make_key(catalog.photos.ids, catalog.splits.tolist()), summary["model_id"], make_key(answers)]
+            written = [path for path in (folder / f"run-{at}").rglob("*") if path.is_file()]
+            if leaks := [str(path) for path in written if b"hushhush" in path.read_bytes()]:
+                sys.exit(f"The URLs' signature is in {', '.join(leaks)}.")
             rows.append([kind, len(catalog), *(text[:10] for text in hashes)])
     publish("Hashes of what each source gives", ["source", "images", "splits", "model", "predictions"], rows)
     if len({tuple(row[1:]) for row in rows}) > 1:
