@@ -17,7 +17,9 @@ _SURE = 0.9
 _LEAST_IMAGES = 5
 _TIMES_STRAY_MISTAKES = 3
 _LEAST_RATE_BOTH_WAYS = 0.03
-# A class that is a special case of another, as a shower is of a bathroom, gives a little disagreement in one direction.
+# An exchange hits both classes about equally. Classes that overlap, as showers and bathrooms do, give disagreement
+# mainly in one direction, so that needs a higher rate to count.
+_MOST_RATIO_OF_RATES = 2
 _LEAST_RATE_ONE_WAY = 0.2
 _MOST_AUROC = 0.7
 
@@ -55,10 +57,15 @@ def find_mixups(by_name: np.ndarray, learned: np.ndarray, labels: np.ndarray) ->
             if mannwhitneyu(doubted, agreed).statistic / (len(doubted) * len(agreed)) <= _MOST_AUROC:
                 unexplained[mixup.shown, mixup.labelled] = mixup
     return [
-        mixup
-        for mixup in unexplained.values()
-        if (mixup.labelled, mixup.shown) in unexplained or mixup.least_rate >= _LEAST_RATE_ONE_WAY
+        mixup for mixup in unexplained.values() if _is_wholesale(mixup, unexplained.get((mixup.labelled, mixup.shown)))
     ]
+
+
+def _is_wholesale(mixup: Mixup, reverse: Mixup | None) -> bool:
+    if reverse is None:
+        return mixup.least_rate >= _LEAST_RATE_ONE_WAY
+    rarer, commoner = sorted((mixup, reverse), key=lambda direction: direction.rate)
+    return commoner.rate <= _MOST_RATIO_OF_RATES * rarer.rate or commoner.least_rate >= _LEAST_RATE_ONE_WAY
 
 
 def crossed_names(by_name: np.ndarray, labels: np.ndarray) -> list[tuple[int, int]]:

@@ -36,6 +36,12 @@ def test_class_names_that_mislead_cast_no_doubt_on_right_labels(monkeypatch, nam
     assert audit(monkeypatch, TRUTH, named) == ({}, [])
 
 
+def test_classes_that_overlap_mainly_in_one_direction_are_no_mixup(monkeypatch):
+    of_class = np.arange(400) // 4
+    labels = np.where(of_class < np.where(TRUTH == 1, 22, 8), EXCHANGED, TRUTH)
+    assert not audit(monkeypatch, labels)[1]
+
+
 def test_random_swaps_name_no_pair_and_exchanged_names_blame_no_photo(monkeypatch):
     labels = np.where(np.arange(400) % 7 == 0, (TRUTH + 1 + np.arange(400) % 3) % 4, TRUTH)
     wrong, notes = audit(monkeypatch, labels)
