@@ -18,7 +18,7 @@ def ranking_metrics(
     precisions, areas = [], []
     for class_scores, class_targets in zip(np.nan_to_num(scores.T[columns]), targets.T[columns], strict=True):
         precision, area = _of_one_class(class_scores, class_targets, groups, weights)
-        evidence = min(len(np.unique(groups[class_targets == 1])), np.count_nonzero(class_targets == 0))
+        evidence = min(len(np.unique(groups[class_targets == 1])), int((class_targets == 0).sum()))
         precisions.append((evidence * precision + right) / (evidence + right + wrong))
         areas.append((evidence * area + right) / (evidence + right + wrong))
     return {"map": np.mean(precisions, axis=0), "auroc": np.mean(areas, axis=0)} if areas else {}

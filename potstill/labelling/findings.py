@@ -137,7 +137,7 @@ class Findings:
 
     def _copies(self) -> dict[int, list[int]]:
         """For each photo, the first few files of the same picture."""
-        members = defaultdict(list)
+        members: dict[int, list[int]] = defaultdict(list)
         copy_sets = self._catalog.photos.copy_sets().tolist()
         for row, copy_set in zip(self._table_rows, copy_sets, strict=True):
             if len(members[copy_set]) <= Doubt.MOST_COPIES:
