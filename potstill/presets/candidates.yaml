@@ -2,7 +2,7 @@
 # A run skips the trial export of these backbones, so list only ones that are known to export.
 fast:
   - &mobilenet {backbone: mobilenetv3_large_100.ra_in1k, size: 144}
-  - &dinov2 {backbone: facebook/dinov2-small, size: 98, tuned_blocks: 4, learning_rate: 0.0001, epoch_share: 0.3}
+  - &dinov2 {backbone: facebook/dinov2-small, size: 98, tuned_blocks: 4, learning_rate: 0.00003, epoch_share: 0.3}
   - {<<: *dinov2, size: 140, epoch_share: 0.2}
   - {<<: *dinov2, size: 168, epoch_share: 0.2}
   - &vit {backbone: vit_small_patch16_224.augreg_in21k_ft_in1k, size: 128, learning_rate: 0.00005, epoch_share: 0.4}
