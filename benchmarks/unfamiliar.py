@@ -31,7 +31,7 @@ SOURCES = {
     "houses": (DATA / "houses/labels.csv", {"data": {"labels": ["room"], "group": "listing"}}),
     "clothing": (DATA / "clothing", {}),
 }
-FITTING_PHOTOS, TURNS = 1000, 200
+FITTING_PHOTOS, TURNS = 1000, 800
 
 
 def folder_of(title, data):
