@@ -33,5 +33,6 @@ def test_it_serves_as_a_baseline_and_takes_new_exports(model, tmp_path):
 
 def test_each_version_is_kept_and_its_recipe_still_resolves():
     manifests = [Artifact.open(model).manifest for model in MODELS]
-    assert [manifest.format_version for manifest in manifests] == list(range(1, FORMAT_VERSION + 1))
+    assert {manifest.format_version for manifest in manifests} == set(range(1, FORMAT_VERSION + 1))
+    assert manifests[-1].spec.unfamiliar
     assert all(validate(Recipe, manifest.recipe, "stored").student.size == 32 for manifest in manifests)
