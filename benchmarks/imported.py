@@ -32,7 +32,7 @@ PHOTOS = sorted((DATA / "houses").rglob("*.jpg"))
 SAME_PIXELS_EVERY = 8
 EXPORTED_WITH, GATED_ON = PHOTOS[:360], PHOTOS[-320:]
 # The photos show a few dozen of ImageNet's classes.
-POLICY = {"max_unjudged_classes": 1}
+POLICY = {"every_head": {"max_unjudged_classes": 1}}
 VIT_BASE = "google/vit-base-patch16-224"
 TENSOR_NAMES = {
     "^cls_token": "vit.embeddings.cls_token",
