@@ -135,6 +135,12 @@ def test_bad_input_is_refused_before_ray_is_asked(model, cli, monkeypatch, argum
     assert (result.code, cause in result.err) == (2, True)
 
 
+def test_no_cluster_is_ever_started(model, cli, monkeypatch):
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
+    result = cli("predict", model, "photos", "--out", "out", "--ray", "local")
+    assert (result.code, "names no running cluster" in result.err) == (2, True)
+
+
 @pytest.mark.slow
 def test_two_ray_nodes_lose_and_double_no_row_when_a_worker_is_killed(model, cli):
     probe = "unshare --map-root-user --net ip link set lo up"

@@ -169,6 +169,9 @@ def _connected(address: str) -> Iterator[Any]:
     if "://" in address:
         raise BadInput("Ray Data must start on a node of the cluster. Use `ray job submit`, with --ray auto.")
     host, _, port = address.rpartition(":")
+    # Ray would start a cluster for `local`, and a starting cluster asks the clouds' metadata services where it runs.
+    if not host and address != "auto":
+        raise BadInput(f"--ray {address} names no running cluster. Give `auto` or HOST:PORT, or leave --ray out.")
     try:
         if host:  # Ray would go on trying for minutes.
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
