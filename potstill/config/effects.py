@@ -33,7 +33,9 @@ _TUNING_KEYS = (
 )
 _SEARCH_KEYS = ("candidates", *DIALS)
 # These suit one backbone, and mean nothing for the candidates that take its place.
-_BACKBONE_KEYS = (*BackboneSettings.model_fields, "learning_rate", "layer_decay", "tuned_blocks", "store_activations")
+_BACKBONE_KEYS = (*BackboneSettings.model_fields, "learning_rate", "layer_decay")
+# In a recipe that a run wrote, these are also those of the candidate that won.
+_WINNER_KEYS = ("epochs", "tuned_blocks", "store_activations")
 
 
 class Layer(IntEnum):
@@ -121,8 +123,7 @@ def _without_replaced_backbone(student: StudentSettings, provenance: Provenance)
         replaced = layer("backbone")
     else:
         return student
-    # A run's own recipe holds the epochs that its winner got, which may be none.
-    keys = (*_BACKBONE_KEYS, "epochs") if provenance.file_is_resolved else _BACKBONE_KEYS
+    keys = (*_BACKBONE_KEYS, *_WINNER_KEYS) if provenance.file_is_resolved else _BACKBONE_KEYS
     defaults = StudentSettings()
     return student.model_copy(update={key: getattr(defaults, key) for key in keys if layer(key) <= replaced})
 

@@ -94,7 +94,8 @@ def read_holdout(
     holdout = replace(
         Holdout.of(catalog.take(rows), [has_seen[rows] for has_seen in seen_by]),
         class_counts={name: (targets[wanted] == 1).sum(axis=0) for name, targets in all_targets.items()},
-        unreadable_count=int((wanted & ~readable).sum()),
+        # By rows, since one broken placeholder can stand for many photos.
+        unreadable_count=int(np.sum((wanted & ~readable) * (table.merged or 1))),
     )
     if not len(holdout.judged):
         raise CannotMeasure(

@@ -82,9 +82,10 @@ def without_repeats(
         splits[row] = splits[row] or UNLABELLED_SPLIT
     table = replace(table, columns=table.columns | {split_column: splits})
     first: dict[tuple[object, ...], int] = {}
-    for row, key in enumerate(zip(photos.tolist(), splits, *(table.columns[name] for name in keep_apart), strict=True)):
-        first.setdefault(key, row)
-    rows = list(first.values())
+    keys = zip(photos.tolist(), splits, *(table.columns[name] for name in keep_apart), strict=True)
+    merged = Counter(first.setdefault(key, row) for row, key in enumerate(keys))
+    rows = list(merged)
     if len(rows) < len(photos):
         table.notes.append(f"{len(photos):,} rows name {len(np.unique(photos)):,} photos. Each photo counts once.")
-    return table.take(rows), {name: values[rows] for name, values in targets.items()}
+    table = replace(table.take(rows), merged=list(merged.values()))
+    return table, {name: values[rows] for name, values in targets.items()}

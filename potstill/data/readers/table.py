@@ -71,6 +71,8 @@ class Table:
     """How the data was read and what was left out, for the user."""
     written: list[str] | None = None
     """The cells that name the images, if the table is one file. A URL among them may hold credentials."""
+    merged: list[int] | None = None
+    """For each row, how many rows of the source it stands for. None if no rows were merged."""
 
     def find(self, name: str) -> str | None:
         """The column of this name, whatever its letter case and spacing, or None."""
@@ -102,4 +104,5 @@ class Table:
             lines=self.lines and [self.lines[row] for row in rows],
             written=self.written and [self.written[row] for row in rows],
             origins=self.origins and [self.origins[row] for row in rows],
+            merged=self.merged and [self.merged[row] for row in rows],
         )
