@@ -162,6 +162,7 @@ CHANGES = {
     **backbone_changes("student.candidates.0", STUDENTS, CANDIDATE),
     "student.candidates.0.learning_rate": Change(0.02, STUDENTS, CANDIDATE),
     "student.candidates.0.layer_decay": Change(0.5, STUDENTS, CANDIDATE),
+    "student.candidates.0.tuned_blocks": Change(1, STUDENTS, CANDIDATE),
     "student.candidates.0.epoch_share": Change(0.5, STUDENTS, CANDIDATE),
     "student.max_unlabelled": Change(5, {"student"}, {"data.unlabelled": ["more/images"]}),
 }
@@ -284,6 +285,8 @@ def store_keys(overrides):
         patch.setattr("potstill.student.search.Trials", Mock())
         patch.setattr(Search, "run", lambda search: (Mock(plan=search.plan.students[0]), ""))
         patch.setattr(Search, "summary", Mock())
+        patch.setattr(Search, "needs_no_tuning", lambda *_: False)
+        patch.setattr("potstill.student.distill.with_unfamiliar", lambda model, _: model)
         plan = potstill.prepare(RECIPE, overrides=overrides)
         potstill.distill(plan, potstill.build_ensemble(plan, potstill.train_teachers(plan)))
 
