@@ -92,7 +92,7 @@ def compare(short, name, photos):
         scores = net(tensor[None]).softmax(dim=1).numpy()
         theirs.append(scores.argmax())
         if number % SAME_PIXELS_EVERY == 0:
-            pixels = np.uint8((255 * (tensor.permute(1, 2, 0).numpy() * wanted.std + wanted.mean)).round())
+            pixels = (255 * (tensor.permute(1, 2, 0).numpy() * wanted.std + wanted.mean)).round().astype(np.uint8)
             differences.append(np.abs(model.runner.run(pixels[None])["label"] - scores).max())
     np.save(folder.with_suffix(".npy"), theirs)
     same = sum(row["label"] == classes[at] for row, at in zip(model.stream(photos), theirs, strict=True))

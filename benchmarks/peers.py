@@ -29,9 +29,9 @@ from potstill.store import Store
 
 HOME, SCRIPTS, SECONDS = RUNS / "peers", Path(__file__).parent / "sides", "seconds.txt"
 SOURCES = {
-    "houses": {"source": DATA / "houses/labels.csv", "group": "listing"},
-    "places16": {"source": DATA / "places16/labels.csv"},
-    "clothing": {"source": DATA / "clothing"},
+    "houses": DataSettings(source=DATA / "houses/labels.csv", group="listing"),
+    "places16": DataSettings(source=DATA / "places16/labels.csv"),
+    "clothing": DataSettings(source=DATA / "clothing"),
 }
 REQUIREMENTS = {"autogluon": ["autogluon.multimodal"], "timm": ["timm", "onnxscript", "onnxruntime"]}
 TOOLS = {"timm": "timm", "autogluon": "autogluon", "potstill": "potstill", "potstill-defaults": "potstill"}
@@ -56,7 +56,7 @@ def labels_of(catalog):
 
 
 def prepare(name):
-    catalog = split_catalog(DataSettings(**SOURCES[name]), Store())
+    catalog = split_catalog(SOURCES[name], Store())
     rows = [
         {"path": path.resolve(), "split": split, "label": label}
         for split in ("train", "val")

@@ -33,7 +33,7 @@ def run(name, table, *options, store=None):
         shutil.rmtree(FOLDER / stale, ignore_errors=True)
     recipe = FOLDER / f"{name}.yaml"
     recipe.write_text(yaml.safe_dump(RECIPE | {"data": {"source": str(table)}}))
-    command = [sys.executable, "-m", "potstill", "run", recipe, "--out", FOLDER / name, *options]
+    command = [sys.executable, "-m", "potstill", "run", str(recipe), "--out", str(FOLDER / name), *options]
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     subprocess.run(command, check=True, env=os.environ | {"POTSTILL_STORE": str(FOLDER / f"{store or name}-store")})
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
