@@ -8,13 +8,24 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
+import potstill
 from potstill.artifact import Artifact
 from potstill.errors import BadInput
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def trained(recipe, tmp_path_factory):
+    """From an empty store, since features that other tests stored from other batches differ in their last bits."""
+    out = tmp_path_factory.mktemp("unbroken")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POTSTILL_STORE", str(tmp_path_factory.mktemp("empty-store")))
+        return SimpleNamespace(out=out, model=out / "model", summary=potstill.run(recipe, out))
 
 
 def start(recipe, folder, out="run", launcher=(), **options):
