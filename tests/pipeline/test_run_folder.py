@@ -36,7 +36,6 @@ def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
-@pytest.mark.slow
 def test_every_replaced_model_is_kept_with_its_recipe_summary_and_report(recipe, out, capsys):
     first = snapshot(out)
     rerun(recipe, out, 0.31)
