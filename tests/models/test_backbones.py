@@ -95,7 +95,6 @@ def test_a_processors_own_code_is_never_run(folder):
     assert network_input(build_backbone(folder, SMALL)) == pytest.approx((np.array(COLOUR) / 255 - 0.1) / 0.2)
 
 
-@pytest.mark.slow
 def test_reversed_colours_reach_the_onnx_file_the_stored_model_and_the_saved_teacher(folder, recipe, tmp_path):
     processor = transformers.MobileViTImageProcessor()
     processor.save_pretrained(folder)
@@ -162,7 +161,6 @@ for options in ({"dry_run": True}, {"until": "student"}):
 """
 
 
-@pytest.mark.slow
 def test_a_strided_pointwise_stem_trains_as_teacher_and_student_and_is_timed(recipe, tmp_path):
     small = {"layers": [1, 1, 1, 1], "embed_dims": [16, 16, 16, 16]}
     net = timm.create_model("fastvit_t8", **small)
