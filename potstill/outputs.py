@@ -123,6 +123,26 @@ class Output:
             if self._target.is_file():
                 shutil.copymode(self._target, partial)  # A file that the user made private stays so.
 
+    def check_folder(self) -> None:
+        """As `check`, for a folder. An empty one may always be written."""
+        require_local(self.path, self.option)
+        if self.is_stream or self.path.is_file():
+            raise BadInput(f"{self.path} is a file, and {self.option} must name a folder. Give another path.")
+        if self.path.is_dir() and any(self.path.iterdir()):
+            self.check()
+
+    @contextmanager
+    def replacing_folder(self) -> Iterator[Path]:
+        """Yield the path for a new folder, which takes this path once it is whole."""
+        self._target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{self._target.name}-", dir=self._target.parent) as scratch:
+            staged, replaced = Path(scratch) / "new", Path(scratch) / "replaced"
+            yield staged
+            self.check_folder()
+            self.record_coming(staged)
+            earlier = [(self._target, replaced)] if self._target.exists() else []
+            move_together([*earlier, (staged, self._target)])
+
     def write_text(self, text: str) -> None:
         """Replace the file by this text, as UTF-8."""
         with self.replacing() as partial:

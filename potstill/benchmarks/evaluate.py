@@ -10,7 +10,8 @@ from potstill.benchmarks.results import EvaluateResult, describe_setup
 from potstill.data.catalog import Catalog
 from potstill.data.frames import frame_library
 from potstill.data.holdout import Holdout, read_holdout
-from potstill.data.model_data import data_settings
+from potstill.data.labels import read_source
+from potstill.data.model_data import data_settings, with_run_columns
 from potstill.data.rooms import NO_ROOM
 from potstill.data.stored_frames import Frame, stored
 from potstill.errors import BadInput
@@ -98,10 +99,12 @@ def holdout_for(
     if baseline:
         artifacts.append(baseline)
         heads = _with_baseline(heads, spelled_like(baseline.manifest.spec.heads, heads))
-    settings = [data_settings(artifact, data, options) for artifact in artifacts]
+    table = read_source(data_settings(model, data, options))
+    settings = [with_run_columns(data_settings(artifact, data, options), artifact, table) for artifact in artifacts]
     # A model that was trained without groups must not get the other's listings counted as independent or unseen.
     more_groups = [other.group for other in settings if other.group and other.group != settings[0].group]
-    holdout = read_holdout(settings[0], Store.shared_or_temporary(), heads, artifacts, more_groups, doubted_rules)
+    store = Store.shared_or_temporary()
+    holdout = read_holdout(table, settings[0], store, heads, artifacts, more_groups, doubted_rules)
     for head in heads:
         _note_unknown_classes(head, holdout.judged)
     holdout.judged.notes.extend(

@@ -125,7 +125,7 @@ def _writer(
 
     suffix = output.path.suffix.lower() if output else ".csv"
     if output and suffix == ".parquet":
-        types = {name: kind for name, kind in column_types(predictor.spec).items() if name not in carried}
+        types = column_types(predictor.spec, carried)
         with output.replacing() as partial, parquet_writer(partial, columns, types) as write:
             yield write
         return

@@ -21,7 +21,7 @@ from potstill.data.splits import LEFT_OUT, SPLITS, TEST, TRAIN, assign_splits, g
 from potstill.data.tables import Table, read_table
 from potstill.errors import BadInput, first_few
 from potstill.locations import Location
-from potstill.locations.remote import Url
+from potstill.locations.remote import is_missing
 from potstill.spec import Head, name_key
 from potstill.store import Store, make_key
 
@@ -106,9 +106,10 @@ def split_catalog(
     store: Store,
     model_heads: Sequence[Head] = (),
     rules: Mapping[str, HeadSettings] | None = None,
+    table: Table | None = None,
 ) -> Catalog:
     """Read a data set and give each image its split. Images that leak between given splits are left out."""
-    catalog, group_names, _ = read_catalog(settings, store, model_heads, rules, settings.pad)
+    catalog, group_names, _ = read_catalog(settings, store, model_heads, rules, settings.pad, table)
     # Named groups lead, and then the largest file, so that a smaller copy that arrives later moves nothing.
     unnamed = np.array([name == image for name, image in zip(group_names, catalog.photos.ids, strict=True)])
     precedence = [np.where(unnamed, catalog.photos.traits[measure], np.inf) for measure in ("area", "bytes")]
@@ -162,9 +163,10 @@ def read_catalog(
     model_heads: Sequence[Head] = (),
     rules: Mapping[str, HeadSettings] | None = None,
     pad: bool = False,
+    table: Table | None = None,
 ) -> tuple[Catalog, list[str], list[tuple[Location, str]]]:
     """The readable images with the splits that the data gives, their groups by name, and why the others fail."""
-    table, heads, targets = read_labelled(settings, model_heads, rules)
+    table, heads, targets = read_labelled(settings, model_heads, rules, table=table)
     catalog, group_names, problems = build_catalog(table, heads, targets, settings, store, pad)
     return catalog, group_names, [(table.paths[row], cause) for row, cause in sorted(problems.items())]
 
@@ -235,17 +237,13 @@ def _label_numbers(targets: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
 
 def _require_files(table: Table) -> None:
     fetch_all(table.paths)
-    missing = [row for row, path in enumerate(table.paths) if _is_missing(path)]
+    missing = [row for row, path in enumerate(table.paths) if is_missing(path)]
     if missing:
         raise BadInput(
             f"{len(missing)} of {len(table.paths)} images do not exist:\n  "
             + first_few([f"{table.paths[row]} ({table.where(row)})" for row in missing], 5, "\n  ")
             + "\nPaths are relative to the table, or to --root. Correct or delete these rows, or add --skip-missing."
         )
-
-
-def _is_missing(path: Location) -> bool:
-    return path.is_missing if isinstance(path, Url) else not path.is_file()
 
 
 def _note_unreadable(paths: Sequence[Location], problems: dict[int, str], notes: list[str]) -> None:

@@ -14,6 +14,7 @@ from potstill.data.labels import UNKNOWN, read_labelled
 from potstill.data.photos import scan
 from potstill.data.rooms import NO_ROOM
 from potstill.data.splits import TEST, given_splits, tie_together
+from potstill.data.tables import Table
 from potstill.errors import CannotMeasure
 from potstill.spec import Head, name_key
 from potstill.store import Store
@@ -67,6 +68,7 @@ def describe_counts(counts: Mapping[str, Any]) -> str:
 
 
 def read_holdout(
+    table: Table,
     settings: DataSettings,
     store: Store,
     heads: Sequence[Head],
@@ -74,11 +76,11 @@ def read_holdout(
     more_groups: Sequence[str] = (),
     doubted_rules: Collection[str] = (),
 ) -> Holdout:
-    """Read the test split, or all rows if there is none, to judge these models with.
+    """Read the table's test split, or all rows if there is none, to judge these models with.
 
     `more_groups` are further columns that tie images together. `doubted_rules` is as for `read_labels`.
     """
-    table, table_heads, all_targets = read_labelled(settings, heads, doubted_rules=doubted_rules)
+    table, table_heads, all_targets = read_labelled(settings, heads, doubted_rules=doubted_rules, table=table)
     catalog, _, problems = build_catalog(table, table_heads, all_targets, settings, store, settings.pad)
     readable = np.array([row not in problems for row in range(len(table.paths))])
     for column in more_groups:

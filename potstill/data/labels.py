@@ -1,7 +1,8 @@
 """A table's heads, and what their cells mean."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,16 @@ from potstill.data.tags import read_spelling
 from potstill.errors import BadInput, first_few, suggest
 from potstill.spec import Head, name_key
 
-__all__ = ["BY_MODEL", "LABELLED_BY_COLUMN", "NOT_LABELLED", "UNKNOWN", "label_text", "read_labelled", "read_labels"]
+__all__ = [
+    "BY_MODEL",
+    "LABELLED_BY_COLUMN",
+    "NOT_LABELLED",
+    "UNKNOWN",
+    "label_text",
+    "read_labelled",
+    "read_labels",
+    "read_source",
+]
 
 MAX_CLASSES = 20_000
 MAX_TARGETS = 4_000_000_000
@@ -26,19 +36,35 @@ BY_MODEL = "model"
 """A cell of `LABELLED_BY_COLUMN` that starts with this word marks its row as model-labelled."""
 
 
+@contextmanager
+def _offering_commands(settings: TableSettings) -> Iterator[None]:
+    try:
+        yield
+    except AmbiguousData as error:
+        error.offer_for(run_command(settings))
+        raise
+
+
+def read_source(settings: TableSettings) -> Table:
+    """The table that these settings name. If it can be read in several ways, the error gives a command for each."""
+    with _offering_commands(settings):
+        return read_table(settings.source, settings.root)
+
+
 def read_labelled(
     settings: TableSettings,
     model_heads: Sequence[Head] = (),
     rules: Mapping[str, HeadSettings] | None = None,
     doubted_rules: Collection[str] = (),
+    table: Table | None = None,
 ) -> tuple[Table, tuple[Head, ...], dict[str, np.ndarray]]:
-    """A data set's table with one row for each photo, and its heads and targets as `read_labels` gives them."""
-    try:
-        table = read_table(settings.source, settings.root)
+    """A data set's table with one row for each photo, and its heads and targets as `read_labels` gives them.
+
+    `table` is what `read_source` gave, if the caller has it already.
+    """
+    table = table or read_source(settings)
+    with _offering_commands(settings):
         heads, targets = read_labels(table, settings, model_heads, rules, doubted_rules)
-    except AmbiguousData as error:
-        error.offer_for(run_command(settings))
-        raise
     ties = [table.require(name) for name in (settings.group, settings.rooms) if name]
     blanked = {name: ["" if cell in MISSING_MARKS else cell for cell in table.columns[name]] for name in ties}
     table, targets = without_repeats(replace(table, columns=table.columns | blanked), targets, ties)
@@ -269,6 +295,8 @@ def _settle_repeats(table: Table, choice: Choice, head: Head, targets: np.ndarra
         return
     is_literal = choice.columns[0] in table.literal
     add_up = head.multi and not is_literal and bool(((targets == 1).sum(axis=1) <= 1).all())
+    if add_up:
+        table.tag_columns.update(choice.columns)
     conflicts = settle(targets, photos, head.multi, add_up).tolist()
     if conflicts:
         names = [table.paths[row].name for row in conflicts]

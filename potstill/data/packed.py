@@ -14,6 +14,7 @@ from potstill.data.shards import (
     holds_images,
     is_parquet,
     label_columns,
+    label_files,
     opened_parquet,
     parquet_cells,
     tar_cells,
@@ -85,7 +86,7 @@ def _is_packed_folder(source: Location, shards: list[Archive]) -> bool:
     if not isinstance(source, Member) or shards[0] is not source.archive:
         return False
     images = tar_images(source.archive)
-    return 2 * sum(map(bool, tar_cells(source.archive, images))) <= len(images)
+    return 2 * sum(map(bool, label_files(source.archive, images))) <= len(images)
 
 
 def _opened(shards: list[Archive]) -> Iterator[Archive]:

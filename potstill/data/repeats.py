@@ -83,7 +83,12 @@ def without_repeats(
     table = replace(table, columns=table.columns | {split_column: splits})
     first: dict[tuple[object, ...], int] = {}
     keys = zip(photos.tolist(), splits, *(table.columns[name] for name in keep_apart), strict=True)
-    merged = Counter(first.setdefault(key, row) for row, key in enumerate(keys))
+    kept_rows = [first.setdefault(key, row) for row, key in enumerate(keys)]
+    # Rows that each add another tag list their photo once between them.
+    merged = dict.fromkeys(kept_rows, 1)
+    tags = [table.columns[name] for name in table.tag_columns]
+    for (row, *_), count in Counter(zip(kept_rows, *tags, strict=True)).items():
+        merged[row] = max(merged[row], count)
     rows = list(merged)
     if len(rows) < len(photos):
         table.notes.append(f"{len(photos):,} rows name {len(np.unique(photos)):,} photos. Each photo counts once.")

@@ -89,23 +89,29 @@ def tar_images(shard: Archive) -> list[Member]:
 
 def tar_cells(shard: Archive, images: list[Member]) -> Iterator[Cells]:
     """For each image, what the files of the same name say: `1.cls` gives the cell `cls`, and `1.json` its keys."""
-    label_files = defaultdict(list)
+    for names in label_files(shard, images):
+        yield {column: value for name in names for column, value in _said_by(Member(shard, name)).items()}
+
+
+def label_files(shard: Archive, images: list[Member]) -> Iterator[list[str]]:
+    """For each image, the names of the files that label it. None of them is read."""
+    by_stem = defaultdict(list)
     for name in shard.contents.sizes:
         if _is_label_file(name):
             stem = name.rpartition(".")[0]
-            label_files[stem].append(name)
+            by_stem[stem].append(name)
             if (key := _sample_key(name)) != stem:
-                label_files[f"{key}.*"].append(name)
+                by_stem[f"{key}.*"].append(name)
     images_by_key: dict[str, int] = defaultdict(int)
     for image in images:
         images_by_key[_sample_key(image.inner)] += 1
     for image in images:
         key = _sample_key(image.inner)
-        names = label_files.get(image.inner.rpartition(".")[0], [])
+        names = by_stem.get(image.inner.rpartition(".")[0], [])
         # WebDataset ends a key at the first dot, as in `1.input.jpg`. Other names have dots of their own.
         if not names and images_by_key[key] == 1:
-            names = label_files.get(key, []) + label_files.get(f"{key}.*", [])
-        yield {column: value for name in names for column, value in _said_by(Member(shard, name)).items()}
+            names = by_stem.get(key, []) + by_stem.get(f"{key}.*", [])
+        yield names
 
 
 def _is_label_file(name: str) -> bool:

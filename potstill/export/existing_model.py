@@ -21,7 +21,8 @@ from potstill.config import DataSettings, ExportSettings
 from potstill.config.files import validate
 from potstill.data.catalog import Catalog, split_catalog, unlabelled_photos
 from potstill.data.joining import joined_catalog
-from potstill.data.model_data import data_settings
+from potstill.data.labels import read_source
+from potstill.data.model_data import data_settings, with_run_columns
 from potstill.data.photos import Photos
 from potstill.data.unlabelled import is_unlabelled, unlabelled_catalog
 from potstill.errors import BadInput, CannotMeasure, CheckFailed, require_extra
@@ -226,7 +227,9 @@ def _unlabelled_catalog(settings: DataSettings, store: Store) -> Catalog:
 
 def _given_catalog(artifact: Artifact, settings: DataSettings, store: Store) -> Catalog:
     heads = artifact.manifest.spec.heads
-    catalog = split_catalog(settings, store, heads)
+    table = read_source(settings)
+    settings = with_run_columns(settings, artifact, table)
+    catalog = split_catalog(settings, store, heads, table=table)
     if np.isin(catalog.photos.fingerprints["id"], np.load(artifact.file(SEEN_FILE))["id"]).any():
         return catalog
     return split_catalog(settings.model_copy(update={"val_share": _VAL_SHARE_OF_NEW_DATA}), store, heads)

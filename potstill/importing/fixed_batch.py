@@ -19,6 +19,7 @@ from potstill.importing.converted import comparison_images
 from potstill.importing.onnx_source import Layout
 from potstill.predictions import Scores
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
+from potstill.runtime.timing import filled
 
 _TOLERANCE = 1e-3
 _REDUCTIONS = ("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum", "ReduceL2")
@@ -43,7 +44,7 @@ def with_any_batch(model: onnx.ModelProto, layout: Layout, expected: Scores, pat
         return model
     # A graph may do with its batch what is not foreseen here, and the libraries' errors share no base class.
     with suppress(Exception):
-        freed = _freed(model, pixels[np.arange(batch) % len(pixels)])
+        freed = _freed(model, filled(pixels, batch))
         if _gives(freed, pixels, expected):
             return freed
     if layout.fixed_batch and _gives(model, pixels, expected):

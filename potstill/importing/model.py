@@ -1,6 +1,5 @@
 """`import_model`."""
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from potstill.importing.description import Description
 from potstill.importing.from_onnx import from_onnx
 from potstill.importing.results import ImportResult
 from potstill.locations import is_url, locate
-from potstill.outputs import Output, PathLike, move_together
+from potstill.outputs import Output, PathLike
 from potstill.predictions import Predictions
 from potstill.progress import say
 from potstill.report.card import write_card
@@ -61,33 +60,20 @@ def import_model(
     given = validate(Description, {key: value for key, value in options.items() if value is not None}, "import")
     require_extra("cpu", "onnxruntime")
     target = Output(Path(out), "import")
-    _check_target(target)
+    target.check_folder()
     if is_url(str(source)):
         raise BadInput(f"{locate(str(source))} is a URL. Download the file, or give a hub model's name, as OWNER/NAME.")
     say(f"Importing {source}")
     converted = _convert(source, given)
-    folder = target.path.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".import-", dir=folder.parent) as scratch:
-        name = str(Path(source).resolve() if Path(source).exists() else source)
-        artifact = _write_model(Path(scratch) / "new", converted, name, given)
-        _check_target(target)
-        target.record_coming(artifact.folder)
-        replaced = [(folder, Path(scratch) / "replaced")] if folder.exists() else []
-        move_together([*replaced, (artifact.folder, folder)])
+    name = str(Path(source).resolve() if Path(source).exists() else source)
+    with target.replacing_folder() as staged:
+        artifact = _write_model(staged, converted, name, given)
     return {
         "model": str(out),
         "model_id": artifact.id,
         "spec": converted.spec.model_dump(mode="json"),
         "parity": artifact.manifest.variants["fp32"].parity["val"].model_dump(),
     }
-
-
-def _check_target(target: Output) -> None:
-    if target.is_stream or target.path.is_file():
-        raise BadInput(f"{target.path} is a file, and a model is a folder. Give --out another path.")
-    if target.path.is_dir() and any(target.path.iterdir()):
-        target.check()
 
 
 def _convert(source: PathLike, given: Description) -> Converted:

@@ -1,5 +1,6 @@
 """Someone else's ONNX file: opened, and run to find out what it takes and gives."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from potstill.errors import BadInput, first_few, first_line, suggest
 from potstill.importing.description import MOST_SIDE
 from potstill.runtime.backends.onnxruntime_cpu import cpu_session
 from potstill.runtime.signature import inspect_file
+from potstill.runtime.timing import filled
 from potstill.spec import InputSpec
 
 GREY_SHARES = np.array([0.299, 0.587, 0.114], np.float32)
@@ -85,10 +87,10 @@ class OnnxSource:
     def run(self, pixels: np.ndarray, layout: Layout, wanted: InputSpec) -> dict[str, np.ndarray]:
         """Each output that has one row of scores for each image."""
         batch, names = layout.fixed_batch or 1, [output.name for output in self._session.get_outputs()]
-        filled = pixels[np.arange(-(-len(pixels) // batch) * batch) % len(pixels)]
+        calls = math.ceil(len(pixels) / batch)
         runs = [
             self._session.run(names, {self.input.name: layout.tensor(images, wanted)})
-            for images in np.split(filled, len(filled) // batch)
+            for images in np.split(filled(pixels, calls * batch), calls)
         ]
         return {
             name: np.concatenate([part.reshape(batch, -1) for part in parts])[: len(pixels)]

@@ -5,6 +5,7 @@ from typing import Any
 
 from potstill.config.resolve import Overrides, likely_recipe, recipe_options
 from potstill.data.catalog import check_classes, read_catalog
+from potstill.data.labels import read_source
 from potstill.data.stored_frames import Frame, stored
 from potstill.labelling.editable import read_editable
 from potstill.labelling.findings import Findings
@@ -43,9 +44,10 @@ def audit(
         folder.output(name).check()
     recipe = likely_recipe(data, preset, options, overrides)
     settings = recipe.data.model_copy(update={"skip_missing": True})
-    catalog, _, unreadable = read_catalog(settings, store, rules=recipe.heads, pad=settings.pad)
+    source = read_source(settings)
+    catalog, _, unreadable = read_catalog(settings, store, rules=recipe.heads, pad=settings.pad, table=source)
     check_classes(catalog, settings.source)
-    editable = read_editable(recipe.data, recipe.heads)
+    editable = read_editable(source, recipe.data, recipe.heads)
     recipe = training_recipe(data, preset, options, overrides)
     # Imported only now, so that faulty data is reported without waiting for PyTorch.
     from potstill.labelling.copies import find_copies

@@ -17,7 +17,6 @@ from potstill.data.columns import Choice, choose_columns
 from potstill.data.labels import read_labels, run_command
 from potstill.data.readers.table import Table
 from potstill.data.repeats import first_rows
-from potstill.data.tables import read_table
 from potstill.labelling.notation import BARS, Notation, cell_for, find_notation
 from potstill.locations import Location, is_url
 from potstill.locations.secrets import without_secrets
@@ -75,9 +74,10 @@ class EditableTable:
         return self.table.lines[row] if self.table.lines and self.table.written else None
 
 
-def read_editable(settings: TableSettings, rules: Mapping[str, HeadSettings] | None = None) -> EditableTable:
+def read_editable(
+    table: Table, settings: TableSettings, rules: Mapping[str, HeadSettings] | None = None
+) -> EditableTable:
     """The user's own file if it is a CSV whose labels can be replaced cell by cell, and otherwise a new one."""
-    table = read_table(settings.source, settings.root)
     heads, targets = read_labels(table, settings, rules=rules)
     choices = choose_columns(table, settings, ())
     is_alone = np.bincount(photos := first_rows(table))[photos] == 1

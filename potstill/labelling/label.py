@@ -14,6 +14,7 @@ from potstill.data.fingerprints import copy_sets
 from potstill.data.labels import BY_MODEL, LABELLED_BY_COLUMN, NOT_LABELLED, UNKNOWN
 from potstill.data.photos import Photos
 from potstill.data.stored_frames import Frame, stored
+from potstill.data.tables import read_table
 from potstill.errors import BadInput, suggest
 from potstill.labelling.editable import read_editable
 from potstill.labelling.results import LabelResult
@@ -92,7 +93,7 @@ def label(
     with output.replacing() as partial:
         write_csv(partial, list(rows[0]), rows)
     with page.replacing() as partial:
-        editable = read_editable(TableSettings(source=table, labels=[f"{column}:single"]))
+        editable = read_editable(read_table(table), TableSettings(source=table, labels=[f"{column}:single"]))
         doubts = [_doubt(row, head, answers[row], confidences[row], scores) for row in rank]
         lead = f"The {len(doubts):,} least certain of the {len(rows):,} model-made labels in {table}."
         write_review(partial, "Label review", [lead, *notes], doubts, editable, photos.paths, photos.white)

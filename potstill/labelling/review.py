@@ -5,7 +5,6 @@ import gzip
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,10 +13,10 @@ import numpy as np
 
 from potstill.data.cells import FORMULA
 from potstill.data.columns import LABELLED_BY_COLUMN
+from potstill.data.parallel import parallel_map
 from potstill.data.readers.table import UNKNOWN
 from potstill.labelling.editable import EditableTable
 from potstill.locations import Location
-from potstill.machine import usable_cores
 from potstill.progress import progress
 from potstill.report.pages import picture_address, write_page
 from potstill.spec import Head
@@ -131,8 +130,8 @@ def _photos(
             rows_of[path].append(row)
     size = _LARGE_SIZE if len(rows) <= _MOST_LARGE_PICTURES else _SMALLER_SIZE
     described = {}
-    with ThreadPoolExecutor(usable_cores()) as pool, progress("Making the page's pictures", len(rows)) as advance:
-        pictures = pool.map(lambda row: picture_address(photos[row], size, white), rows)
+    with progress("Making the page's pictures", len(rows)) as advance:
+        pictures = parallel_map(lambda row: picture_address(photos[row], size, white), rows)
         for row, picture in zip(rows, pictures, strict=True):
             described[row] = {
                 "name": editable.names[row],

@@ -135,3 +135,8 @@ class Url(VirtualPath):
         if self._copy is None:
             self._copy = stored_copy(without_signature(self._address), write)
         return self._copy
+
+
+def is_missing(file: Path | VirtualPath) -> bool:
+    """Whether there is no such file. A URL is not asked again, so it must have been fetched."""
+    return file.is_missing if isinstance(file, Url) else not file.is_file()

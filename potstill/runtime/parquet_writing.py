@@ -1,6 +1,6 @@
 """Rows as Parquet, in which lists, numbers and embeddings keep their types."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,11 @@ _CELLS_PER_GROUP = 2**18
 _ROWS_PER_GROUP = range(64, 16_384)
 
 
-def column_types(spec: ModelSpec) -> dict[str, Any]:
-    """The Arrow type of each column that a model's rows can have, so that files agree whatever their rows hold."""
+def column_types(spec: ModelSpec, carried: Collection[str]) -> dict[str, Any]:
+    """The Arrow type of each column that a model's rows can have, so that files agree whatever their rows hold.
+
+    A column that is `carried` through from the input has none, even if one of these has its name.
+    """
     require_extra("parquet", "pyarrow")
     import pyarrow as pa
 
@@ -24,7 +27,7 @@ def column_types(spec: ModelSpec) -> dict[str, Any]:
         types[head.name] = pa.list_(pa.string()) if head.multi else pa.string()
         types[f"{head.name}_confidence"] = pa.list_(pa.float32()) if head.multi else pa.float32()
         types |= {f"{head.name}.{name}": pa.float32() for name in head.classes}
-    return types
+    return {name: kind for name, kind in types.items() if name not in carried}
 
 
 @contextmanager

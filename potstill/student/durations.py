@@ -32,12 +32,16 @@ class Durations:
         self.plan = plan
         self._timed: dict[str, PerImage] = {}
 
-    def per_image(self, student: StudentPlan, timed: bool = False) -> PerImage:
-        """Unless it is to be `timed` itself, this is scaled by arithmetic from the middle candidate of its kind."""
+    def measure(self, student: StudentPlan) -> None:
+        """Time this student itself, so that its durations are no longer scaled from another's."""
+        if student.embedder.key not in self._timed:
+            self._timed[student.embedder.key] = self.plan.context.distributed.broadcast(lambda: self._time(student))
+
+    def per_image(self, student: StudentPlan) -> PerImage:
+        """Unless the student has been measured, this is scaled by arithmetic from the middle candidate of its kind."""
         alike = [other for other in self.plan.students if _kind(other) == _kind(student)]
-        model = student if timed or student.embedder.key in self._timed else alike[len(alike) // 2]
-        if model.embedder.key not in self._timed:
-            self._timed[model.embedder.key] = self.plan.context.distributed.broadcast(lambda: self._time(model))
+        model = student if student.embedder.key in self._timed else alike[len(alike) // 2]
+        self.measure(model)
         seconds, factor = self._timed[model.embedder.key], student.flops / model.flops if model.flops else 1
         return PerImage(factor * seconds.forward, factor * seconds.training)
 
@@ -100,7 +104,7 @@ def shortened(student: StudentPlan, durations: Durations, labelling_seconds: flo
     The control goes first, then epochs, and then unlabelled photos, since a new photo teaches more than a repeated one.
     """
     plan, settings = durations.plan, student.settings
-    durations.per_image(student, timed=True)
+    durations.measure(student)
     seconds = (seconds_left(plan) - durations.finishing(student)) / (plan.recipe.seeds + settings.refit)
     labelled, unlabelled = len(plan.data.train), len(plan.data.unlabelled.ids[: settings.max_unlabelled])
 

@@ -175,3 +175,16 @@ def test_lists_with_other_separators_or_no_header(read, text):
     paths, heads = read(text)
     assert [path.name for path in paths] == ["my a.jpg", "b.jpg"]
     assert heads == {"label": ("single", ("living room", "path"), [[1, 0], [0, 1]])}
+
+
+@pytest.mark.parametrize(
+    ("text", "listed"),
+    [
+        ("path,tag\na.jpg,sofa\na.jpg,lamp\na.jpg,rug\nb.jpg,lamp\nb.jpg,rug\n", [1, 1]),
+        ("path,tag\na.jpg,sofa\na.jpg,lamp\na.jpg,sofa\nb.jpg,lamp\nb.jpg,rug\n", [2, 1]),
+        ("path,room\na.jpg,hall\na.jpg,kitchen\na.jpg,hall\nb.jpg,kitchen\n", [3, 1]),
+    ],
+)
+def test_a_photo_is_listed_once_by_its_rows_of_tags_and_once_by_each_other_row(text, listed, tmp_path):
+    (source := tmp_path / "labels.csv").write_text(text)
+    assert read_labelled(DataSettings(source=source))[0].merged == listed

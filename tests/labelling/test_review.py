@@ -30,7 +30,15 @@ def review(page, source, rows, suggestion=None, **options):
     doubts = [Doubt(row, heads[-1], "Doubtful", targets[heads[-1].name][row], suggestion) for row in rows]
     # No test may fetch a URL, so the pictures are of a file that does not exist.
     photos = [source.parent / "absent.jpg" if "://" in str(path) else path for path in table.paths]
-    write_review(source.parent / "review.html", "Review", [], doubts, read_editable(settings), photos, None)
+    write_review(
+        source.parent / "review.html",
+        "Review",
+        [],
+        doubts,
+        read_editable(table, settings),
+        photos,
+        None,
+    )
     page.goto((source.parent / "review.html").as_uri())
     page.click(".suspect")
 

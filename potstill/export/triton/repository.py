@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -11,7 +10,7 @@ from pathlib import Path
 from potstill.artifact import Artifact
 from potstill.errors import BadInput
 from potstill.export.triton import configs
-from potstill.outputs import Output, move_together
+from potstill.outputs import Output
 from potstill.progress import say
 from potstill.runtime.opening import MAX_BATCH, RuntimeOptions, model_file, open_runner, processor
 from potstill.runtime.runner import RuntimeConfig
@@ -39,7 +38,8 @@ class Repository:
         if len(set(precisions)) > 1:
             raise BadInput("A Triton repository holds one file of the model. Give one --precision.")
         repository = cls(Output(folder, "export", "--triton"), name)
-        repository._check()
+        repository._remove_bytecode()
+        repository.output.check_folder()
         return repository
 
     def write(self, artifact: Artifact, precision: Precision, tensorrt: bool, device: str | None) -> None:
@@ -48,32 +48,22 @@ class Repository:
             raise BadInput(f"In Triton, {configs.IMAGE_NAME!r} names the input. Give the head another name.")
         # ONNX Runtime's files are the same for each device, so this machine needs no GPU to copy one.
         backend, device = ("tensorrt", device) if tensorrt else ("onnxruntime", "cpu")
-        setup, target = RuntimeOptions(backend, precision, device).resolve(artifact), self.output.path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
-            staged = Path(scratch) / "new"
+        setup = RuntimeOptions(backend, precision, device).resolve(artifact)
+        with self.output.replacing_folder() as staged:
             self._write_network(staged, artifact, setup)
             self._write_decoder(staged, artifact)
             _write_model(staged, configs.ensemble_config(self.name, artifact.manifest.spec))
-            self._check()
-            self.output.record_coming(staged)
-            earlier = [(target, Path(scratch) / "earlier")] if target.exists() else []
-            move_together([*earlier, (staged, target)])
+            self._remove_bytecode()
         say(
             f"Wrote {self.output.path}, in which Triton serves model {artifact.id} as {self.name!r}, with "
             f"{setup.row.title} in {precision}. Triton's Python needs the packages in "
             f"{configs.decoder_name(self.name)}/requirements.txt."
         )
 
-    def _check(self) -> None:
-        folder = self.output.path
-        if folder.is_file():
-            raise BadInput(f"--triton {folder} is a file. Give a folder.")
-        # Serving the repository leaves these, which are no edit of the user's.
-        for cache in list(folder.glob("*/1/**/__pycache__")) if self.output.record else ():
+    def _remove_bytecode(self) -> None:
+        """Serving the repository leaves Python's caches in it, which are no edit of the user's."""
+        for cache in list(self.output.path.glob("*/1/**/__pycache__")) if self.output.record else ():
             shutil.rmtree(cache, ignore_errors=True)
-        if folder.is_dir() and any(folder.iterdir()):
-            self.output.check()
 
     def _write_network(self, repository: Path, artifact: Artifact, setup: RuntimeConfig) -> None:
         spec, source = artifact.manifest.spec, model_file(artifact, setup)

@@ -73,7 +73,7 @@ class Worker:
         job, predictor = self.job, self._predictor
         options, tally = TableOptions.of(job.keep, job.root), Tally(predictor.spec)
         columns = options.among(predictor.columns(job.scores, job.embeddings))
-        types = {name: kind for name, kind in column_types(predictor.spec).items() if name not in options.keep}
+        types = column_types(predictor.spec, options.keep)
         started = time.perf_counter()
         with job.out.writing(part.name) as partial, parquet_writer(partial, columns, types) as write:
             for row in predictor.label_all(part.images(options), job.embeddings, job.scores):
