@@ -11,8 +11,16 @@ from potstill.progress import say
 
 
 def audit(
-    data: Annotated[str, Argument(help="Labelled images by path or URL, or a recipe (YAML).", show_default=False)],
-    out: Annotated[Path | None, Option(help="For suspects.csv and audit.html. By default runs/NAME-audit.")] = None,
+    data: Annotated[
+        str,
+        Argument(
+            help="The path or URL of class folders, a label table or shards, or the path of a recipe in YAML.",
+            show_default=False,
+        ),
+    ],
+    out: Annotated[
+        Path | None, Option(help="The folder for suspects.csv and audit.html. The default is runs/NAME-audit.")
+    ] = None,
     preset: shared.Preset = None,
     overrides: shared.Overrides = None,
     device: shared.Device = None,

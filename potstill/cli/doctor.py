@@ -32,4 +32,4 @@ def _run_selftest(as_json: bool) -> None:
     result = selftest()
     print(json.dumps(result, indent=1) if as_json else f"\n```text\n{result['report']}\n```")
     if not result["passed"]:
-        raise CheckFailed("The self-test failed. Paste its output into a bug report, unless it names the cure.")
+        raise CheckFailed("The self-test failed. If its output does not say what to do, paste it into a bug report.")

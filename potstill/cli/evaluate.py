@@ -15,7 +15,8 @@ def evaluate(
     data: Annotated[str, Argument(help="Class folders, a label table or shards, by path or URL.", show_default=False)],
     as_json: shared.AsJson = False,
     report: Annotated[
-        Path | None, Option("--report", "--out", help="Also write FILE.html, with plots and thumbnails.")
+        Path | None,
+        Option("--report", "--out", help="Also write an HTML report with plots and thumbnails to this file."),
     ] = None,
     labels: shared.Labels = None,
     group: shared.Group = None,

@@ -13,16 +13,27 @@ from potstill.cli.printing import show_even_if_failed
 
 def export(
     model: shared.Model,
-    precision: Annotated[list[str] | None, Option(help="fp32, fp16 (the default) or int8. Repeatable.")] = None,
-    tensorrt: Annotated[bool, Option("--tensorrt", help="Also build and check engines for this GPU.")] = False,
+    precision: Annotated[
+        list[str] | None, Option(help="The precision of the file to add: fp32, fp16 (the default) or int8. Repeatable.")
+    ] = None,
+    tensorrt: Annotated[
+        bool, Option("--tensorrt", help="Also build TensorRT engines for this GPU, and check their parity.")
+    ] = False,
     strip: Annotated[bool, Option("--strip", help="Remove the photos and paths that the model holds.")] = False,
-    triton: Annotated[Path | None, Option(metavar="DIR", help="Write a Triton model repository there.")] = None,
+    triton: Annotated[
+        Path | None, Option(metavar="DIR", help="Write a Triton model repository into this folder.")
+    ] = None,
     triton_name: Annotated[str, Option(help="The model's name in that repository.")] = "classifier",
     data: Annotated[
-        str | None, Option(help="Labelled images to calibrate and check with. By default the run's.")
+        str | None,
+        Option(
+            help="Labelled images for calibration and the parity check. The default is the data that the model "
+            "was trained on."
+        ),
     ] = None,
     unlabelled: Annotated[
-        list[str] | None, Option(help="A folder of photos without labels, beside --data or instead. Repeatable.")
+        list[str] | None,
+        Option(help="A folder of photos without labels, to use with --data or in its place. Repeatable."),
     ] = None,
     device: shared.Device = None,
     labels: shared.Labels = None,

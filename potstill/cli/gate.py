@@ -35,9 +35,12 @@ def gate(
     baseline: shared.Baseline = None,
     policy: Annotated[Path | None, Option(help="A YAML file of limits.")] = None,
     as_json: shared.AsJson = False,
-    junit: Annotated[Path | None, Option(help="Write JUnit XML here.", callback=_discard, is_eager=True)] = None,
+    junit: Annotated[
+        Path | None, Option(help="Write the checks to this file as JUnit XML.", callback=_discard, is_eager=True)
+    ] = None,
     markdown: Annotated[
-        Path | None, Option(help="Write Markdown for a pull request here.", callback=_discard, is_eager=True)
+        Path | None,
+        Option(help="Write the checks to this file as Markdown, for a pull request.", callback=_discard, is_eager=True),
     ] = None,
     labels: shared.Labels = None,
     group: shared.Group = None,
@@ -47,11 +50,13 @@ def gate(
     rooms: shared.Rooms = None,
     backend: shared.Backend = None,
     precision: shared.Precision = None,
-    baseline_precision: Annotated[str | None, Option(help="The baseline's, where it should differ.")] = None,
+    baseline_precision: Annotated[
+        str | None, Option(help="The precision to run the baseline in, if it differs from --precision.")
+    ] = None,
     device: shared.Device = None,
     threads: shared.Threads = None,
 ) -> None:
-    """Pass (exit 0), fail (1) or leave undecided (3) on accuracy and speed."""
+    """Check a model's accuracy and speed. The exit code is 0 for a pass, 1 for a fail and 3 if undecided."""
     from potstill.report.verdicts import error_junit, error_markdown, gate_junit, gate_markdown, gate_tables
 
     options = shared.data_options(labels, group, root, empty, skip_missing)

@@ -11,7 +11,10 @@ import potstill
 from potstill.errors import first_few
 
 _INPUT, _OUTPUT = "What the model takes", "What the model gives"
-_RESIZE_HELP = "stretch the whole photo, crop its centre, or pad it with grey. By default as stated, or else stretch."
+_RESIZE_HELP = (
+    "How a photo is made square: stretch, crop (the centre) or pad (with grey). The default is what the source "
+    "states, or else stretch."
+)
 
 
 def import_model(
@@ -19,42 +22,69 @@ def import_model(
         str, Argument(help="An ONNX file, or a timm or transformers classifier's folder or name.", show_default=False)
     ],
     out: Annotated[Path, Option(help="The model folder to make.", show_default=False)],
-    size: Annotated[int | None, Option(help="The side of its input in pixels.", rich_help_panel=_INPUT)] = None,
+    size: Annotated[
+        int | None, Option(help="The width and height of the model's input, in pixels.", rich_help_panel=_INPUT)
+    ] = None,
     mean: Annotated[
-        str | None, Option(metavar="R,G,B", help="What is subtracted from the pixels.", rich_help_panel=_INPUT)
+        str | None,
+        Option(metavar="R,G,B", help="The mean that is subtracted from each colour channel.", rich_help_panel=_INPUT),
     ] = None,
     std: Annotated[
-        str | None, Option(metavar="R,G,B", help="What they are then divided by.", rich_help_panel=_INPUT)
+        str | None,
+        Option(
+            metavar="R,G,B",
+            help="The standard deviation by which each channel is then divided.",
+            rich_help_panel=_INPUT,
+        ),
     ] = None,
     scale: Annotated[
         float | None,
         Option(
-            help="The value of white before those. By default 1, or 255 for a mean above 1.", rich_help_panel=_INPUT
+            help="The value of a white pixel before --mean and --std apply. The default is 1, or 255 if the "
+            "mean is above 1.",
+            rich_help_panel=_INPUT,
         ),
     ] = None,
     bgr: Annotated[
-        bool, Option("--bgr", help="It takes blue first. So do --mean and --std.", rich_help_panel=_INPUT)
+        bool,
+        Option(
+            "--bgr",
+            help="The model takes its channels as blue, green, red. Give --mean and --std in that order too.",
+            rich_help_panel=_INPUT,
+        ),
     ] = False,
     resize: Annotated[str | None, Option(help=_RESIZE_HELP, rich_help_panel=_INPUT)] = None,
     resize_to: Annotated[
-        int | None, Option(help="Resize the shorter side to this, and crop the centre.", rich_help_panel=_INPUT)
+        int | None,
+        Option(help="Resize the shorter side to this many pixels, and then crop the centre.", rich_help_panel=_INPUT),
     ] = None,
-    filter: Annotated[str | None, Option(help="bilinear, bicubic, nearest or lanczos.", rich_help_panel=_INPUT)] = None,
+    filter: Annotated[
+        str | None, Option(help="The resizing filter: bilinear, bicubic, nearest or lanczos.", rich_help_panel=_INPUT)
+    ] = None,
     classes: Annotated[
         str | None,
         Option(
-            metavar="A,B,...", help="The classes in order, or a .txt file with one a line.", rich_help_panel=_OUTPUT
+            metavar="A,B,...",
+            help="The class names in the order of the scores, or a .txt file with one name on each line.",
+            rich_help_panel=_OUTPUT,
         ),
     ] = None,
     multi_label: Annotated[
         bool, Option("--multi-label", help="Any number of classes may apply to a photo.", rich_help_panel=_OUTPUT)
     ] = False,
     scores: Annotated[
-        str | None, Option(help="logits or probabilities. By default found by running it.", rich_help_panel=_OUTPUT)
+        str | None,
+        Option(
+            help="What the output holds: logits or probabilities. By default, potstill runs the model to find out.",
+            rich_help_panel=_OUTPUT,
+        ),
     ] = None,
-    output: Annotated[str | None, Option(help="The ONNX output with the scores.", rich_help_panel=_OUTPUT)] = None,
+    output: Annotated[
+        str | None, Option(help="The name of the ONNX output that holds the scores.", rich_help_panel=_OUTPUT)
+    ] = None,
     head: Annotated[
-        str | None, Option(help="The name of the answer's column. By default label.", rich_help_panel=_OUTPUT)
+        str | None,
+        Option(help="The name of the column for the predicted class. The default is label.", rich_help_panel=_OUTPUT),
     ] = None,
 ) -> None:
     """Make a model folder from a classifier that potstill did not train."""
@@ -94,5 +124,8 @@ def _show_import(result: Mapping[str, Any]) -> None:
     for head in spec.heads:
         classes = first_few(head.classes, 3, "; ")
         lines.append(f"The head {head.name!r} is {head.kind}-label, with {len(head.classes):,} classes: {classes}.")
-    lines.append(f"To check all that, score it on labelled photos: potstill evaluate {shlex.quote(folder)} DATA")
+    lines.append(
+        "To check that these settings are right, score the model on labelled photos: potstill evaluate "
+        f"{shlex.quote(folder)} DATA"
+    )
     print(*map(printable, lines), sep="\n")

@@ -67,7 +67,8 @@ def _program(
 ) -> None:
     """Turn labelled photos into one small, fast, checked image classifier.
 
-    Exit codes: 0 fine; 1 a gate or parity check failed; 2 bad usage, recipe or data; 3 could not measure or decide.
+    The exit code is 0 on success, 1 if a gate or parity check failed, 2 for bad usage or input, and 3 if
+    potstill could not measure or decide.
     """
 
 

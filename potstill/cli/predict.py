@@ -29,16 +29,27 @@ def predict(
     ],
     out: Annotated[
         str | None,
-        Option(help="FILE.csv, FILE.jsonl or FILE.parquet, or with --ray a folder. By default CSV on standard output."),
+        Option(
+            help="The .csv, .jsonl or .parquet file to write, or with --ray a folder. By default, CSV goes to "
+            "standard output."
+        ),
     ] = None,
-    scores: Annotated[bool, Option("--scores", help="Add a column per class.")] = False,
+    scores: Annotated[bool, Option("--scores", help="Add a column with each class's score.")] = False,
     embeddings: Annotated[bool, Option("--embeddings", help="Add each image's embedding.")] = False,
-    resume: Annotated[bool, Option("--resume", help="Keep the rows that --out holds, and go on after them.")] = False,
+    resume: Annotated[
+        bool,
+        Option(
+            "--resume",
+            help="Continue an interrupted job: keep the rows that --out holds, and label the remaining images.",
+        ),
+    ] = False,
     keep: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="A table's column to carry through. Repeatable.")
+        list[str] | None,
+        Option(metavar="COLUMN", help="Copy this column of the input table to the output. Repeatable."),
     ] = None,
     ray: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, such as auto, and write Parquet files.")
+        str | None,
+        Option(metavar="ADDRESS", help="Run on the Ray cluster at this address, or at auto, and write Parquet files."),
     ] = None,
     root: shared.Root = None,
     backend: shared.Backend = None,
@@ -65,7 +76,7 @@ def predict(
     if resume and suffix == ".parquet":
         raise BadInput("A Parquet file is written whole or not at all. For --resume, end --out with .csv or .jsonl.")
     if resume and not out:
-        raise BadInput("--resume needs the file to go on with. Add --out FILE.")
+        raise BadInput("--resume needs the output file of the interrupted job. Add --out FILE.")
     output = Output(Path(out), "predict") if out else None
     if output and not resume:
         output.check()

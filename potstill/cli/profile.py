@@ -17,7 +17,9 @@ def profile(
     out: Annotated[
         Path | None, Option(help="A folder for profile.html, profile.json, and trace.json for Perfetto.")
     ] = None,
-    batch_size: Annotated[int | None, Option(help="By default what `predict` uses.")] = None,
+    batch_size: Annotated[
+        int | None, Option(help="The batch size to profile. The default is the one that `predict` uses.")
+    ] = None,
     as_json: shared.AsJson = False,
     backend: shared.Backend = None,
     precision: shared.Precision = None,

@@ -11,7 +11,11 @@ from potstill.cli import options as shared
 def register(
     model: shared.Model,
     name: Annotated[
-        str | None, Argument(help="NAME or NAME@ALIAS. Without it, the model is only logged.", show_default=False)
+        str | None,
+        Argument(
+            help="The name to register it under, as NAME or NAME@ALIAS. Without a name, the model is only logged.",
+            show_default=False,
+        ),
     ] = None,
     experiment: Annotated[str, Option(help="The MLflow experiment to log to.")] = "potstill",
 ) -> None:

@@ -16,9 +16,9 @@ from potstill.progress import duration, say
 
 def demo(
     out: Annotated[Path, Option(help="The run's folder.")] = Path("runs/demo"),
-    seed: Annotated[int, Option(help="The student's seed.")] = 0,
+    seed: Annotated[int, Option(help="The random seed for training.")] = 0,
 ) -> None:
-    """Run the whole job on drawn shapes, few of which have labels."""
+    """Train and export a model on built-in drawings, of which only a few have labels."""
     from potstill.data.shapes import shapes_folder
 
     show_even_if_failed(lambda: potstill.demo(out, seed), _show_summary)
@@ -36,22 +36,43 @@ def demo(
 
 def run(
     source: Annotated[
-        str | None, Argument(help="Labelled images by path or URL, or a recipe (YAML).", show_default=False)
+        str | None,
+        Argument(
+            help="The path or URL of class folders, a label table or shards, or the path of a recipe in YAML.",
+            show_default=False,
+        ),
     ] = None,
-    out: Annotated[Path | None, Option(help="The run's folder. By default runs/NAME.")] = None,
-    unlabelled: Annotated[list[str] | None, Option(help="A folder of more photos for the student. Repeatable.")] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="The folder for the model and the report. The default is runs/NAME, named after the data."),
+    ] = None,
+    unlabelled: Annotated[
+        list[str] | None,
+        Option(help="A folder of photos without labels, which the teachers label for the student. Repeatable."),
+    ] = None,
     teachers: Annotated[
         list[str] | None,
-        Option("--teacher", help="A model folder or a backbone, in place of the recipe's teachers. Repeatable."),
+        Option(
+            "--teacher",
+            help="Use this model folder or backbone as a teacher, in place of the recipe's teachers. Repeatable.",
+        ),
     ] = None,
     start_from: Annotated[
-        str | None, Option(metavar="MODEL", help="Go on from a finished model, as the student's start and its teacher.")
+        str | None,
+        Option(metavar="MODEL", help="Start the student from this model's weights, and use the model as its teacher."),
     ] = None,
-    minutes: Annotated[float | None, Option(help="Plan the run so that it ends within this time.")] = None,
+    minutes: Annotated[
+        float | None,
+        Option(help="Choose teachers, candidates and epochs so that the run ends within this many minutes."),
+    ] = None,
     preset: shared.Preset = None,
     overrides: shared.Overrides = None,
-    until: Annotated[str | None, Option(help="Stop after: data, teachers, ensemble, student or export.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Check recipe and data, and print the plan.")] = False,
+    until: Annotated[
+        str | None, Option(help="Stop after this stage: data, teachers, ensemble, student or export.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the recipe and the data, print the plan, and train nothing.")
+    ] = False,
     device: shared.Device = None,
     labels: shared.Labels = None,
     group: shared.Group = None,
@@ -59,7 +80,9 @@ def run(
     empty: shared.Empty = None,
     skip_missing: shared.SkipMissing = False,
     rooms: shared.Rooms = None,
-    pairs: Annotated[str | None, Option(help="A table of pairs of photos that show one room, or do not.")] = None,
+    pairs: Annotated[
+        str | None, Option(help="A table that says whether pairs of photos show the same room, for tours.")
+    ] = None,
 ) -> None:
     """Train teachers and a student, export it, and check the files."""
     data = source or (unlabelled[0] if unlabelled and teachers else None)

@@ -13,10 +13,16 @@ from potstill.cli import options as shared
 
 def serve(
     model: shared.Model,
-    port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
-    host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    token: Annotated[str | None, Option(help="Require this bearer token. By default POTSTILL_TOKEN.")] = None,
-    queue: Annotated[int, Option(help="Images that may wait. Beyond that the answer is 503.")] = 256,
+    port: Annotated[int, Option(help="The port to listen on. With 0, any free port is taken.")] = 8000,
+    host: Annotated[
+        str, Option(help="The address to listen on. With 0.0.0.0, other machines can connect.")
+    ] = "127.0.0.1",
+    token: Annotated[
+        str | None, Option(help="Require this bearer token from clients. The default is the variable POTSTILL_TOKEN.")
+    ] = None,
+    queue: Annotated[
+        int, Option(help="How many images may wait for the model. Further requests get the status 503.")
+    ] = 256,
     backend: shared.Backend = None,
     precision: shared.Precision = None,
     device: shared.Device = None,

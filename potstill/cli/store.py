@@ -10,7 +10,9 @@ from potstill.progress import say
 
 
 def store(
-    prune: Annotated[bool, Option("--prune", help="Delete stored work. Runs compute again what they need.")] = False,
+    prune: Annotated[
+        bool, Option("--prune", help="Delete the cached work. Later runs compute again what they need.")
+    ] = False,
     keep_days: Annotated[float, Option(help="With --prune, keep what was used in this many days.")] = 0,
     as_json: shared.AsJson = False,
 ) -> None:

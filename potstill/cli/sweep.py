@@ -13,7 +13,9 @@ from potstill.progress import say
 def sweep(
     recipe: Annotated[Path, Argument(help="A recipe with ranges under `sweep.search`.", show_default=False)],
     out: Annotated[Path | None, Option(help="The sweep's folder. By default runs/NAME-sweep.")] = None,
-    trials: Annotated[int | None, Option(help="How many in all, counting those of an earlier call.")] = None,
+    trials: Annotated[
+        int | None, Option(help="The total number of trials, including those that an earlier call finished.")
+    ] = None,
     overrides: shared.Overrides = None,
     device: shared.Device = None,
 ) -> None:

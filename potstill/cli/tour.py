@@ -13,14 +13,28 @@ from potstill.progress import say
 
 def tour(
     model: shared.Model,
-    photos: Annotated[str, Argument(metavar="DIR", help="One listing's photos, or a table.", show_default=False)],
+    photos: Annotated[
+        str,
+        Argument(
+            metavar="DIR",
+            help="A folder with one listing's photos, or a table of several listings.",
+            show_default=False,
+        ),
+    ],
     out: Annotated[
-        list[Path] | None, Option(help="FILE.json, FILE.csv or FILE.html. Repeatable. By default JSON is printed.")
+        list[Path] | None, Option(help="A .json, .csv or .html file to write. Repeatable. By default, JSON is printed.")
     ] = None,
-    count: Annotated[list[str] | None, Option(metavar="TYPE=N", help="A known number of rooms. Repeatable.")] = None,
-    other: Annotated[list[str] | None, Option(help="A class that is no room. Repeatable.")] = None,
-    head: Annotated[str | None, Option(help="The head of room types. By default `room`, or the first.")] = None,
-    min_confidence: Annotated[float, Option(help="Less sure photos go to Unassigned.")] = 0.5,
+    count: Annotated[
+        list[str] | None,
+        Option(metavar="TYPE=N", help="How many rooms of a type the listing has, as in bedroom=3. Repeatable."),
+    ] = None,
+    other: Annotated[
+        list[str] | None, Option(help="A class that is not a room, such as a floor plan. Repeatable.")
+    ] = None,
+    head: Annotated[
+        str | None, Option(help="The head that predicts the room type. The default is `room`, or else the first head.")
+    ] = None,
+    min_confidence: Annotated[float, Option(help="Photos with a lower confidence go into the group Unassigned.")] = 0.5,
     group: Annotated[str | None, Option(help="The table's column of listings. By default `listing`.")] = None,
     root: shared.Root = None,
     backend: shared.Backend = None,

@@ -72,7 +72,7 @@ class HeadSettings(Settings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if bool(self.parent) != bool(self.when):
-            raise ValueError("`parent` and `when` need each other; give both")
+            raise ValueError("`parent` and `when` only work together; give both")
         if self.threshold is not None and self.precision is not None:
             raise ValueError("`threshold` and `precision` both set the threshold; keep one")
         return self

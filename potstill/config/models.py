@@ -189,7 +189,10 @@ class TeacherSettings(BackboneSettings, TrainingSettings):
         if self.hidden and (self.text_start or self.save):
             raise ValueError("`text_start` and `save` need linear heads; leave out `hidden`")
         if self.reads_text and (self.blocks or self.pooling != "own"):
-            raise ValueError("text matches only the whole model's own pooling; leave out `blocks` and `pooling`")
+            raise ValueError(
+                "class names can be matched only with the whole model and its own pooling; leave out `blocks` and "
+                "`pooling`"
+            )
         if self.save and self.mode in ("zero_shot", "ready"):
             raise ValueError(f"a {self.mode} teacher is not trained, so there is nothing to `save`")
         return self
@@ -295,5 +298,7 @@ class StudentSettings(BackboneSettings, TrainingSettings, DistillationSettings):
         if self.refit and not self.epochs:
             raise ValueError("`refit` trains again, which needs `epochs` above 0")
         if self.online and self.store_activations:
-            raise ValueError("`online` needs fresh views, and `store_activations` fixed ones; keep one")
+            raise ValueError(
+                "`online` needs new crops in each epoch, and `store_activations` needs fixed ones; turn one off"
+            )
         return self

@@ -107,7 +107,10 @@ def _written(source: RecipeSource) -> tuple[dict[str, Any], str]:
         return _anchored(source, Path.cwd()), "recipe"
     if is_recipe(path):
         if not isinstance(path, Path):
-            raise BadInput(f"{path} is a recipe, and those must be local files. Copy it here; its data may stay there.")
+            raise BadInput(
+                f"{path} is a recipe, and those must be local files. Copy the recipe to this machine. Its data can "
+                "stay where it is."
+            )
         return _anchored(read_yaml(path), path.parent), str(path)
     return {"data": {"source": as_text(path)}}, "recipe"
 

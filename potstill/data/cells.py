@@ -34,7 +34,9 @@ def read_grid(source: Location, key: str | None = None) -> Grid:
     except BadInput as error:
         if suffix in READERS or not isinstance(error.__cause__, UnicodeError):
             raise
-        raise BadInput(f"{source} is no table that potstill reads. Give one of: {', '.join(READERS)}.") from error
+        raise BadInput(
+            f"{source} is not a kind of table that potstill reads. Give one of these formats: {', '.join(READERS)}."
+        ) from error
     if label_studio.is_flat_export(grid):
         return label_studio.with_plain_labels(grid)
     return roboflow.with_boxes_as_tags(roboflow.with_unlabelled_marked(grid))

@@ -110,7 +110,7 @@ def read_labels(
             dependency = {"parent": parent.name, "when": tuple(parent.classes[column] for column in columns)}
         elif parent_key and not model_heads:
             raise BadInput(
-                f"{table.source}: {choice.name!r} depends on {rule.parent!r}, which is no head of this table. "
+                f"{table.source}: {choice.name!r} depends on {rule.parent!r}, which is not a head of this table. "
                 f"{suggest(str(rule.parent), (other.name for other in choices.values()))}"
             )
         ignored = ruled_out[key]

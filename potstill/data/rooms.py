@@ -38,7 +38,10 @@ def read_rooms(table: Table, settings: TableSettings, listings: list[str]) -> np
     for (one, other), same, place in pairs:
         known[[one, other]] = True
         if not same and rooms[one] == rooms[other]:
-            raise BadInput(f"{place}: other rows tie these photos to one room, and this one parts them. Correct one.")
+            raise BadInput(
+                f"{place}: other rows say that these photos show the same room, and this row says that they do not. "
+                "Correct one of the rows."
+            )
     return np.where(known, rooms, NO_ROOM)
 
 

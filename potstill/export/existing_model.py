@@ -77,7 +77,9 @@ def export_model(
     repository = Repository.checked(Path(triton), triton_name, wanted) if triton else None
     artifact = Artifact.open(model)
     if artifact.remote and not repository:
-        raise BadInput(f"{artifact.remote} cannot be changed where it lies. Export a copy of {artifact.folder}.")
+        raise BadInput(
+            f"{artifact.remote} is not on this machine, so it cannot be changed. Export a copy of {artifact.folder}."
+        )
     # The store's copy of a remote model must stay as it was fetched.
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(artifact.folder, Path(scratch) / "model") if artifact.remote else artifact.folder
@@ -177,7 +179,7 @@ def _raise_unless_passed(variants: Mapping[str, Variant], result: ExportResult) 
     for name, variant in variants.items():
         if variant.undecided:
             cause = variant.parity["val"].failures[0]
-            raise CannotMeasure(f"No {name} file was made: {cause}. Give more with --data.", result)
+            raise CannotMeasure(f"No {name} file was made: {cause}. Give more photos with --data.", result)
 
 
 def _images(

@@ -71,13 +71,13 @@ class Description(Settings):
         multi = not is_binary and (multi or width == 1)
         _check_names(names, multi)
         if name_key(self.head) in RESERVED_NAMES:
-            raise BadInput(f"A head cannot be named {self.head!r}: the name is taken. Give --head another.")
+            raise BadInput(f"A head cannot be named {self.head!r}: the name is taken. Give another name with --head.")
         return Head(name=self.head, kind="multi" if multi else "single", classes=names)
 
     def input_for(self, size: int, stated: "Stated", source: str) -> InputSpec:
         """How a photo becomes the input of a model of this size."""
         if (self.mean is None) != (self.std is None) and stated.mean is None:
-            raise BadInput("--mean and --std need each other. Give both.")
+            raise BadInput("--mean and --std only work together. Give both.")
         mean, std = self._fractions(self.mean) or stated.mean, self._fractions(self.std) or stated.std
         if mean is None or std is None:
             raise BadInput(
@@ -95,7 +95,7 @@ class Description(Settings):
     def _fractions(self, values: tuple[float, ...] | None) -> Any:
         """A mean or standard deviation for pixels from 0 to 1. A mean above 1 can only be meant for 0 to 255."""
         if self.scale and not (self.mean and self.std):
-            raise BadInput("--scale says what --mean and --std apply to. Give those too.")
+            raise BadInput("--scale only works with --mean and --std. Give those too.")
         scale = self.scale or (255 if max(self.mean or self.std or [0]) > 1 else 1)
         return values and tuple(value / scale for value in values)
 
@@ -105,7 +105,9 @@ class Description(Settings):
                 raise BadInput("--resize pad takes neither --resize-to nor --filter. Leave those out.")
             return "pad-bilinear"
         if self.resize_to and self.resize_to < size:
-            raise BadInput(f"--resize-to {self.resize_to} is less than the {size} px that are cropped. Give more.")
+            raise BadInput(
+                f"--resize-to {self.resize_to} is less than the {size} px that are cropped. Give a larger value."
+            )
         usual = Resizing(side=size, keep_aspect=bool(self.resize_to))
         if stated.resizing and stated.size:
             usual = stated.resizing.model_copy(update={"side": stated.resizing.side * size // stated.size})
@@ -147,5 +149,6 @@ def _check_names(names: tuple[str, ...], multi: bool) -> None:
             raise BadInput(f"Two classes are called {name!r}. Give each its own name with --classes.")
         if multi and "|" in name:
             raise BadInput(
-                f"The class {name!r} has a | in it, which parts an image's labels. Rename it with --classes."
+                f"The class {name!r} contains a |, which potstill uses to separate an image's labels. Rename it with "
+                "--classes."
             )

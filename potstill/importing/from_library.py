@@ -66,7 +66,7 @@ def described(source: FolderSource, given: Description) -> tuple[Backbone, Model
     stated = _stated_by_timm(backbone, name) if is_timm(source.folder) else _stated_by_transformers(backbone, source)
     if stated.mean and stated.resizing is None and not given.resize:
         raise BadInput(
-            f"{name} makes a photo square in a way that potstill does not have. Choose the nearest with --resize: "
+            f"{name} makes a photo square in a way that potstill does not support. Choose the nearest with --resize: "
             "stretch, crop or pad."
         )
     size = given.size or stated.size or backbone.input.size

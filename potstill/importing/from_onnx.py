@@ -45,7 +45,7 @@ def from_onnx(path: Path, given: Description) -> Converted:
     if given.scores:
         are_probabilities = given.scores == "probabilities"
     if are_probabilities and not in_range:
-        raise BadInput(f"{path} gives scores outside of 0 to 1, so they are no probabilities. Leave out --scores.")
+        raise BadInput(f"{path} gives scores outside of 0 to 1, so they are not probabilities. Leave out --scores.")
     multi = not add_up if are_probabilities else stated.multi_label
     head = given.head_for(scores.shape[1], stated, str(path), multi=multi or bool(given.multi_label))
     say(f"  The output {output!r} holds {'probabilities' if are_probabilities else 'logits'}.")

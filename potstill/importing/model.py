@@ -82,7 +82,7 @@ def _convert(source: PathLike, given: Description) -> Converted:
         raise BadInput(f"{path} is a potstill model already. Use it as it is.")
     if path.suffix.lower() in (*_PICKLES, ".safetensors", ".h5", ".keras") and not path.is_dir():
         raise BadInput(
-            f"{path} is no ONNX file. Export the model to ONNX, or give the folder that save_pretrained() or "
+            f"{path} is not an ONNX file. Export the model to ONNX, or give the folder that save_pretrained() or "
             "timm.models.save_for_hf() writes."
         )
     if path.is_dir() and not any(path.glob("*.safetensors")):

@@ -47,7 +47,7 @@ def _in_order(names: Any) -> list[str]:
     if isinstance(names, dict):
         names = [names[key] for key in sorted(names, key=int)]
     if not isinstance(names, list | tuple):
-        raise TypeError("the class names are no list")
+        raise TypeError("the class names are not a list")
     return [str(name) for name in names]
 
 

@@ -102,7 +102,7 @@ class OnnxSource:
         """The output that was named, or the only one that can hold the scores of so many classes."""
         if not outputs:
             raise BadInput(
-                f"{self.path} has no output with one float32 score for each class, so it is no image classifier."
+                f"{self.path} has no output with one float32 score for each class, so it is not an image classifier."
             )
         if given and given not in outputs:
             raise BadInput(f"{self.path} has no output of scores called {given!r}. {suggest(given, outputs)}")

@@ -161,7 +161,7 @@ def _parsed(url: str) -> httpx2.URL:
         if parsed.scheme in ("http", "https") and parsed.host:
             return parsed
     # It is not quoted, because a password in it could not be told from the rest.
-    raise BadInput("--url is no web address. Give the API's base, as in https://HOST/v1.")
+    raise BadInput("--url is not a web address. Give the API's base, as in https://HOST/v1.")
 
 
 def _retry_after(header: str) -> float:

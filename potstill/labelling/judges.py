@@ -75,7 +75,10 @@ def make_judges(teachers: Sequence[TeacherPlan], head: Head, photos: Photos, con
     # Of teachers that share a backbone, one with a text tower has the last word.
     ordered = sorted((plan for plan in teachers if not plan.ready), key=lambda plan: plan.zero_shot is not None)
     if not ordered:
-        raise BadInput("Finished classifiers may have learned these very labels. Add a teacher with `mode: frozen`.")
+        raise BadInput(
+            "The teachers are finished classifiers, which may have been trained on the labels that they should "
+            "check. Add a teacher with `mode: frozen`."
+        )
     judges = []
     for plan in {plan.embedder.key: plan for plan in ordered}.values():
         raw = torch.from_numpy(plan.embedder.features(photos, context)[:]).to(context.device)

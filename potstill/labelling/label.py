@@ -59,7 +59,7 @@ def label(
     head = _head(column, classes)
     words = _words(head, descriptions or {})
     if bool(url) != bool(model):
-        raise BadInput("--url and --model need each other. Give both, or neither to label on this machine.")
+        raise BadInput("--url and --model only work together. Give both, or neither to label on this machine.")
     if table.suffix.lower() != ".csv":
         raise BadInput(f"--out {table} has no known format. End it with .csv.")
     output = Output(table, "label")
@@ -140,7 +140,7 @@ def _head(column: str, classes: str | Sequence[str]) -> Head:
 def _words(head: Head, descriptions: Mapping[str, str | Sequence[str]]) -> dict[str, list[str]]:
     for name in descriptions:
         if name_key(name) not in head.positions():
-            raise BadInput(f"{name!r} is described, but is no class. {suggest(name, head.classes)}")
+            raise BadInput(f"{name!r} has a description, but is not one of the classes. {suggest(name, head.classes)}")
     return {
         head.classes[head.columns([name])[0]]: [texts] if isinstance(texts, str) else list(texts)
         for name, texts in descriptions.items()

@@ -38,7 +38,9 @@ def find_suspects(catalog: Catalog, teachers: Sequence[TeacherPlan], context: Ru
         targets = catalog.targets[head.name][rows]
         folds = folds_of(catalog.groups[rows], FOLDS)
         if not folds.any():
-            catalog.notes.append(f"The labels of {head.name!r} are all in one group, so nothing can judge them.")
+            catalog.notes.append(
+                f"The labels of {head.name!r} are all in one group, so they cannot be checked against other groups."
+            )
             continue
         judges = make_judges(teachers, head, catalog.photos.take(rows), context)
         if head.multi:
@@ -58,12 +60,12 @@ def _mixup_notes(head: Head, verdict: Verdict) -> Iterator[str]:
         share = f"about {mixup.rate:.0%} of the photos that look like {shown!r} are labelled {labelled!r}"
         by_pair[tuple(sorted((shown, labelled)))].append(share)
     for (first, second), shares in by_pair.items():
-        yield f"The labels of {head.name!r} confuse {first!r} and {second!r} wholesale: {', and '.join(shares)}."
+        yield f"The labels of {head.name!r} often confuse {first!r} and {second!r}: {', and '.join(shares)}."
     for columns in verdict.crossed:
         first, second = (head.classes[column] for column in columns)
         yield (
-            f"The labels of {head.name!r} seem to confuse {first!r} and {second!r} wholesale: nearly all photos that "
-            "look like the one are labelled as the other. Check whether the two names have been exchanged."
+            f"The labels of {head.name!r} seem to have {first!r} and {second!r} swapped: nearly all photos that look "
+            "like one of them are labelled as the other. Check whether the two names have been exchanged."
         )
 
 

@@ -42,7 +42,9 @@ def first_tuned_block(name: str, backbone: nn.Module, tuned_blocks: int | None) 
     """The index from which the last `tuned_blocks` blocks start. `name` says whose backbone it is, for the error."""
     count = len(find_blocks(backbone).blocks)
     if not count:
-        raise BadInput(f"{name} is no plain stack of blocks. Leave out `tuned_blocks` and `store_activations`.")
+        raise BadInput(
+            f"{name} is not a plain stack of transformer blocks. Leave out `tuned_blocks` and `store_activations`."
+        )
     return max(0, count - (tuned_blocks or count))
 
 

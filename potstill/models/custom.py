@@ -111,7 +111,7 @@ class ModuleSource(Source):
         if architecture.blocks or architecture.pooling != "own":
             raise BadInput(f"`blocks` and `pooling` do not apply to {self.name}. Change the module itself.")
         if keep_classifier != (self.network.classes is not None):
-            raise BadInput(f"{self.name}: `classes` and `mode: ready` need each other. Give both, or neither.")
+            raise BadInput(f"{self.name}: `classes` and `mode: ready` only work together. Give both, or neither.")
         size = architecture.size or _USUAL_SIZE
         contract = InputSpec.model_validate({"size": size, "mean": self.network.mean, "std": self.network.std})
         try:

@@ -40,8 +40,8 @@ def transformers_input(folder: Path, model_type: str, size: int) -> InputSpec:
     contract = _measured(image_processor(folder, model_type), size)
     if contract is None:
         raise BadInput(
-            f"The image processor of {folder} does more to colours than scale, shift and reverse them, which potstill "
-            "cannot put into a model. Use another backbone."
+            f"The image processor of {folder} changes colours in a way that potstill cannot put into a model. It "
+            "supports scaling, shifting and reversing the channels. Use another backbone."
         )
     return contract
 
@@ -55,7 +55,7 @@ def matching_processor(contract: InputSpec) -> Any:
         return transformers.ViTImageProcessor(image_mean=contract.mean, image_std=contract.std, **options)
     processor = transformers.MobileViTImageProcessor(do_center_crop=False, **options)
     if not _gives(contract, _outputs(processor)):
-        raise BadInput("no image processor of transformers stretches a photo, and reverses and normalises its colours")
+        raise BadInput("transformers has no image processor that resizes and normalises a photo as this model needs")
     return processor
 
 

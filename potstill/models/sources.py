@@ -111,7 +111,7 @@ class FinishedSource(FolderSource):
         if architecture.of_backbone.model_copy(update={"size": architecture.size or trained.size}) != trained:
             raise BadInput(
                 f"{self.name} was trained with `size: {trained.size}`, `blocks: {trained.blocks or 'null'}` and "
-                f"`pooling: {trained.pooling}`, and its weights fit only those. Set the same."
+                f"`pooling: {trained.pooling}`, and its weights fit only those. Use the same values."
             )
         backbone, prefix = super().backbone(trained), "backbone."
         state = load_file(self.artifact.file(WEIGHTS_FILE))

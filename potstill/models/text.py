@@ -43,7 +43,10 @@ def class_vectors(source: Source, head: Head, words: Words, store: Store) -> np.
         raise BadInput(f"{source.name} has no text tower with a tokenizer. Use a whole SigLIP model.")
     for name in words:
         if name_key(name) not in head.positions():
-            raise BadInput(f"heads.{head.name}.words names {name!r}, which is no class. {suggest(name, head.classes)}")
+            raise BadInput(
+                f"heads.{head.name}.words names {name!r}, which is not one of the classes. "
+                f"{suggest(name, head.classes)}"
+            )
     given = {name_key(name): phrases for name, phrases in words.items()}
     phrases = [given.get(name_key(name)) or [name.replace("_", " ")] for name in head.classes]
     texts = [

@@ -36,12 +36,12 @@ def next_step(summary: RunSummary, recipe: Recipe) -> str:
             return f"{lead} Let the run search for a better one, with --set student.backbone=auto."
         if images["unlabelled"] < _UNLABELLED_PER_LABELLED * images["train"]:
             return f"{lead} More photos narrow that gap, and need no labels: add --unlabelled FOLDER."
-        return f"{lead} A slower model can close that gap: add --set student.max_drop={_WORTH_A_RUN}."
+        return f"{lead} A larger, slower student can close that gap: add --set student.max_drop={_WORTH_A_RUN}."
 
     ensemble = next(row for row in summary["results"] if row["role"] == "ensemble")
     if min(score["value"] for score in ensemble["heads"].values()) >= 1 - 2 * _WORTH_A_RUN:
         return f"Little accuracy is left to gain. {_for_more_speed(summary)}"
-    lead = "The model is about as good as its teachers, so they are the limit."
+    lead = "The model is about as good as its teachers, so only better teachers can improve it."
     for *_, fewer, all_labels in (curve for curve in summary["learning_curve"].values() if len(curve) > 1):
         if (gain := fewer["error"] - all_labels["error"]) > _WORTH_A_RUN:
             step = f"going from {fewer['images']:,} to {all_labels['images']:,}"

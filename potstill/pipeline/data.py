@@ -128,7 +128,9 @@ def _held_out_unseen(catalog: Catalog, tainted: np.ndarray, recipe: Recipe) -> C
                 f"{recipe.data.source}: {found} No image is left to validate on. Add images that it has not seen."
             )
         splits[moved] = VAL
-        catalog.notes.append(f"No validation image was left, so {moved.sum():,} unseen {origin} images take over.")
+        catalog.notes.append(
+            f"No validation image was left, so {moved.sum():,} unseen {origin} images become the validation split."
+        )
     return replace(catalog, splits=splits)
 
 
@@ -148,7 +150,8 @@ def _validating_rare_classes(catalog: Catalog, tainted: np.ndarray) -> Catalog:
     if moved:
         count = (splits != catalog.splits).sum()
         catalog.notes.append(
-            f"Validation had no image of {first_few(moved, 5)}, so {count:,} training images move to it."
+            f"Validation had no image of {first_few(moved, 5)}, so {count:,} training images move to the validation "
+            "split."
         )
     return replace(catalog, splits=splits)
 

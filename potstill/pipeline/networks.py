@@ -39,7 +39,7 @@ class Networks:
         by_name = {}
         if teachers is not None:
             if not isinstance(teachers, list | tuple):
-                raise BadInput(f"`teachers` must be a list, and is a {type(teachers).__name__}. Put it into one.")
+                raise BadInput(f"`teachers` must be a list, and is a {type(teachers).__name__}. Write teachers=[...].")
             keys["teachers"] = []
             for teacher in teachers:
                 if isinstance(teacher, str | Path):

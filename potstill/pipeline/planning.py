@@ -97,7 +97,10 @@ def _main_heads(recipe: Recipe, data: RunData) -> list[str]:
     auxiliary = {task.head for teacher in recipe.teachers for task in teacher.auxiliary}
     main_heads = [head.name for head in data.catalog.heads if head.name not in auxiliary]
     if not main_heads:
-        raise BadInput("Every head is auxiliary. Take the one that matters out of the teachers' `auxiliary`.")
+        raise BadInput(
+            "Every head is listed as an auxiliary task, so the student has none to learn. Remove the main head from "
+            "the teachers' `auxiliary`."
+        )
     return main_heads
 
 

@@ -42,8 +42,9 @@ def teacher_labelled_catalog(recipe: Recipe, store: Store) -> Catalog:
         check_classes(catalog, recipe.data.source)
     except BadInput as error:
         raise BadInput(
-            f"Teacher {teacher.name} gives the {len(catalog):,} photos in {recipe.data.source} all the same answer, or "
-            "most of them one of their own. Give more photos, with several of each class that the student is to know."
+            f"Teacher {teacher.name} gives the {len(catalog):,} photos in {recipe.data.source} answers that a student "
+            "cannot learn from: either all are the same, or nearly all differ. Give more photos, with several of "
+            "each class that the student is to know."
         ) from error
     catalog.notes.append(
         f"The photos have no labels, so teacher {teacher.name} labels them. All scores measure agreement with that "

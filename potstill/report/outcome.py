@@ -24,8 +24,8 @@ def candidates_table(search: Mapping[str, Any]) -> Table:
         for row in search["candidates"]
     ]
     title = (
-        f"Candidates for the student, judged on {search['images']:,} photos that are not for testing, with standard "
-        f"errors. Full training may bring each closer. Speeds are on {search['device']}."
+        f"Candidates for the student, judged on {search['images']:,} photos outside the test split, with standard "
+        f"errors. Full training may narrow each gap. Speeds are on {search['device']}."
     )
     return Table(title, ["candidate", "points below ensemble", "after", "images/s", "files/s", "speed", ""], rows)
 

@@ -70,7 +70,7 @@ def layers_table(title: str, side: Result, most: int | None = None) -> Table:
     layers = side["layers"][:most]
     title += ": raw times per call, under the profiler"
     if any(row["share_of_peak"] is None for row in layers):
-        title += ". An empty share of the peak means that the runtime found a cheaper way than the one counted"
+        title += ". The share of the peak is empty where the runtime needs fewer operations than were counted"
     columns = {
         "layer": [row["name"] for row in layers],
         "ms": [f"{row['ms']:.3f}" for row in layers],

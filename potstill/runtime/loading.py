@@ -39,7 +39,10 @@ def load(
         )
     setup = lone_file_setup(path, replace(options, backend=backend or DEFAULT_BACKEND), file_precision)
     if setup.backend != DEFAULT_BACKEND:
-        raise BadInput(f"A lone file has no images to check {setup.backend} with. Give the model's folder.")
+        raise BadInput(
+            f"An ONNX file without its model folder has no images to check {setup.backend} with. Give the model's "
+            "folder."
+        )
     return Predictor(spec, open_file(path, setup, signature), short_id(file_sha256(path)))
 
 

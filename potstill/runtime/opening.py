@@ -60,7 +60,10 @@ class RuntimeOptions:
         if self.precision and self.precision.lower() not in PRECISIONS:
             raise BadInput(f"There is no precision {self.precision!r}. Choose from: fp32, fp16, int8.")
         if device and not re.fullmatch(r"cpu|cuda(:\d+)?", device):
-            raise BadInput(f"There is no device {self.device!r}. Give cpu, cuda or cuda:N.")
+            raise BadInput(
+                f"There is no device {self.device!r}. Give Where to compute: cpu, cuda or cuda:N. The default is a "
+                "GPU, if there is one."
+            )
         if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
             raise BadInput(f"--threads is {self.threads}. Give a number from 1 to {MAX_THREADS}.")
 
@@ -174,12 +177,13 @@ def open_runner(artifact: Artifact, setup: RuntimeConfig, max_batch: int = MAX_B
         )
     if parity is None and not setup.row.builds_engine:
         say(
-            f"The model carries no images to check {setup.backend} with. `potstill export {artifact.folder}` adds some."
+            f"The model folder holds no images to check {setup.backend} with. `potstill export {artifact.folder}` "
+            "adds some."
         )
     elif parity is None and not (engine and engine.tensorrt_version == library_versions().get("tensorrt")):
         raise CannotMeasure(
-            "This engine has not passed parity, and the model carries no images to check it with. "
-            f"Run: potstill export {artifact.folder} --tensorrt --data DATA"
+            "This engine has not passed parity, and the model folder holds no images to check it with. Run: potstill "
+            f"export {artifact.folder} --tensorrt --data DATA"
         )
     return runner
 

@@ -123,7 +123,7 @@ def make_app(predictor: Predictor, token: str | None, queue: int) -> FastAPI:
     async def tour(
         request: Request,
         count: Annotated[list[str] | None, Query(description="A known number of rooms, as bedroom=3.")] = None,
-        other: Annotated[list[str] | None, Query(description="A class that is no room.")] = None,
+        other: Annotated[list[str] | None, Query(description="A class that is not a room.")] = None,
         head: str | None = None,
         min_confidence: float = MIN_CONFIDENCE,
     ) -> Response:

@@ -70,7 +70,7 @@ class Store:
         folder = self.folder(kind, key)
         with locked(folder):
             if folder.exists() and not _is_intact(folder):
-                say(f"Redoing a damaged store entry: {folder}")
+                say(f"A store entry is damaged, and is computed again: {folder}")
                 shutil.rmtree(folder)
             if not folder.exists():
                 partial = folder.with_name(f"{key}.partial")

@@ -81,7 +81,7 @@ def index_shards(folder: Path, wanted: set[str]) -> ShardIndex:
             places |= {row_id: (len(shards), offset) for offset, row_id in enumerate(ids) if row_id in wanted}
             shards.append(shard)
         else:
-            say(f"Redoing a damaged store entry: {shard}")
+            say(f"A store entry is damaged, and is computed again: {shard}")
             listing.unlink(missing_ok=True)
             shard.unlink(missing_ok=True)
     return ShardIndex(shards, places)

@@ -23,7 +23,7 @@ def plan_students(
     """Fetch and try each, and sort them from the cheapest to the costliest. None has a dial left in its settings."""
     settings, by_preset = recipe.student, packaged_settings("candidates")
     if source is not None and settings.candidates:
-        raise BadInput("`candidates` would choose another student than yours. Leave them out.")
+        raise BadInput("`student.candidates` would replace the student that you passed. Leave that key out.")
     if settings.candidates:
         plans = [_plan_candidate(settings, candidate) for candidate in settings.candidates]
     elif settings.backbone == AUTO:

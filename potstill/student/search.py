@@ -168,7 +168,10 @@ class Search:
         if self.has_dial:
             return best, f"It is the most accurate candidate {within}."
         if best.drop.value - best.drop.error <= DEFAULT_MAX_DROP:
-            return best, f"No candidate is surely {self._limit()}. This one may be, and is the most accurate."
+            return best, (
+                f"No candidate is clearly {self._limit()}. This is the most accurate one, and its gap is within noise "
+                "of that limit."
+            )
         best, fast = _most_accurate(self._fast_enough()), f"{DEFAULT_SPEED_UP} times as fast"
         if self.stopwatch.meets(best.plan, self._default_budget()):
             return best, f"No candidate is {self._limit()}. This is the most accurate one that is at least {fast}."

@@ -77,7 +77,9 @@ def _require_gradients(name: str, backbone: Backbone) -> None:
     try:
         features = backbone(255 * torch.rand(1, 3, backbone.input.size, backbone.input.size))
     except AttributeError as error:
-        raise BadInput(f"Teacher {name!r} reads its attention weights past the LoRA adapters. {advice}") from error
+        raise BadInput(
+            f"Teacher {name!r} computes its attention without calling the layers that LoRA adapts. {advice}"
+        ) from error
     gradients: tuple[Tensor | None, ...] = (None,) * len(adapters)
     if features.requires_grad:
         gradients = torch.autograd.grad(

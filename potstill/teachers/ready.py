@@ -33,11 +33,10 @@ def plan_ready_teacher(
     columns_by_head = {head: columns for head in heads if (columns := _columns(head, outputs))}
     if not columns_by_head:
         raise BadInput(
-            f"Teacher {settings.name!r} can teach no head, since it lacks some of each head's classes. "
-            f"{heads[0].name!r} has {first_few(heads[0].classes)}, "
-            f"and the teacher has {first_few(names) or 'no class names'}. "
-            "Give its classes the data's names. If classes were added, use `mode: frozen` or --start-from. If the "
-            "photos have no labels, name their folder with --unlabelled alone."
+            f"Teacher {settings.name!r} cannot teach any head, since it does not know all the classes of any of them. "
+            f"{heads[0].name!r} has {first_few(heads[0].classes)}, and the teacher has "
+            f"{first_few(names) or 'no class names'}. Give its classes the data's names. If classes were added, use "
+            "`mode: frozen` or --start-from. If the photos have no labels, name their folder with --unlabelled alone."
         )
     picking = Heads(list(columns_by_head), len(names))
     for layer, columns in zip(picking.layers, columns_by_head.values(), strict=True):
@@ -66,7 +65,7 @@ def _potstill_model(settings: TeacherSettings, pad: bool) -> tuple[Source, Embed
     artifact = Artifact.open(settings.backbone)
     manifest, spec = artifact.manifest, artifact.manifest.spec
     if spec.input.pad != pad and not spec.input.resizing:
-        raise BadInput(f"Teacher {settings.name!r} was trained with `data.pad: {spec.input.pad}`. Set the same.")
+        raise BadInput(f"Teacher {settings.name!r} was trained with `data.pad: {spec.input.pad}`. Use the same value.")
     weights = WEIGHTS_FILE if artifact.has_network else onnx_file("fp32")
     source = FolderSource(settings.backbone, licences_of(artifact), {weights: manifest.files[weights]}, artifact.folder)
     outputs = {head.name: head.classes for head in spec.heads}

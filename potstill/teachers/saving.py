@@ -67,8 +67,9 @@ def plain_model(
         raise BadInput(f"Teacher {settings.name!r} cannot be saved: {error}. Turn off `save`.") from error
     except Exception as error:  # Each architecture would fail in its own way.
         raise BadInput(
-            f"Teacher {settings.name!r} cannot be saved: its library's classifier pools or sizes images otherwise. "
-            "Leave out `size`, and set `pooling` to mean for SigLIP and to own for others; or turn off `save`."
+            f"Teacher {settings.name!r} cannot be saved: its library's classifier would pool features or resize "
+            "images differently. Leave out `size`, and set `pooling` to mean for SigLIP and to own for others; or "
+            "turn off `save`."
         ) from error
     return save
 

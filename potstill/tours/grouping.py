@@ -56,7 +56,7 @@ class RoomGrouper:
             raise BadInput(f"The model has no embedding, so it makes no tours. {ADD_EMBEDDING}")
         for name in (*other, *counts):
             if name_key(name) not in room_head.positions():
-                raise BadInput(f"{name!r} is no class of {room_head.name!r}. {suggest(name, room_head.classes)}")
+                raise BadInput(f"{name!r} is not a class of {room_head.name!r}. {suggest(name, room_head.classes)}")
         if min(counts.values(), default=0) < 0 or not 0 <= min_confidence <= 1:
             raise BadInput("A count of rooms is 0 or more, and the least confidence from 0 to 1. Correct the option.")
         no_rooms = [*other, *(name for name in room_head.classes if name_key(name) in _NO_ROOM_CLASSES)]
@@ -162,8 +162,8 @@ def check_size(photos: int) -> None:
     """Raise `BadInput` for a listing too large to cluster, which compares every pair of photos."""
     if photos > MAX_PHOTOS:
         raise BadInput(
-            f"{photos:,} photos are over the limit of {MAX_PHOTOS:,} per listing. Give a table, and name its column "
-            "of listings with --group."
+            f"{photos:,} photos are over the limit of {MAX_PHOTOS:,} per listing. If the photos are of several "
+            "listings, give a table, and name its column of listings with --group."
         )
 
 

@@ -25,5 +25,7 @@ def training_embedder(embedder: Embedder, backbone: Backbone, tuned_blocks: int 
         in_two_parts = run_from_block(backbone, block, FrozenPrefix(backbone, block)(pixels), size)
         torch.testing.assert_close(in_two_parts, backbone(pixels), rtol=1e-3, atol=1e-3)
     except Exception as error:  # Each architecture would fail in its own way.
-        raise BadInput(f"The blocks of {embedder.name} cannot be run apart. Turn off `store_activations`.") from error
+        raise BadInput(
+            f"The blocks of {embedder.name} cannot be run separately. Turn off `store_activations`."
+        ) from error
     return embedder.from_block(block)

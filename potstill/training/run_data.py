@@ -80,7 +80,7 @@ class RunData:
         """The data's own spelling of a head that the recipe names under `key`."""
         names = {name_key(head.name): head.name for head in self.catalog.heads}
         if name_key(name) not in names:
-            raise BadInput(f"{key} names {name!r}, which is no head. {suggest(name, names.values())}")
+            raise BadInput(f"{key} names {name!r}, which is not one of the heads. {suggest(name, names.values())}")
         return names[name_key(name)]
 
     def rules(self, recipe: Recipe) -> dict[str, HeadSettings]:

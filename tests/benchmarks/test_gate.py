@@ -109,7 +109,7 @@ def test_floors(limits, expected):
 @pytest.mark.parametrize(
     ("policy", "message"),
     [
-        (None, "nothing to hold the model to"),
+        (None, "neither a baseline nor a policy"),
         ({"heads": {"color": {"min": {"main": 0.5}}}}, "Did you mean 'colour'"),
         ({"heads": {"colour": {"classes": {"pink": {"min": {"f1": 0.5}}}}}}, "class 'pink'"),
         ({"heads": {"tags": {"min": {"accuracy": 0.5}}}}, "has no accuracy"),

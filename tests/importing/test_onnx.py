@@ -128,7 +128,7 @@ def test_potstills_own_file_needs_no_options(tmp_path):
         ({}, [*FLAGS[:4], "--std", "1,0,1"], "std.1"),
         ({}, [*FLAGS, "--size", "32"], "takes only images of 16 px"),
         ({}, [*FLAGS, "--resize-to", "8"], "less than the 16 px"),
-        ({}, [*FLAGS, "--scores", "probabilities"], "they are no probabilities"),
+        ({}, [*FLAGS, "--scores", "probabilities"], "they are not probabilities"),
         ({}, [*FLAGS, "--output", "logits"], "no output of scores called 'logits'"),
         ({}, [*FLAGS, "--head", "path"], "the name is taken"),
         ({"size": "side"}, FLAGS, "--size"),

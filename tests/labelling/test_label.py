@@ -18,7 +18,7 @@ def test_siglip_labels_from_descriptions_and_keeps_a_corrected_table(tmp_path, c
     command = ["label", photos, "--classes", "red, green,c3", "--describe", "c3=blue", "--out", tmp_path / "out/t.csv"]
     for _ in ("first", "repeated"):
         result = cli(*command, "--set", teachers, "--device", "cpu")
-        assert (result.code, "Most worth a look" in result.out) == (0, True)
+        assert (result.code, "The least certain rows" in result.out) == (0, True)
     rows = read_rows(tmp_path / "out/t.csv")
     assert [row["label"] for row in rows] == ["c3", "green", "red"]
     assert all(Image.open(row["path"]) and row["labelled_by"].startswith("model: siglip") for row in rows)

@@ -28,7 +28,7 @@ def test_two_classes_that_are_often_exchanged_are_found_and_named(monkeypatch):
     labels = np.where(OF_TWO_IN_FIVE, EXCHANGED, TRUTH)
     wrong, (note,) = audit(monkeypatch, labels)
     assert wrong == {row: HEAD.classes[TRUTH[row]] for row in np.flatnonzero(labels != TRUTH)}
-    assert "confuse 'bedroom' and 'kitchen' wholesale: about 40% of the photos that look like 'bedroom'" in note
+    assert "confuse 'bedroom' and 'kitchen': about 40% of the photos that look like 'bedroom'" in note
 
 
 @pytest.mark.parametrize("named", [np.where(TRUTH == 2, 1, TRUTH), np.arange(400) // 4 % 4])
@@ -48,4 +48,4 @@ def test_random_swaps_name_no_pair_and_exchanged_names_blame_no_photo(monkeypatc
     assert (set(wrong), notes) == (set(np.flatnonzero(labels != TRUTH)), [])
     wrong, (note,) = audit(monkeypatch, EXCHANGED)
     assert not wrong
-    assert "'bedroom' and 'kitchen' wholesale: nearly all photos" in note
+    assert "'bedroom' and 'kitchen' swapped: nearly all photos" in note

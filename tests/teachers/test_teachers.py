@@ -84,7 +84,7 @@ def test_a_finished_classifier_teaches_with_classes_matched_by_name(plan, backbo
     logits = teacher.logits(photos, plan.context)
     assert list(logits) == ["colour"]
     assert logits["colour"] == pytest.approx(teacher.embedder.features(photos, plan.context)[:][:, [2, 3, 0]])
-    with pytest.raises(BadInput, match="can teach no head"):
+    with pytest.raises(BadInput, match="cannot teach any head"):
         plan_teacher(settings, (HEAD,), Store())
 
 

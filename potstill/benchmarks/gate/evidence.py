@@ -67,10 +67,10 @@ def seen_images_check(head: Head, judged: Outcomes, seen: Outcomes, unseen_by_ba
     detail = (
         f"the model scores {on_seen.value:.1%} on the left-out images, and {on_judged.value:.1%} on the judged ones"
     )
-    advice = "The judged ones may therefore flatter it. Give a holdout that neither model has seen"
+    advice = "Its score on the judged images may therefore be too high. Give a holdout that neither model has seen"
     if on_seen.high < on_judged.low and on_judged.value - on_seen.value > DEFAULT_MAX_DROP:
         return Check(name, "undecided", f"{detail}. {advice}", on_seen.value)
     if unseen_by_baseline and unseen_by_baseline.drop_check(name, metric, DEFAULT_MAX_DROP).status == "fail":
-        detail = "the model is worse than the baseline even on the left-out images that only the model has seen"
+        detail = "the model is worse than the baseline even on images that only the model was trained on"
         return Check(name, "undecided", f"{detail}. {advice}", on_seen.value)
     return Check(name, "pass", detail, on_seen.value)

@@ -160,7 +160,10 @@ def _require_absolute_limits(rules: Policy, has_accuracy_floors: bool, baseline_
         )
     has_speed_limits = speed.max_latency_ms or speed.min_images_per_second
     if not (has_accuracy_floors or has_speed_limits or rules.tour.max_error is not None):
-        raise BadInput("There is nothing to hold the model to. Add --baseline MODEL, or --policy FILE with limits.")
+        raise BadInput(
+            "The gate has neither a baseline nor a policy to check the model against. Add --baseline MODEL, or "
+            "--policy FILE with limits."
+        )
 
 
 def _open(role: str, artifact: Artifact, runtime: RuntimeOptions) -> Runner:

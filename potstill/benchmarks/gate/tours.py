@@ -30,12 +30,12 @@ def tour_checks(limits: TourLimits, models: Sequence[ScoredModel], catalog: Cata
 def _tour_check(name: str, limit: float, models: Sequence[ScoredModel], catalog: Catalog) -> Check:
     """On the first model's error, less the second's if there is one."""
     if any(tour_embedding(spec) is None for spec, _ in models):
-        return Check(name, "undecided", "a model makes no tours without an embedding and a single-label head")
+        return Check(name, "undecided", "a model needs an embedding and a single-label head to make tours")
     if not all(np.isfinite(values).all() for _, predictions in models for values in predictions.scores.values()):
         return Check(name, "undecided", "tours cannot be made from NaN or infinite outputs")
     errors = [error for spec, predictions in models if (error := tour_error(spec, predictions, catalog))]
     if not errors:
-        return Check(name, "undecided", "the data says of no photo which room it shows; add --rooms COLUMN")
+        return Check(name, "undecided", "the data does not say which room any photo shows; add --rooms COLUMN")
     value = errors[0]["value"] - sum(error["value"] for error in errors[1:])
     check = Check(name, pass_if(value <= limit), f"{value:.1%} of photos; {limit:.1%} allowed", value, limit)
     photos = errors[0]["photos"]
