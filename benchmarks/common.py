@@ -2,6 +2,9 @@
 
 import argparse
 import os
+import subprocess
+import sys
+import tempfile
 import time
 from dataclasses import replace
 from functools import partial
@@ -15,8 +18,8 @@ from potstill.report.tables import Table
 from potstill.runtime.timing import take_turns
 from potstill.store import Store
 
-DATA = Path(os.environ.get("POTSTILL_DATA", Path(__file__).parents[2] / "shared" / "data"))
-CONFIGS, RUNS = Path(__file__).parents[1] / "configs", Path(__file__).parents[1] / "runs"
+ROOT = Path(__file__).parents[1]
+DATA, RUNS = Path(os.environ.get("POTSTILL_DATA", ROOT.parent / "shared" / "data")), ROOT / "runs"
 ROUNDS = 5
 STUDENT_ALONE = {"student.control_rates": [], "student.embedding": False, "student.unfamiliar_share": 0}
 """With these overrides, `distill` trains the student and nothing else."""
@@ -27,6 +30,28 @@ def publish(title, header, rows):
     where = ", ".join([f"{hardware['cores']} cores of {hardware['cpu']}", *hardware["gpus"]])
     table = Table(title, header, [list(map(str, row)) for row in rows])
     print(f"\n{title} ({where})\n\n{table.markdown()}", flush=True)
+
+
+def worked_recipe(name):
+    """A recipe of configs/. Those read the repository's data/, which becomes a link to `DATA` if it is absent."""
+    if not (ROOT / "data").exists():
+        (ROOT / "data").symlink_to(DATA.resolve())
+    return ROOT / "configs" / f"{name}.yaml"
+
+
+def command_seconds(out, arguments):
+    """The CPU seconds of `potstill run` with an empty store. A run that has finished in `out` is not repeated."""
+    record = out.with_suffix(".seconds")
+    if not (record.exists() and out.exists()):
+        before = os.times()
+        with tempfile.TemporaryDirectory() as store:
+            command = [sys.executable, "-m", "potstill", "run", *arguments, "--out", out]
+            subprocess.run(command, check=True, env=os.environ | {"POTSTILL_STORE": store})
+        after = os.times()
+        record.write_text(
+            str(after.children_user + after.children_system - before.children_user - before.children_system)
+        )
+    return float(record.read_text())
 
 
 def run_parts(description, *functions):

@@ -1,28 +1,19 @@
 """What distillation buys and costs: python benchmarks/distill.py PART...
 
 ablation   what each part of the loss adds, on validation data of two data sets
-finalists  trains two places16 students with three seeds each
-objects    a student and its control on a multi-label head
-speed      times the finalists beside SigLIP-B
 online     stored answers against online teachers, on 400 images
 loop       the share of a training loop that is the student's forward and backward pass
-fast       the `fast` run on places16, from an empty store
 """
 
-import os
 import tempfile
 import time
 from functools import partial
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from common import (
-    CONFIGS,
     DATA,
-    RUNS,
     STUDENT_ALONE,
-    compare_serving,
     planned,
     publish,
     run_parts,
@@ -32,15 +23,12 @@ from common import (
     with_store,
 )
 from pytorch_lightning import Callback
-from usual_serving import siglip_server
 
 import potstill
-from potstill.data.images import find_images
 from potstill.evaluation.metrics import Outcomes
 
 PLACES = DATA / "places16/labels.csv"
 UNLABELLED = {"data.unlabelled": DATA / "places16/unlabelled"}
-SIZES = (98, 168)
 FROZEN_TEACHERS = STUDENT_ALONE | {"teachers.dinov2.mode": "frozen"}
 WITH_CONTROL = {"student.control_rates": [1]}
 # One teacher, and a student that trains in a minute.
@@ -113,39 +101,6 @@ def ablation():
     publish("Validation loss of MobileNetV3-L at 96 px after 3 epochs", ["learns from", *SMALL_JOBS], rows)
 
 
-def finalists(sizes=SIZES):
-    for size in sizes:
-        overrides = {"seeds": 3, "student.size": size, "student.control_rates": []}
-        summary = potstill.run(CONFIGS / "places16.yaml", RUNS / f"places16-{size}", overrides=overrides)
-        scores = [(row["name"], row["heads"]["scene"]) for row in summary["results"]]
-        rows = [
-            [name, f"{100 * score['value']:.1f}", np.round(score.get("seeds", {}).get("values", []), 3)]
-            for name, score in scores
-        ]
-        publish(f"places16 test accuracy, student at {size} px", ["model", "%", "by seed"], rows)
-
-
-def objects():
-    plan, rows = small_plan("objects", WITH_CONTROL), []
-    student, test = potstill.distill(plan, taught(plan)), plan.data.test
-    for name, model in (("student", student.distilled[0]), ("control", student.control[0])):
-        outcomes = Outcomes.by_head(model.predict(test.photos, plan.context), test)
-        tags = outcomes["objects"].details()["metrics"]
-        scores = outcomes["scene"].counted("accuracy"), tags["micro_f1"], tags["map"]
-        rows.append([name, *(f"{100 * score:.1f}" for score in scores)])
-    publish("objects, test images, in %", ["model", "scene accuracy", "micro-F1", "mAP"], rows)
-
-
-def speed():
-    for name in ("places16", "houses"):
-        paths = list(find_images(DATA / name / "images"))[:320]
-        for size in SIZES:
-            siglip = {"SigLIP-B in transformers, FP32": (siglip_server("cpu", torch.float32, 0, 8)(paths[:8]), 8)}
-            compare_serving(
-                f"{name}, {size} px", potstill.load(RUNS / f"places16-{size}"), paths[: 30_000 // size], siglip
-            )
-
-
 def online(images=400):
     """Both sides pay for the teachers' clean pass, which their heads are fitted on, in the totals only."""
     plan = with_first_images(planned(PLACES, FROZEN_TEACHERS), images)
@@ -180,21 +135,5 @@ def loop(images=800):
     publish(f"The training loop on {plan.context.device}", ["student", "images/s", "forward and backward"], rows)
 
 
-def fast():
-    with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, POTSTILL_STORE=scratch):
-
-        def clean_pass():
-            plan = planned(PLACES, UNLABELLED)
-            for teacher in plan.teachers:
-                teacher.embedder.features(plan.data.catalog.photos + plan.data.unlabelled, plan.context)
-
-        first = timed(clean_pass)[1]
-        summary, second = timed(
-            lambda: potstill.run(PLACES, RUNS / "places16-fast", preset="fast", overrides=UNLABELLED)
-        )
-    rows = [["the teachers' clean pass", f"{first / 60:.1f}"], ["the run after it", f"{second / 60:.1f}"]]
-    publish(f"The fast preset on places16: {summary['seconds']}", ["step", "minutes"], rows)
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, ablation, finalists, objects, speed, online, loop, fast)
+    run_parts(__doc__, ablation, online, loop)

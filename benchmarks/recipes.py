@@ -14,7 +14,7 @@ import time
 
 import numpy as np
 import torch
-from common import CONFIGS, DATA, RUNS, planned, publish, taught, timed, with_first_images, with_store
+from common import DATA, RUNS, planned, publish, taught, timed, with_first_images, with_store, worked_recipe
 from pytorch_lightning import Callback
 from tables import TABLES, write_all
 
@@ -88,7 +88,7 @@ def recipes(names):
     for name in names or CUTS:
         cut = CUTS[name] | {"student": STUDENT | {"embedding": False}, "export.precisions": "fp32"}
         cut |= {} if name == "short-stay" else {"report.learning_curve": []}
-        summary = potstill.run(CONFIGS / f"{name}.yaml", RUNS / name, overrides=cut)
+        summary = potstill.run(worked_recipe(name), RUNS / name, overrides=cut)
         table = results_table(summary["results"])
         publish(name, table.header, table.rows)
         print(summary["learning_curve"])
@@ -98,7 +98,7 @@ def sweep(_):
     search = {"teachers.0.transport_weight": {"low": 0, "high": 0.95}, "teachers.0.label_smoothing": [0, 0.1, 0.3]}
     overrides = {"teachers": [SMALL], "student": STUDENT, "heads.scene": {"costs": "prototypes"}}
     overrides |= {"student.transport_weight": 0, "sweep": {"judge": "ensemble", "search": search}}
-    result = potstill.sweep(CONFIGS / "noisy-labels.yaml", RUNS / "sweep", trials=8, overrides=overrides)
+    result = potstill.sweep(worked_recipe("noisy-labels"), RUNS / "sweep", trials=8, overrides=overrides)
     rows = [
         [*(f"{float(v):.2f}" for v in row["values"].values()), f"{row['val_loss']:.3f}"] for row in result["trials"]
     ]
@@ -148,7 +148,7 @@ def dependent(_):
 def refit(_):
     scores = []
     for seed in range(3):
-        plan = potstill.prepare(CONFIGS / "quick.yaml", overrides={"seed": seed, "student.refit": True})
+        plan = potstill.prepare(worked_recipe("quick"), overrides={"seed": seed, "student.refit": True})
         student, test = potstill.distill(plan, taught(plan)), plan.data.test
         first_fit, refitted = student.distilled[0], student.model
         outcomes = (Outcomes.by_head(model.predict(test.photos, plan.context), test) for model in (first_fit, refitted))

@@ -1,7 +1,7 @@
 # A single-label and a multi-label head together, with one small teacher.
 preset: fast
 data:
-  source: ../../shared/data/objects/labels.csv
+  source: ../data/objects/labels.csv
   labels: [scene, objects]
   empty: unknown
 teachers:

@@ -2,8 +2,8 @@
 # stored activations. Raise `size` for more accuracy.
 preset: fast
 data:
-  source: ../../shared/data/places16/labels.csv
-  unlabelled: [../../shared/data/places16/unlabelled, ../../shared/data/objects/images]
+  source: ../data/places16/labels.csv
+  unlabelled: [../data/places16/unlabelled, ../data/objects/images]
 teachers:
   - {name: siglip, backbone: google/siglip-base-patch16-224, size: 224}
   - {name: dinov2, backbone: facebook/dinov2-small, size: 168}

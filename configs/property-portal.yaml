@@ -2,7 +2,7 @@
 # `potstill sweep configs/property-portal.yaml` searches LoRA's settings.
 preset: balanced
 data:
-  source: ../../shared/data/objects/labels.csv
+  source: ../data/objects/labels.csv
   labels: objects
   empty: unknown
 teachers:

@@ -2,7 +2,7 @@
 # For other photos: potstill run configs/quick.yaml --set data.source=PATH
 preset: fast
 data:
-  source: ../../shared/data/places16/labels.csv
+  source: ../data/places16/labels.csv
 teachers:
   - {name: dinov2, backbone: facebook/dinov2-small, size: 126}
 student:

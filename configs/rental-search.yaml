@@ -2,10 +2,10 @@
 # a ViT beside an EfficientNet.
 preset: balanced
 data:
-  source: ../../shared/data/houses/labels.csv
+  source: ../data/houses/labels.csv
   group: listing
   others:
-    - {source: ../../shared/data/places16/labels.csv}
+    - {source: ../data/places16/labels.csv}
 augment: {perspective: 0.15, rotation: 10, colour: 0.3}
 teachers:
   - &tuned

@@ -2,10 +2,10 @@
 # `python benchmarks/tables.py` writes the noisy table.
 preset: balanced
 data:
-  source: ../../shared/data/places16/labels.csv
-  unlabelled: ../../shared/data/places16/unlabelled
+  source: ../data/places16/labels.csv
+  unlabelled: ../data/places16/unlabelled
   others:
-    - {source: ../../shared/data/objects/labels.csv, labels: objects, empty: unknown}
+    - {source: ../data/objects/labels.csv, labels: objects, empty: unknown}
 teachers:
   - name: staged
     backbone: facebook/dinov2-base

@@ -1,7 +1,7 @@
 # The strongest ensemble for places16 that two cores have trained. Run it with --until ensemble.
 preset: fast
 data:
-  source: ../../shared/data/places16/labels.csv
+  source: ../data/places16/labels.csv
 teachers:
   - {name: siglip2-large, backbone: google/siglip2-large-patch16-256}
   - {name: siglip, backbone: google/siglip-base-patch16-224}
