@@ -167,8 +167,8 @@ class TeacherSettings(BackboneSettings, TrainingSettings):
     refit_heads: bool = False
     """After tuning, fit each head again on the tuned, frozen backbone."""
     on_demand: bool = False
-    """For a costly teacher: skip it if the others make next to no mistake, and ask it only about those unlabelled
-    photos that they are unsure of."""
+    """For a costly teacher: skip it if the others make next to no mistake, fit its heads on a sample of a large
+    training set, and ask it only about those further photos that the others are unsure of."""
     tune_on_demand: bool = False
     """Skip its tuning if it makes next to no mistake with fitted heads alone."""
     save: bool = False

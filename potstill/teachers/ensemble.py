@@ -37,7 +37,7 @@ class Ensemble(nn.Module):
         self.embedders: list[Embedder] = list({one.embedder.key: one.embedder for one in self.members}.values())
         """The networks that give the members' features. Untuned teachers on one backbone share one."""
         self.stand_in: StandIn | None = None
-        """What answers for the `on_demand` members about the unlabelled photos that are plain without them."""
+        """What answers for the `on_demand` members about the student's photos that are plain without them."""
         self.heads = nn.ModuleList(teacher.heads for teacher in self.members).requires_grad_(False)
 
     @property

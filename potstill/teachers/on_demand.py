@@ -7,9 +7,8 @@ import numpy as np
 from potstill.evaluation.calibration import calibrate, predictions_from
 from potstill.evaluation.metrics import Outcomes
 from potstill.teachers.selection import choose_ensemble
-from potstill.teachers.teacher import Teacher
+from potstill.teachers.teacher import Teacher, out_of_fold_rows
 from potstill.training.plan import Plan, TeacherPlan
-from potstill.training.probes import enough_rows
 
 # On fewer images, a teacher that is wrong about one in fifty may well be right about nearly all.
 _LEAST_IMAGES = 300
@@ -54,7 +53,7 @@ def error_of(teachers: Sequence[Teacher], plan: Plan) -> float | None:
             return None
         images, logits = val, ensemble.logits(val.photos, context)[head.name]
         if all(teacher.out_of_fold for teacher in ensemble.members):
-            rows = enough_rows(train, head)
+            rows = out_of_fold_rows(ensemble.members, train, head)
             images = val.followed_by(train.take(rows))
             logits = np.concatenate([logits, ensemble.out_of_fold_logits(train, rows, context)[head.name]])
         heads = calibrate([head], {head.name: logits}, images.targets)

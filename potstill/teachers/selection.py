@@ -15,7 +15,7 @@ from potstill.spec import Head
 from potstill.teachers.ensemble import Ensemble
 from potstill.teachers.ready import own_heads
 from potstill.teachers.stand_in import fit_stand_in
-from potstill.teachers.teacher import Teacher
+from potstill.teachers.teacher import Teacher, out_of_fold_rows
 from potstill.training.context import RunContext
 from potstill.training.plan import Plan
 from potstill.training.probes import enough_rows
@@ -76,8 +76,9 @@ def choose_ensemble(teachers: Sequence[Teacher], train: Catalog, val: Catalog, c
         if all(teacher.out_of_fold for teacher in able):
             # A tuned teacher's out-of-fold logits are those of its untuned self, so they may not outvote validation.
             most_weight = on_val.weight / 2 if any(teacher.tuned for teacher in able) else np.inf
-            out_of_fold = [teacher.out_of_fold[head.name] for teacher in able]
-            targets = train.targets[head.name][enough_rows(train, head)]
+            rows = out_of_fold_rows(able, train, head)
+            out_of_fold = [teacher.out_of_fold[head.name][: len(rows)] for teacher in able]
+            targets = train.targets[head.name][rows]
             sets.append(_calibrated(head, out_of_fold, targets, most_weight, uneven)[0])
         weights = choose_weights(head, sets)
         members = np.flatnonzero(weights)

@@ -1,4 +1,4 @@
-"""Sparing the costly teachers the unlabelled photos that are plain without them.
+"""Sparing the costly teachers the student's photos that are plain without them.
 
 A ridge regression guesses their features from the cheap teachers'. Where the ensemble is sure of its answer with that
 guess, the guess stands. For the other photos the costly teachers run.
@@ -16,6 +16,7 @@ from potstill.evaluation.agreement import estimated_drop
 from potstill.predictions import Scores
 from potstill.spec import Head
 from potstill.store import Rows, make_key
+from potstill.teachers.sampling import fitting_images
 from potstill.teachers.teacher import Teacher
 from potstill.training.augmentation import WHOLE_PHOTO
 from potstill.training.context import RunContext
@@ -64,12 +65,13 @@ class _Guess:
 
 @dataclass(frozen=True)
 class StandIn:
-    """Answers for the costly teachers about those `unlabelled` photos whose doubt is below `least_doubt`."""
+    """Answers for the costly teachers about those `unseen` photos whose doubt is below `least_doubt`."""
 
     key: str
     guess: _Guess
     least_doubt: float
-    unlabelled: frozenset[str]
+    unseen: frozenset[str]
+    """The unlabelled photos, and the training images that a costly teacher has not learned from."""
 
     def features(self, embedder: Embedder, photos: Photos, context: RunContext, view: int) -> Rows:
         """The embedder's features of this view of each photo, guessed where that is enough."""
@@ -91,7 +93,7 @@ class StandIn:
     def asked_rows(self, photos: Photos, context: RunContext) -> np.ndarray:
         """The positions of the photos for which the costly teachers run."""
         is_doubtful = self.guess.doubts(self.guess.logits(photos, context)) >= self.least_doubt
-        return np.flatnonzero(is_doubtful | [image not in self.unlabelled for image in photos.ids])
+        return np.flatnonzero(is_doubtful | [image not in self.unseen for image in photos.ids])
 
 
 def fit_stand_in(
@@ -101,11 +103,14 @@ def fit_stand_in(
 
     How much doubt is too much is settled on labelled photos, for which all teachers have run anyway.
     """
-    on_demand = {settings.name for settings in plan.recipe.teachers if settings.on_demand}
+    on_demand = {settings.name: settings for settings in plan.recipe.teachers if settings.on_demand}
     cheap = {teacher.embedder.key for teacher in members if teacher.name not in on_demand}
-    known, context = plan.student_val.followed_by(plan.student_train), plan.context
-    known = known.take(np.arange(min(len(known), _MOST_IMAGES)))
-    if not len(plan.data.unlabelled) or len(cheap) in (0, len(embedders)) or len(known) < _LEAST_IMAGES:
+    train, context = plan.data.train, plan.context
+    samples = [fitting_images(on_demand[teacher.name], train) for teacher in members if teacher.name in on_demand]
+    unseen = frozenset(plan.data.unlabelled.ids + train.photos.ids[min(map(len, [train, *samples])) :])
+    known = plan.student_val.followed_by(plan.student_train)
+    known = known.take(np.flatnonzero([image not in unseen for image in known.photos.ids])[:_MOST_IMAGES])
+    if not unseen or len(cheap) in (0, len(embedders)) or len(known) < _LEAST_IMAGES:
         return None
     features = {embedder.key: embedder.features(known.photos, context)[:] for embedder in embedders}
     joined = np.hstack([values for key, values in features.items() if key in cheap])
@@ -123,7 +128,7 @@ def fit_stand_in(
         return None
     weights = [layer.round(3).tolist() for layer in logits_from([v[:1] for v in features.values()]).values()]
     key = make_key(list(features), sorted(cheap), known.digest(), weights, least_doubt, context.precision)
-    return StandIn(key, fitted(np.arange(len(known))), least_doubt, frozenset(plan.data.unlabelled.ids))
+    return StandIn(key, fitted(np.arange(len(known))), least_doubt, unseen)
 
 
 def _least_doubt(guess: _Guess, real: Scores, held_out: Catalog, context: RunContext) -> float | None:

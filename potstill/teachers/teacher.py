@@ -1,5 +1,6 @@
 """A finished teacher."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from potstill.data.catalog import Catalog
 from potstill.data.photos import Photos
 from potstill.models.classifier import Heads
 from potstill.predictions import Scores
+from potstill.spec import Head
 from potstill.training.context import RunContext
 from potstill.training.features import Embedder
 from potstill.training.loop import History
@@ -51,6 +53,12 @@ class Teacher:
         logits = self.logits(train.photos.take(rows), context)
         for head in train.heads:
             if head.name in self.out_of_fold:
-                _, here, there = np.intersect1d(rows, enough_rows(train, head), return_indices=True)
+                _, here, there = np.intersect1d(rows, out_of_fold_rows([self], train, head), return_indices=True)
                 logits[head.name][here] = self.out_of_fold[head.name][there]
         return logits
+
+
+def out_of_fold_rows(teachers: Sequence[Teacher], train: Catalog, head: Head) -> np.ndarray:
+    """The training rows for which all of these teachers that know the head have out-of-fold logits."""
+    counts = [len(teacher.out_of_fold[head.name]) for teacher in teachers if head.name in teacher.out_of_fold]
+    return enough_rows(train, head)[: min(counts)]

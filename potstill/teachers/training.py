@@ -13,6 +13,7 @@ from potstill.progress import say
 from potstill.store import make_key
 from potstill.teachers.earlier_heads import earlier_weights
 from potstill.teachers.on_demand import is_needless, needs_no_tuning
+from potstill.teachers.sampling import fitting_images
 from potstill.teachers.teacher import Teacher
 from potstill.teachers.tuning import Tuning
 from potstill.training.context import RunContext
@@ -41,8 +42,14 @@ def train_teachers(
 
 
 def _with_each_seed(planned: TeacherPlan, plan: Plan, custom: Customisation) -> Teacher:
-    settings, train, val, context = planned.settings, plan.data.train, plan.data.val, plan.context
+    settings, val, context = planned.settings, plan.data.val, plan.context
     say(f"Teacher {settings.name}: {settings.backbone}, {settings.mode}, on {context.device}")
+    train = fitting_images(settings, plan.data.train)
+    if len(train) < len(plan.data.train) and settings.mode == "frozen":
+        plan.data.note(
+            f"Teacher {settings.name} fits its heads on {len(train):,} of the {len(plan.data.train):,} training "
+            f"images. To use them all, set teachers.{settings.name}.on_demand=false."
+        )
     if settings.tune_on_demand and not custom.has_code:
         untuned = _untuned_teacher(planned, train, val, context)
         if needs_no_tuning(untuned, plan):
