@@ -1,5 +1,6 @@
 """A costly teacher runs only where it can help."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ import potstill
 from potstill.models.classifier import Heads
 from potstill.store import Store
 from potstill.teachers.ensemble import Ensemble
+from potstill.teachers.sampling import fitting_images
 from potstill.teachers.stand_in import fit_stand_in
 from potstill.teachers.teacher import Teacher
 from potstill.training.features import Embedder
@@ -90,3 +92,39 @@ def test_a_dropped_teacher_does_no_more_work(with_unlabelled):
     student = replace(plan.students[0], settings=plan.students[0].settings.model_copy(update={"epochs": 1}))
     assert potstill.distill(replace(plan, students=[student]), ensemble).model.val_score > 0.5
     assert not shown
+
+
+@pytest.fixture
+def small_samples(monkeypatch):
+    monkeypatch.setattr("potstill.teachers.sampling._LEAST_IMAGES", 20)
+    monkeypatch.setattr("potstill.teachers.sampling._LEAST_PER_CLASS", 5)
+    monkeypatch.setattr("potstill.teachers.stand_in._LEAST_IMAGES", 60)
+
+
+def test_its_sample_is_a_third_of_the_training_images_unless_a_class_needs_more(with_unlabelled, small_samples):
+    (costly, cheap), train = with_unlabelled.recipe.teachers, with_unlabelled.data.train
+    assert fitting_images(costly, train).photos.ids == train.photos.ids[: math.ceil(len(train) / 3)]
+    assert fitting_images(cheap, train) is train
+    assert fitting_images(costly.model_copy(update={"save": True}), train) is train
+
+    for last_row, expected in ((len(train) // 2 - 1, len(train) // 2), (len(train) // 2, len(train))):
+        targets = np.zeros((len(train), 2), np.int8)
+        targets[:, 0], targets[last_row] = 1, (0, 1)
+        assert len(fitting_images(costly, replace(train, targets={"colour": targets}))) == expected
+
+
+def test_a_run_shows_it_only_its_sample_and_the_doubtful_training_images(table, backbones, tmp_path, small_samples):
+    shown = []
+    teachers = [potstill.Network(Colours(0, shown), size=16), potstill.Network(Colours(0.5, []), size=16)]
+    overrides = {"teachers.0.on_demand": True, "data.test_share": 0, "augment.flip": False}
+    overrides |= {"student": {"backbone": str(backbones / "cnn"), "size": 32, "epochs": 1, "control_rates": []}}
+    plan = potstill.prepare(table, teachers=teachers, labels=["colour"], overrides=overrides, device="cpu")
+    plan = replace(plan, context=replace(plan.context, store=Store(tmp_path)))
+    shown.clear()
+    ensemble = potstill.build_ensemble(plan, potstill.train_teachers(plan))
+    assert len(ensemble.members) == 2
+    assert sum(shown) <= math.ceil(len(plan.data.train) / 3) + len(plan.data.val)
+    assert any("fits its heads on" in note for note in plan.data.catalog.notes)
+    (embedder,) = (one for one in ensemble.embedders if one.key == plan.teachers[0].embedder.key)
+    ensemble.features(embedder, plan.data.train.photos, plan.context)
+    assert sum(shown) < 0.8 * len(plan.data.train) + len(plan.data.val)
