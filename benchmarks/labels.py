@@ -88,7 +88,7 @@ def pairs():
             planted = {row["path"] for row, changed in zip(clean, noisy, strict=True) if row != changed}
             options = {"group": "listing"} if name == "houses" else {}
             result = potstill.audit(write("labels", noisy, folder=scratch), Path(scratch) / "audit", **options)
-            named = [note for note in result["notes"] if "wholesale" in note]
+            named = [note for note in result["notes"] if note.startswith("The labels of")]
             is_named = any(all(repr(label) in note for label in pair) for note in named)
             found_shares = shares(found(result, WRONG), planted)
             counts = ["yes" if is_named else "no", len(named) - is_named]
