@@ -8,7 +8,7 @@ from potstill.config import HeadFitting, Recipe, TeacherSettings
 from potstill.config.models import BackboneSettings
 from potstill.models.sources import FinishedSource
 from potstill.progress import duration
-from potstill.student.durations import EXPORT_SECONDS
+from potstill.student.durations import FINISHING_SECONDS
 from potstill.teachers.durations import teacher_seconds
 from potstill.training.context import RunContext
 from potstill.training.plan import TeacherPlan
@@ -16,6 +16,8 @@ from potstill.training.run_data import RunData
 
 # Of the time that is not needed for the export.
 _TEACHERS_SHARE = 0.4
+# A speed budget usually rules out the teacher's own network as the student, and a smaller one needs time to train.
+_TEACHERS_SHARE_WITH_BUDGET = 0.25
 _LEAST_PATCHES, _USUAL_PATCH = 5, 16
 
 
@@ -35,7 +37,8 @@ def teachers_in_time(
 
     usual = [planned(settings) for settings in recipe.teachers if not settings.on_demand]
     timed = sorted(((seconds(teacher), teacher) for teacher in usual), key=lambda pair: pair[0])
-    allowed = _TEACHERS_SHARE * broadcast(lambda: deadline - time.monotonic() - 2 * EXPORT_SECONDS)
+    available = broadcast(lambda: deadline - time.monotonic() - FINISHING_SECONDS)
+    allowed = available * (_TEACHERS_SHARE_WITH_BUDGET if recipe.student.has_budget else _TEACHERS_SHARE)
     kept, spent = list[TeacherPlan](), 0.0
     for cost, teacher in timed:
         if spent + cost > allowed:
@@ -53,7 +56,7 @@ def teachers_in_time(
     by_name = {teacher.settings.name: teacher for teacher in kept}
     if left_out := [settings.name for settings in recipe.teachers if settings.name not in by_name]:
         data.note(f"To end in time, the run does without these teachers: {', '.join(left_out)}.")
-    if _TEACHERS_SHARE * spent > max(0, allowed):
+    if spent > max(0, available):
         data.note(f"The run will not end in time: its cheapest teacher alone needs {duration(spent)} for these images.")
     return [by_name[settings.name] for settings in recipe.teachers if settings.name in by_name]
 

@@ -11,6 +11,8 @@ from potstill.training.timing_batch import small_batch, with_small_batch
 
 EXPORT_SECONDS = 25.0
 """About what it takes to trace and convert one small network. That is mostly Python, on one core."""
+FINISHING_SECONDS = 30.0
+"""The same for the student that ships, with the timing of its files and the report."""
 # Calibration, the fitting of an embedding and INT8's parity each go over some hundred training images.
 _FURTHER_IMAGES = 1000
 # The finished student is run in PyTorch and in each of its files, of which the INT8 one is quick.
@@ -73,7 +75,7 @@ class Durations:
         """From the trained student to the end of the run."""
         data = self.plan.data
         images = _PASSES_OVER_HELD_OUT * (len(data.val) + len(data.test)) + min(_FURTHER_IMAGES, 2 * len(data.train))
-        return 2 * EXPORT_SECONDS + images * self.per_image(student).forward
+        return FINISHING_SECONDS + images * self.per_image(student).forward
 
     def _time(self, student: StudentPlan) -> PerImage:
         context, embedder = self.plan.context, student.embedder

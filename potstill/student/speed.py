@@ -28,7 +28,7 @@ _LATENCY_TURNS, _LAST_CHECKS = 5, 3
 _IMAGES_RUN, _FILES_DECODED = 8, 64
 # An estimate from another size of network can be off by about this factor.
 _ESTIMATE_ERROR = 1.3
-# On a CPU, the file that ships is about twice as fast as PyTorch, and seldom under 1.2 or over 3.4 times.
+# On a CPU, the file that ships is about twice as fast as PyTorch. That depends on the network and on the processor.
 _FILE_SPEED_UP, _GUESS_ERROR = 2, 1.7
 
 
@@ -87,7 +87,10 @@ def measure_speed(plan: Plan, student: StudentPlan) -> Speed:
 
 
 def _guess_from_pytorch(plan: Plan, student: StudentPlan) -> Speed:
-    throughput = plan.throughput(student.embedder, serving_device(plan))
+    """Only one size of each backbone is timed, since that takes seconds which a short run needs for training."""
+    sizes = [other for other in plan.students if other.source.name == student.source.name]
+    timed = sizes[len(sizes) // 2]
+    throughput = plan.throughput(timed.embedder, serving_device(plan)) * timed.flops / student.flops
     return Speed(throughput, 1e3 / throughput).times(_FILE_SPEED_UP)
 
 

@@ -22,14 +22,17 @@ def planned(recipe, backbones, monkeypatch):
         return images * (1 if settings.name == "siglip" else 0.1 * (1 + settings.tuned) * (settings.size / 64) ** 2)
 
     monkeypatch.setattr("potstill.pipeline.minutes.teacher_seconds", seconds)
-    monkeypatch.setattr("potstill.pipeline.minutes.EXPORT_SECONDS", 0)
+    monkeypatch.setattr("potstill.pipeline.minutes.FINISHING_SECONDS", 0)
     monkeypatch.setattr("potstill.pipeline.minutes.time", SimpleNamespace(monotonic=lambda: 0))
     monkeypatch.setattr("potstill.pipeline.preparing.time", SimpleNamespace(monotonic=lambda: 0))
     teachers = [
         {"name": "siglip", "backbone": str(backbones / "siglip"), "on_demand": True},
         {"name": "dinov2", "backbone": str(backbones / "dinov2"), "size": 64, "mode": "lora"},
     ]
-    return lambda minutes: potstill.prepare(recipe, teachers=teachers, minutes=minutes, overrides=["augment.flip=no"])
+    monkeypatch.setattr("potstill.student.speed.Stopwatch.require_budget", lambda _: None)
+    return lambda minutes, *more: potstill.prepare(
+        recipe, teachers=teachers, minutes=minutes, overrides=["augment.flip=no", *more]
+    )
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,11 @@ def test_teachers_are_dropped_frozen_and_shrunk_until_they_fit(planned, minutes,
     notes = " ".join(plan.data.catalog.notes)
     assert note in notes if note else "in time" not in notes
     assert plan.recipe_with(plan.students[0]).minutes is None
+
+
+def test_with_a_speed_budget_the_teacher_leaves_more_time_to_the_student(planned):
+    assert [teacher.size for teacher in planned(1.2).recipe.teachers] == [64]
+    assert [teacher.size for teacher in planned(1.2, "student.min_images_per_second=1").recipe.teachers] == [48]
 
 
 @given(st.floats(0, 400))

@@ -115,7 +115,10 @@ def test_its_sample_is_a_third_of_the_training_images_unless_a_class_needs_more(
 
 def test_a_run_shows_it_only_its_sample_and_the_doubtful_training_images(table, backbones, tmp_path, small_samples):
     shown = []
-    teachers = [potstill.Network(Colours(0, shown), size=16), potstill.Network(Colours(0.5, []), size=16)]
+    teachers = [
+        potstill.Network(Colours(0, shown), size=16, name="costly"),
+        potstill.Network(Colours(0.5, []), size=16, name="cheap"),
+    ]
     overrides = {"teachers.0.on_demand": True, "data.test_share": 0, "augment.flip": False}
     overrides |= {"student": {"backbone": str(backbones / "cnn"), "size": 32, "epochs": 1, "control_rates": []}}
     plan = potstill.prepare(table, teachers=teachers, labels=["colour"], overrides=overrides, device="cpu")
