@@ -124,10 +124,12 @@ def test_a_run_shows_it_only_its_sample_and_the_doubtful_training_images(table, 
     plan = potstill.prepare(table, teachers=teachers, labels=["colour"], overrides=overrides, device="cpu")
     plan = replace(plan, context=replace(plan.context, store=Store(tmp_path)))
     shown.clear()
-    ensemble = potstill.build_ensemble(plan, potstill.train_teachers(plan))
-    assert len(ensemble.members) == 2
+    trained = potstill.train_teachers(plan)
+    assert "costly" in potstill.build_ensemble(plan, trained).shares["colour"]
     assert sum(shown) <= math.ceil(len(plan.data.train) / 3) + len(plan.data.val)
     assert any("fits its heads on" in note for note in plan.data.catalog.notes)
-    (embedder,) = (one for one in ensemble.embedders if one.key == plan.teachers[0].embedder.key)
-    ensemble.features(embedder, plan.data.train.photos, plan.context)
+
+    ensemble = Ensemble(trained, {"colour": {"costly": 1.0, "cheap": 1.0}})
+    ensemble.stand_in = fit_stand_in(plan, ensemble.members, ensemble.embedders, ensemble.logits_from)
+    ensemble.features(trained[0].embedder, plan.data.train.photos, plan.context)
     assert sum(shown) < 0.8 * len(plan.data.train) + len(plan.data.val)
