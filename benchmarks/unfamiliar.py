@@ -1,9 +1,9 @@
 """Do models of rooms and of clothes flag each other's photos, and at what cost?
 
-    python benchmarks/unfamiliar.py flags cost
+    python benchmarks/unfamiliar.py defaults flags cost
 
-It fits heads on two frozen backbones for each data set, exports them to runs/unfamiliar, and reports on test photos.
-Models that are already there are used again.
+`defaults` tries the models of defaults.py. `flags` fits heads on two frozen backbones for each data set, and exports
+them to runs/unfamiliar, where `cost` times them. Models that are already there are used again.
 """
 
 import tempfile
@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 import torch
 from common import DATA, RUNS, planned, publish, run_parts, taught, with_first_images
+from defaults import HOME, default_run
 
 import potstill
 from potstill.artifact import Artifact
@@ -109,10 +110,19 @@ def flags():
             report(title, plans, own, other)
 
 
+def defaults():
+    plans, rows = {data: plan_for(data, DINOV2) for data in SOURCES}, []
+    for own, other in permutations(SOURCES):
+        default_run(own)
+        predictor = potstill.load(HOME / own)
+        rows.append([own, predictor.runner.setup, flagged(predictor, plans[own]), flagged(predictor, plans[other])])
+    publish("Test photos that the default models flag, %", ["trained on", "served by", "its own", "the other's"], rows)
+
+
 def cost():
     rows = [[title, data, *added_time(folder_of(title, data))] for title, data in product(STUDENTS, SOURCES)]
     publish("The cost of the flag", ["student", "trained on", "served by", "CPU time added, %"], rows)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, flags, cost)
+    run_parts(__doc__, defaults, flags, cost)
