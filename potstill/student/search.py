@@ -158,6 +158,10 @@ class Search:
         seconds = self.durations.trial(student, epochs, len(self.trials.photos), len(self.trials.judge.photos))
         left = seconds_left(self.plan) - seconds
         is_within_share = not seconds or left >= (1 - _SEARCH_SHARE) * self._seconds_at_start
+        if epochs:
+            # A trial's weights are thrown away, so it may not take the time in which the leader would be trained.
+            leader = _most_accurate(self._within_budget()).plan
+            left -= self.durations.training(leader, leader.settings.epochs, len(self.plan.data.train))
         return is_within_share and left >= self.durations.finishing(student)
 
     def _choose(self) -> tuple[Contender, str]:

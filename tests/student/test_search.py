@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import potstill
 from potstill.errors import CheckFailed
 from potstill.evaluation.agreement import Drop
+from potstill.student.durations import Durations
 from potstill.student.search import Search
 from potstill.student.speed import Speed, Stopwatch
 from potstill.student.trials import Trials
@@ -22,7 +23,7 @@ ENSEMBLE_SPEED = 10
 SCENES = {"cnn 1": (900, 20, 15), "vit 1": (400, 14, 10), "vit 2": (150, 6, 4), "vit 3": (60, 4, 3)}
 
 
-def search(plan, candidates, decoding=1e9, error=0.2, minutes=None, **dials):
+def search(plan, candidates, decoding=1e9, error=0.2, minutes=None, seconds_left=None, **dials):
     """Runs the real search over made-up trials. A candidate is named by its backbone and a number."""
     (student,), calls, exported = plan.students, [], []
     students = [
@@ -52,6 +53,12 @@ def search(plan, candidates, decoding=1e9, error=0.2, minutes=None, **dials):
 
     trials = SimpleNamespace(with_heads_alone=trial("heads", 1), with_short_tuning=trial("tuned", 2))
     with pytest.MonkeyPatch.context() as patch:
+        if seconds_left:
+            # Each trial takes a second, a full training a hundred, and finishing no time.
+            plan, trials.photos, trials.judge = replace(plan, deadline=0), [], SimpleNamespace(photos=[])
+            patch.setattr("potstill.student.search.seconds_left", lambda _: seconds_left)
+            for step, seconds in (("trial", 1), ("training", 100), ("finishing", 0)):
+                patch.setattr(Durations, step, lambda *_, seconds=seconds: seconds)
         patch.setattr(Trials, "of", lambda *_: trials)
         patch.setattr("potstill.student.speed.measure_speed", timed)
         # PyTorch flatters each file by a half.
@@ -106,6 +113,12 @@ def test_in_a_hurry_only_a_winner_that_may_miss_the_budget_is_exported(plan):
     clear, close = (search(plan, SCENES, minutes=5, min_images_per_second=budget) for budget in (20, 70))
     assert (clear.winner, clear.exported) == ("vit 3", [])
     assert (close.winner, close.exported) == ("vit 2", ["vit 3"])
+
+
+def test_in_a_hurry_a_rival_is_tuned_only_if_the_leader_can_still_be_trained_in_full(plan):
+    short, ample = (search(plan, SCENES, minutes=5, seconds_left=left, min_images_per_second=20) for left in (99, 102))
+    assert {kind for kind, _ in short.calls} == {"heads"}
+    assert ("tuned", "cnn 1") in ample.calls
 
 
 @pytest.mark.parametrize("minutes", [None, 5])
