@@ -28,14 +28,16 @@ def default_run(name):
     return json.loads((HOME / name / "summary.json").read_text()), seconds
 
 
-def main_rows(summary):
-    """The results of the file that serves, of the control and of the ensemble."""
-    by_name = {row["name"]: row for row in summary["results"]}
-    return by_name[export_name(summary["serving"]["precision"])], by_name["control"], by_name["ensemble"]
+def result(summary, name):
+    return next(row for row in summary["results"] if row["name"] == name)
+
+
+def served_row(summary):
+    return result(summary, export_name(summary["serving"]["precision"]))
 
 
 def draw(summary):
-    served, _, ensemble = main_rows(summary)
+    served, ensemble = served_row(summary), result(summary, "ensemble")
     student = next(row for row in summary["search"]["candidates"] if row["chosen"])
     rows = [row for row in summary["results"] if row["role"] == "teacher"]
     rows += [ensemble, served | {"name": f"student ({student['name']})"}]
@@ -54,7 +56,7 @@ def main():
     table = []
     for name in parser.parse_args().data or ARGUMENTS:
         summary, seconds = default_run(name)
-        served, _, ensemble = rows = main_rows(summary)
+        served, _, ensemble = rows = served_row(summary), result(summary, "control"), result(summary, "ensemble")
         (head,) = served["heads"]
         student = next(row["name"] for row in summary["search"]["candidates"] if row["chosen"])
         scores = [with_interval(row["heads"][head]) for row in rows]

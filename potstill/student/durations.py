@@ -123,8 +123,12 @@ def shortened(student: StudentPlan, durations: Durations, labelling_seconds: flo
         epochs, spare = 1, seconds - needed(1, 0)
         changes["max_unlabelled"] = int(spare / (needed(1, 1) - needed(1, 0)))
     changes |= {"epochs": max(epochs, settings.refit), "views": min(settings.views, max(0, epochs - 1))}
-    plan.data.note(
-        f"To end in time, the student trains for {changes['epochs']} of its {settings.epochs} epochs, "
-        f"with {changes.get('max_unlabelled', unlabelled if epochs else 0):,} unlabelled photos and no control."
-    )
-    return replace(student, settings=settings.model_copy(update=changes))
+    short = settings.model_copy(update=changes)
+    cuts = ["gets no control"] if settings.control_rates else []
+    if short.epochs < settings.epochs:
+        cuts.append(f"trains for {short.epochs} of its {settings.epochs} epochs")
+    if unlabelled and "max_unlabelled" in changes:
+        cuts.append(f"learns from {short.max_unlabelled:,} of the {unlabelled:,} unlabelled photos")
+    if cuts:
+        plan.data.note(f"To end in time, the student {', and '.join(cuts)}.")
+    return replace(student, settings=short)

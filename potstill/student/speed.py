@@ -4,9 +4,9 @@ import math
 import time
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from potstill.artifact import onnx_file
@@ -20,11 +20,11 @@ from potstill.runtime.loading import load
 from potstill.runtime.opening import RuntimeOptions, open_file
 from potstill.runtime.runner import Runner
 from potstill.runtime.signature import Signature
-from potstill.runtime.timing import latency_trial, median_throughputs
+from potstill.runtime.timing import filled, latency_trial, take_turns, throughput_trial
 from potstill.student.planning import trial_export
 from potstill.training.plan import Plan, StudentPlan
 
-_LATENCY_TURNS, _LAST_CHECKS = 5, 3
+_TURNS, _LAST_CHECKS = 7, 3
 _IMAGES_RUN, _FILES_DECODED = 8, 64
 # An estimate from another size of network can be off by about this factor.
 _ESTIMATE_ERROR = 1.3
@@ -65,10 +65,18 @@ def serving_device(plan: Plan) -> torch.device:
 
 
 def time_runner(runner: Runner, plan: Plan, size: int) -> Speed:
-    """The speed of an opened file that takes images of this size."""
+    """The speed of an opened file that takes images of this size.
+
+    Other load on the machine only ever slows a trial down, so the best one counts. A slow moment would otherwise rule
+    out the most accurate candidate.
+    """
     pixels = plan.data.train.photos.first_pixels(_IMAGES_RUN, size, plan.context.store)
-    latency = np.median([latency_trial(runner, pixels[:1]) for _ in range(_LATENCY_TURNS)])
-    return Speed(median_throughputs({"": runner}, pixels)[""], 1e3 * float(latency))
+    trials = {
+        "latency": partial(latency_trial, runner, pixels[:1]),
+        "throughput": partial(throughput_trial, runner, filled(pixels, runner.batch_size)),
+    }
+    turns = list(islice(take_turns(trials), _TURNS))
+    return Speed(max(turn["throughput"] for turn in turns), 1e3 * min(turn["latency"] for turn in turns))
 
 
 def measure_speed(plan: Plan, student: StudentPlan) -> Speed:
@@ -100,7 +108,6 @@ def missed_budget(plan: Plan, model: Path) -> str | None:
     if budget == NO_BUDGET:
         return None
     predictor = load(model, device=str(serving_device(plan)))
-    # Others' load on the machine only ever slows a trial down, so the best of a few counts.
     for _ in range(_LAST_CHECKS):
         if (speed := time_runner(predictor.runner, plan, predictor.spec.input.size)).meets(budget):
             return None
