@@ -5,6 +5,7 @@ Each run goes to runs/defaults/DATA. One that is already there is kept: delete i
 """
 
 import argparse
+import inspect
 import json
 
 from common import DATA, ROOT, RUNS, command_seconds, publish
@@ -14,7 +15,7 @@ from potstill.report.plots import frontier
 from potstill.report.tables import export_name, metric_name, with_interval
 
 HOME, PICTURE = RUNS / "defaults", ROOT / "docs/accuracy-and-speed.png"
-ARGUMENTS = {
+ARGUMENTS: dict[str, list] = {
     "houses": [DATA / "houses/labels.csv", "--group", "listing"],
     "clothing": [DATA / "clothing"],
     "places16": [DATA / "places16/labels.csv", "--unlabelled", DATA / "places16/unlabelled"],
@@ -43,7 +44,7 @@ def draw(summary):
     rows += [ensemble, served | {"name": f"student ({student['name']})"}]
     figure = Figure((7, 3), layout="constrained")
     axes = figure.add_subplot()
-    frontier.__wrapped__(axes, rows, *served["heads"])
+    inspect.unwrap(frontier)(axes, rows, *served["heads"])
     axes.legend([row["name"] for row in rows], loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     axes.set_xlabel("images a second on one CPU core")
     axes.spines[["top", "right"]].set_visible(False)

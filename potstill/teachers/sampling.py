@@ -25,5 +25,6 @@ def fitting_images(settings: TeacherSettings, train: Catalog) -> Catalog:
     count = max(_LEAST_IMAGES, math.ceil(_SHARE * len(train)))
     for targets in train.targets.values():
         for of_class in (targets == 1).T:
-            count = max(count, 1 + np.flatnonzero(of_class)[:_LEAST_PER_CLASS].max(initial=0))
+            last_needed = np.flatnonzero(of_class)[:_LEAST_PER_CLASS].max(initial=0)
+            count = max(count, int(last_needed) + 1)
     return train.take(np.arange(count)) if count <= _MOST_SHARE * len(train) else train
