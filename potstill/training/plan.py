@@ -10,7 +10,7 @@ from potstill.config import Recipe, StudentSettings, TeacherSettings
 from potstill.config.models import AuxiliaryTask
 from potstill.data.catalog import Catalog
 from potstill.models.classifier import Heads
-from potstill.models.sources import Source
+from potstill.models.sources import FinishedSource, Source
 from potstill.models.text import ZeroShotHeads
 from potstill.spec import Head
 from potstill.training.context import RunContext
@@ -75,7 +75,10 @@ class StudentPlan:
     @property
     def title(self) -> str:
         """Its backbone and size, for people."""
-        title = f"{Path(self.settings.backbone).name} at {self.settings.size} px"
+        name = Path(self.settings.backbone).name
+        if isinstance(self.source, FinishedSource):
+            name = f"the backbone of model {self.source.artifact.id}"  # Most such folders are just called `model`.
+        title = f"{name} at {self.settings.size} px"
         blocks = self.settings.blocks
         return f"{title}, {blocks} {'block' if blocks == 1 else 'blocks'}" if blocks else title
 
