@@ -39,13 +39,13 @@ def served_row(summary):
 
 def draw(summary):
     served, ensemble = served_row(summary), result(summary, "ensemble")
-    student = next(row for row in summary["search"]["candidates"] if row["chosen"])
     rows = [row for row in summary["results"] if row["role"] == "teacher"]
-    rows += [ensemble, served | {"name": f"student ({student['name']})"}]
+    rows += [ensemble, served | {"name": f"student, {served['name']}"}]
     figure = Figure((7, 3), layout="constrained")
     axes = figure.add_subplot()
     inspect.unwrap(frontier)(axes, rows, *served["heads"])
-    axes.legend([row["name"] for row in rows], loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    axes.margins(x=0.08)
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     axes.set_xlabel("images a second on one CPU core")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(PICTURE, dpi=130, metadata={"Software": None})
