@@ -193,7 +193,7 @@ def test_pairs_tie_photos_into_rooms_and_into_one_split(table, tmp_path):
     assert len(set(catalog.rooms[rows[:21]])) == len(set(catalog.splits[rows[:21]])) == 1
     assert catalog.rooms[rows[0]] != catalog.rooms[rows[30]] >= 0 > catalog.rooms[rows[31]]
     write_table(tmp_path / "pairs.csv", [*pairs, [paths[0], paths[9], 0]])
-    with pytest.raises(BadInput, match="line 23: other rows tie"):
+    with pytest.raises(BadInput, match="line 23: other rows say"):
         split_catalog(settings, Store())
 
 
