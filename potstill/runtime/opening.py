@@ -60,10 +60,7 @@ class RuntimeOptions:
         if self.precision and self.precision.lower() not in PRECISIONS:
             raise BadInput(f"There is no precision {self.precision!r}. Choose from: fp32, fp16, int8.")
         if device and not re.fullmatch(r"cpu|cuda(:\d+)?", device):
-            raise BadInput(
-                f"There is no device {self.device!r}. Give Where to compute: cpu, cuda or cuda:N. The default is a "
-                "GPU, if there is one."
-            )
+            raise BadInput(f"There is no device {self.device!r}. Give cpu, cuda or cuda:N.")
         if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
             raise BadInput(f"--threads is {self.threads}. Give a number from 1 to {MAX_THREADS}.")
 

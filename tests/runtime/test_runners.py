@@ -11,7 +11,7 @@ import torch
 
 import potstill
 from potstill.artifact import SELF_CHECK_FILE, Artifact, speed_key
-from potstill.errors import CannotMeasure, CheckFailed
+from potstill.errors import BadInput, CannotMeasure, CheckFailed
 from potstill.export.graphs import tensor_types
 from potstill.machine import cpu_name, gpus, usable_cores
 from potstill.runtime import opening
@@ -82,6 +82,11 @@ def test_onnx_runtime_is_profiled_for_a_gpu_from_its_operators_in_a_process_of_i
     kernels, seconds = tracing.trace_in_own_process(model, {}, pixels, 3)
     assert "Conv" in {kernel.operator for kernel in kernels}
     assert 0 < sum(kernel.seconds for kernel in kernels) <= seconds
+
+
+def test_an_unknown_device_is_refused_with_the_choices():
+    with pytest.raises(BadInput, match=r"^There is no device 'tpu'\. Give cpu, cuda or cuda:N\.$"):
+        RuntimeOptions(device="tpu").resolve(None)
 
 
 def test_only_fp32_files_go_without_tensor_cores():
