@@ -64,10 +64,10 @@ def read_labelled(
     """
     table = table or read_source(settings)
     with _offering_commands(settings):
-        heads, targets = read_labels(table, settings, model_heads, rules, doubted_rules)
+        heads, targets, tag_columns = read_labels(table, settings, model_heads, rules, doubted_rules)
     ties = [table.require(name) for name in (settings.group, settings.rooms) if name]
     blanked = {name: ["" if cell in MISSING_MARKS else cell for cell in table.columns[name]] for name in ties}
-    table, targets = without_repeats(replace(table, columns=table.columns | blanked), targets, ties)
+    table, targets = without_repeats(replace(table, columns=table.columns | blanked), targets, ties, tag_columns)
     return table, heads, targets
 
 
@@ -77,9 +77,10 @@ def read_labels(
     model_heads: Sequence[Head] = (),
     rules: Mapping[str, HeadSettings] | None = None,
     doubted_rules: Collection[str] = (),
-) -> tuple[tuple[Head, ...], dict[str, np.ndarray]]:
-    """Heads and their (rows, classes) targets. A model's heads fix kinds and class order; other classes come last.
+) -> tuple[tuple[Head, ...], dict[str, np.ndarray], list[str]]:
+    """Heads, their (rows, classes) targets, and the columns in which each of a photo's rows adds a tag.
 
+    A model's heads fix kinds and class order; other classes come last.
     Rows that name one file get the same targets. What the user should know is added to the table's notes.
     For the model's dependent heads in `doubted_rules`, a cell that names one of their classes counts in any row.
     """
@@ -90,6 +91,7 @@ def read_labels(
         rule_by_key[name_key(head.name)] = HeadSettings(parent=head.parent, when=list(head.when))
     finished: dict[str, tuple[Head, np.ndarray]] = {}
     ruled_out: dict[str, np.ndarray] = {}
+    tag_columns: list[str] = []
     photos = first_rows(table)
 
     def read_head(key: str, descendants: tuple[str, ...] = ()) -> tuple[Head, np.ndarray]:
@@ -119,12 +121,15 @@ def read_labels(
         reader = _read_flags if choice.flags else _read_names
         eligible = _unlabel(table, choice, ignored)
         head, targets = reader(eligible, choice, settings, model_head_by_name.get(choice.name), photos)
-        _settle_repeats(table, choice, head, targets, photos)
+        if (photos != np.arange(len(photos))).any():
+            add_up = _rows_add_tags(table, choice, head, targets)
+            tag_columns.extend(choice.columns if add_up else ())
+            _settle_repeats(table, choice, head, targets, photos, add_up)
         finished[key] = head.model_copy(update=dependency), targets
         return finished[key]
 
     in_order = [read_head(key) for key in choices]
-    return tuple(head for head, _ in in_order), {head.name: targets for head, targets in in_order}
+    return tuple(head for head, _ in in_order), {head.name: targets for head, targets in in_order}, tag_columns
 
 
 def label_text(head: Head, targets: np.ndarray) -> str:
@@ -290,17 +295,18 @@ def _class_names(names_in: Mapping[str, list[str]], counts: Counter[str], marks:
     return [min((-count, len(name), name) for name, count in spellings[key].items())[2] for key in sorted(spellings)]
 
 
-def _settle_repeats(table: Table, choice: Choice, head: Head, targets: np.ndarray, photos: np.ndarray) -> None:
-    if (photos == np.arange(len(photos))).all():
-        return
-    is_literal = choice.columns[0] in table.literal
-    add_up = head.multi and not is_literal and bool(((targets == 1).sum(axis=1) <= 1).all())
-    if add_up:
-        table.tag_columns.update(choice.columns)
+def _rows_add_tags(table: Table, choice: Choice, head: Head, targets: np.ndarray) -> bool:
+    return head.multi and choice.columns[0] not in table.literal and bool(((targets == 1).sum(axis=1) <= 1).all())
+
+
+def _settle_repeats(
+    table: Table, choice: Choice, head: Head, targets: np.ndarray, photos: np.ndarray, add_up: bool
+) -> None:
     conflicts = settle(targets, photos, head.multi, add_up).tolist()
     if conflicts:
         names = [table.paths[row].name for row in conflicts]
         places = first_few([f"{names[0]} ({table.where(conflicts[0])})", *names[1:]], 10)
+        is_literal = choice.columns[0] in table.literal
         hint = "" if head.multi or is_literal else f" If each row adds a tag, give --label {choice.option}:multi."
         table.notes.append(
             f"{len(conflicts):,} photos have conflicting labels for {head.name!r}: {places}. The majority decides, "

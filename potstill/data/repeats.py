@@ -64,11 +64,12 @@ def settle(targets: np.ndarray, photos: np.ndarray, multi: bool, add_up: bool) -
 
 
 def without_repeats(
-    table: Table, targets: Mapping[str, np.ndarray], keep_apart: Sequence[str]
+    table: Table, targets: Mapping[str, np.ndarray], keep_apart: Sequence[str], tag_columns: Sequence[str]
 ) -> tuple[Table, dict[str, np.ndarray]]:
     """One row for each photo, once its targets are settled.
 
     Rows that differ in the split or in a column of `keep_apart` all stay: they tie groups together, or show a leak.
+    In `tag_columns`, each of a photo's rows adds a tag.
     """
     photos = first_rows(table)
     repeated = np.bincount(photos)[photos] > 1
@@ -86,7 +87,7 @@ def without_repeats(
     kept_rows = [first.setdefault(key, row) for row, key in enumerate(keys)]
     # Rows that each add another tag list their photo once between them.
     merged = dict.fromkeys(kept_rows, 1)
-    tags = [table.columns[name] for name in table.tag_columns]
+    tags = [table.columns[name] for name in tag_columns]
     for (row, *_), count in Counter(zip(kept_rows, *tags, strict=True)).items():
         merged[row] = max(merged[row], count)
     rows = list(merged)

@@ -78,7 +78,7 @@ def read_editable(
     table: Table, settings: TableSettings, rules: Mapping[str, HeadSettings] | None = None
 ) -> EditableTable:
     """The user's own file if it is a CSV whose labels can be replaced cell by cell, and otherwise a new one."""
-    heads, targets = read_labels(table, settings, rules=rules)
+    heads, targets, _ = read_labels(table, settings, rules=rules)
     choices = choose_columns(table, settings, ())
     is_alone = np.bincount(photos := first_rows(table))[photos] == 1
     notations = {

@@ -47,7 +47,7 @@ WRITERS = {
 def test_each_format_gives_the_same_labels(tmp_path, kind):
     WRITERS[kind](path := tmp_path / f"labels [1].{kind}")
     table = read_table(path)
-    heads, targets = read_labels(table, DataSettings(source=path, labels=["room", "tags"], empty="unknown"))
+    heads, targets, _ = read_labels(table, DataSettings(source=path, labels=["room", "tags"], empty="unknown"))
     assert table.paths == [tmp_path / f"a/{number}.jpg" for number in (1, 2, 3, 4)]
     assert (list(table.columns), table.columns["listing"]) == (["listing", "room", "tags"], ["17", "", "3", "3"])
     assert [[label_text(head, row) for row in targets[head.name]] for head in heads] == [

@@ -26,7 +26,7 @@ def review(page, source, rows, suggestion=None, **options):
     """Open a page that asks about the last head's label in these rows."""
     settings = TableSettings(source=source, **options)
     table = read_table(source)
-    heads, targets = read_labels(table, settings)
+    heads, targets, _ = read_labels(table, settings)
     doubts = [Doubt(row, heads[-1], "Doubtful", targets[heads[-1].name][row], suggestion) for row in rows]
     # No test may fetch a URL, so the pictures are of a file that does not exist.
     photos = [source.parent / "absent.jpg" if "://" in str(path) else path for path in table.paths]

@@ -71,8 +71,6 @@ class Table:
     """How the data was read and what was left out, for the user."""
     written: list[str] | None = None
     """The cells that name the images, if the table is one file. A URL among them may hold credentials."""
-    tag_columns: set[str] = field(default_factory=set)
-    """The columns in which each of a photo's rows adds a tag. Reading the labels finds them."""
     merged: list[int] | None = None
     """For each row, how many times the source lists its photo. None if no rows were merged."""
 
