@@ -24,7 +24,6 @@ from potstill.student.distill import Student
 from potstill.student.speed import missed_budget
 from potstill.teachers.curve import learning_curve
 from potstill.teachers.ensemble import Ensemble
-from potstill.teachers.sampling import fitting_images
 from potstill.teachers.teacher import Teacher
 from potstill.training.plan import Plan
 from potstill.training.run_data import RunData
@@ -75,14 +74,9 @@ class SummaryBuilder:
         self._scoreboard.add_ensemble(ensemble)
         self.summary["ensemble"] = ensemble.shares
         self.summary["lost_without_teacher"] = self._scoreboard.lost_without_teacher(ensemble)
-        trained = {teacher.name for teacher in ensemble.teachers}
         # The curve goes up to all training images, which would undo what a teacher has saved by seeing only a sample.
-        teachers = [
-            teacher
-            for teacher in plan.teachers
-            if teacher.settings.name in trained
-            and len(fitting_images(teacher.settings, plan.data.train)) == len(plan.data.train)
-        ]
+        saw_all = {teacher.name for teacher in ensemble.teachers if not teacher.sampled_images}
+        teachers = [teacher for teacher in plan.teachers if teacher.settings.name in saw_all]
         self.summary["learning_curve"] = learning_curve(
             teachers, plan.student_train, plan.student_val, plan.recipe.report.learning_curve, plan.context
         )

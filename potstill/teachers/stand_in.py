@@ -16,7 +16,6 @@ from potstill.evaluation.agreement import estimated_drop
 from potstill.predictions import Scores
 from potstill.spec import Head
 from potstill.store import Rows, make_key
-from potstill.teachers.sampling import fitting_images
 from potstill.teachers.teacher import Teacher
 from potstill.training.augmentation import WHOLE_PHOTO
 from potstill.training.context import RunContext
@@ -103,11 +102,11 @@ def fit_stand_in(
 
     How much doubt is too much is settled on labelled photos, for which all teachers have run anyway.
     """
-    on_demand = {settings.name: settings for settings in plan.recipe.teachers if settings.on_demand}
+    on_demand = {settings.name for settings in plan.recipe.teachers if settings.on_demand}
     cheap = {teacher.embedder.key for teacher in members if teacher.name not in on_demand}
     train, context = plan.data.train, plan.context
-    samples = [fitting_images(on_demand[teacher.name], train) for teacher in members if teacher.name in on_demand]
-    unseen = frozenset(plan.data.unlabelled.ids + train.photos.ids[min(map(len, [train, *samples])) :])
+    seen_by_all = min(teacher.sampled_images or len(train) for teacher in members)
+    unseen = frozenset(plan.data.unlabelled.ids + train.photos.ids[seen_by_all:])
     known = plan.student_val.followed_by(plan.student_train)
     known = known.take(np.flatnonzero([image not in unseen for image in known.photos.ids])[:_MOST_IMAGES])
     if not unseen or len(cheap) in (0, len(embedders)) or len(known) < _LEAST_IMAGES:

@@ -34,6 +34,8 @@ class Teacher:
     """The validation loss by epoch, if it was tuned by epochs."""
     repeats: tuple["Teacher", ...] = ()
     """With a recipe's `seeds`, the same teacher tuned with each further seed."""
+    sampled_images: int | None = None
+    """If it has learned from only the first of the training images, their number."""
 
     @property
     def name(self) -> str:

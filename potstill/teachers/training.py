@@ -45,11 +45,13 @@ def _with_each_seed(planned: TeacherPlan, plan: Plan, custom: Customisation) -> 
     settings, val, context = planned.settings, plan.data.val, plan.context
     say(f"Teacher {settings.name}: {settings.backbone}, {settings.mode}, on {context.device}")
     train = fitting_images(settings, plan.data.train)
-    if len(train) < len(plan.data.train) and settings.mode == "frozen":
-        plan.data.note(
-            f"Teacher {settings.name} fits its heads on {len(train):,} of the {len(plan.data.train):,} training "
-            f"images. To use them all, set teachers.{settings.name}.on_demand=false."
-        )
+    if len(train) < len(plan.data.train):
+        if settings.mode == "frozen":
+            plan.data.note(
+                f"Teacher {settings.name} fits its heads on {len(train):,} of the {len(plan.data.train):,} training "
+                f"images. To use them all, set teachers.{settings.name}.on_demand=false."
+            )
+        return replace(_untuned_teacher(planned, train, val, context), sampled_images=len(train))
     if settings.tune_on_demand and not custom.has_code:
         untuned = _untuned_teacher(planned, train, val, context)
         if needs_no_tuning(untuned, plan):
