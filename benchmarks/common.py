@@ -2,9 +2,9 @@
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import replace
 from functools import partial
@@ -40,13 +40,13 @@ def worked_recipe(name):
 
 
 def command_seconds(out, arguments):
-    """The CPU seconds of `potstill run` with an empty store. A run that has finished in `out` is not repeated."""
-    record = out.with_suffix(".seconds")
+    """The CPU seconds of `potstill run` with an empty store, which stays beside `out`. A finished run is kept."""
+    record, store = out.with_suffix(".seconds"), out.with_suffix(".store")
     if not (record.exists() and out.exists()):
+        shutil.rmtree(store, ignore_errors=True)
         before = os.times()
-        with tempfile.TemporaryDirectory() as store:
-            command = [sys.executable, "-m", "potstill", "run", *arguments, "--out", out]
-            subprocess.run(command, check=True, env=os.environ | {"POTSTILL_STORE": store})
+        command = [sys.executable, "-m", "potstill", "run", *arguments, "--out", out]
+        subprocess.run(command, check=True, env=os.environ | {"POTSTILL_STORE": str(store)})
         after = os.times()
         record.write_text(
             str(after.children_user + after.children_system - before.children_user - before.children_system)

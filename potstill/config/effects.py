@@ -35,7 +35,7 @@ _SEARCH_KEYS = ("candidates", *DIALS)
 # These suit one backbone, and mean nothing for the candidates that take its place.
 _BACKBONE_KEYS = (*BackboneSettings.model_fields, "learning_rate", "layer_decay")
 # In a recipe that a run wrote, these are also those of the candidate that won.
-_WINNER_KEYS = ("epochs", "tuned_blocks", "store_activations")
+_WINNER_KEYS = ("epochs", "patch_dropout", "tuned_blocks", "store_activations")
 
 
 class Layer(IntEnum):

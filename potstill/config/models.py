@@ -78,6 +78,9 @@ class TrainingSettings(HeadFitting):
     """Batches per optimiser step."""
     checkpointing: bool = False
     """Compute activations again in the backward pass, which saves memory."""
+    patch_dropout: float | None = Field(None, ge=0, le=0.9)
+    """Leave out this share of each training image's patches, at random. With 0.5, a vision transformer trains in about
+    half the time. Validation and serving use all patches."""
     tuned_blocks: int | None = Field(None, ge=1)
     """Tune only this many of a vision transformer's last blocks. By default all."""
     store_activations: bool = False
@@ -218,6 +221,8 @@ class Candidate(BackboneSettings):
     """By default the student's."""
     tuned_blocks: int | None = Field(None, ge=1)
     """Tune only this many of its last blocks, from stored activations. By default as the student's settings say."""
+    patch_dropout: float | None = Field(None, ge=0, le=0.9)
+    """By default the student's, if this backbone allows it."""
     epoch_share: float = Field(1, ge=0, le=1)
     """It trains for this share of the student's `epochs`, rounded up."""
 

@@ -84,7 +84,7 @@ class FrozenPrefix(nn.Module):
             return self._from_timm(pixels)
         # transformers' `output_hidden_states` would run all blocks, and for a shortened stack it normalises the last.
         stack, recorder = find_blocks(self.backbone), _Recorder()
-        with _blocks_replaced(self.backbone, stack.path, [*stack.blocks[: self.block], recorder]):
+        with blocks_replaced(self.backbone, stack.path, [*stack.blocks[: self.block], recorder]):
             self.backbone(pixels)
         return recorder.tokens
 
@@ -113,7 +113,7 @@ def run_from_block(backbone: nn.Module, block: int, tokens: Tensor, size: int) -
     """
     stack = find_blocks(backbone)
     blank_image = torch.zeros(1, 3, size, size, device=tokens.device)
-    with _blocks_replaced(backbone, stack.path, [_Replay(tokens), *stack.blocks[block:]]):
+    with blocks_replaced(backbone, stack.path, [_Replay(tokens), *stack.blocks[block:]]):
         return backbone(blank_image)
 
 
@@ -139,7 +139,8 @@ class _Replay(nn.Module):
 
 
 @contextmanager
-def _blocks_replaced(backbone: nn.Module, path: str, blocks: Sequence[nn.Module]) -> Iterator[None]:
+def blocks_replaced(backbone: nn.Module, path: str, blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """Meanwhile, these modules run in place of the stack at `path`."""
     whole_stack = backbone.get_submodule(path)
     backbone.set_submodule(path, nn.Sequential(*blocks))
     try:

@@ -11,7 +11,14 @@ from potstill.outputs import PathLike
 TEACHER_NAME = "previous"
 _EPOCHS = 2
 # The search has found these to suit the model's backbone.
-_TUNING_KEYS = ("learning_rate", "layer_decay", "tuned_blocks", "store_activations", "update_batch_norm")
+_TUNING_KEYS = (
+    "learning_rate",
+    "layer_decay",
+    "patch_dropout",
+    "tuned_blocks",
+    "store_activations",
+    "update_batch_norm",
+)
 
 
 def starting_from(

@@ -6,7 +6,7 @@ fast:
   - {<<: *dinov2, size: 140, epoch_share: 0.2}
   - {<<: *dinov2, size: 168, epoch_share: 0.2}
   - &vit {backbone: vit_small_patch16_224.augreg_in21k_ft_in1k, size: 128, learning_rate: 0.00005, epoch_share: 0.4}
-  - {<<: *vit, size: 176}
+  - {<<: *vit, size: 176, patch_dropout: 0.5, epoch_share: 0.3}
 balanced: &on_a_gpu
   - *mobilenet
   - {<<: *mobilenet, size: 224}

@@ -8,7 +8,9 @@ from potstill.config.models import AUTO, DIALS, BackboneSettings, Candidate
 from potstill.config.resolve import packaged_settings
 from potstill.errors import BadInput
 from potstill.models.blocks import find_blocks
+from potstill.models.patch_dropout import can_drop_patches
 from potstill.models.sources import FinishedSource, Source, fetch
+from potstill.spec import Architecture
 from potstill.store import Store
 from potstill.student.planning import plan_student, trial_export
 from potstill.training.plan import StudentPlan, TeacherPlan
@@ -28,8 +30,10 @@ def plan_students(
         plans = [_plan_candidate(settings, candidate) for candidate in settings.candidates]
     elif settings.backbone == AUTO:
         listed = by_preset[recipe.preset] + (by_preset["for_budgets"] if settings.has_budget else [])
-        candidates = [_overruled(Candidate(**values), settings) for values in listed]
-        plans = [_plan_candidate(settings, one) for at, one in enumerate(candidates) if one not in candidates[:at]]
+        by_network: dict[tuple[str, Architecture], Candidate] = {}
+        for candidate in (_overruled(Candidate(**values), settings) for values in listed):
+            by_network.setdefault((candidate.backbone, candidate.architecture), candidate)
+        plans = [_plan_candidate(settings, candidate) for candidate in by_network.values()]
         if settings.max_drop is not None:
             plans = _with_teachers(plans, settings, teachers)
         elif recipe.minutes:
@@ -53,16 +57,19 @@ def _overruled(candidate: Candidate, settings: StudentSettings) -> Candidate:
 
 
 def _plan_candidate(settings: StudentSettings, candidate: Candidate) -> StudentPlan:
-    """The student with this backbone. One that is no stack of blocks is tuned whole, from pixels."""
+    """The student with this backbone. One that cannot be tuned in part is tuned whole, from all pixels."""
     values = settings.model_dump(exclude=_SEARCH_KEYS) | candidate.only(BackboneSettings)
     values |= candidate.model_dump(exclude={"epoch_share"}, exclude_none=True)
     if candidate.tuned_blocks and not settings.tuned_blocks and not settings.online:
         values["store_activations"] = True
     epochs = math.ceil(round(candidate.epoch_share * settings.epochs, 6))
+    drops_patches = settings.patch_dropout
     is_tuned_in_parts = settings.tuned_blocks or settings.store_activations
     settings = StudentSettings(**values | {"epochs": max(epochs, settings.refit)})
     if is_tuned_in_parts and not find_blocks(fetch(settings.backbone).backbone(settings.architecture)).blocks:
         settings = settings.model_copy(update={"tuned_blocks": None, "store_activations": False})
+    if drops_patches and not can_drop_patches(fetch(settings.backbone).backbone(settings.architecture)):
+        settings = settings.model_copy(update={"patch_dropout": None})
     return plan_student(settings, count_flops=True)
 
 

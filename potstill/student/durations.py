@@ -87,9 +87,9 @@ class Durations:
         return PerImage(1 / (processes * forward), 1 / (processes * training))
 
 
-def _kind(student: StudentPlan) -> tuple[bool, int | None]:
+def _kind(student: StudentPlan) -> tuple[bool, int | None, float | None]:
     """Students of one kind take time in proportion to their arithmetic."""
-    return student.is_transformer, student.settings.tuned_blocks
+    return student.is_transformer, student.settings.tuned_blocks, student.settings.patch_dropout
 
 
 def seconds_left(plan: Plan) -> float:

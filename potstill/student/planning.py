@@ -20,7 +20,7 @@ from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 from potstill.spec import Head, ModelSpec
 from potstill.store import Store, make_key
 from potstill.training.features import pretrained_embedder
-from potstill.training.partial import freeze_untuned_blocks, training_embedder
+from potstill.training.partial import check_patch_dropout, freeze_untuned_blocks, training_embedder
 from potstill.training.plan import StudentPlan
 
 # Heads do not decide whether a student exports, so one stored trial serves all data.
@@ -32,6 +32,7 @@ def plan_student(settings: StudentSettings, source: Source | None = None, *, cou
     source = source or fetch(settings.backbone)
     embedder = pretrained_embedder("student", source, settings.architecture)
     backbone = embedder.load_backbone()
+    check_patch_dropout("The student", backbone, settings)
     freeze_untuned_blocks("The student", backbone, settings)
     if settings.checkpointing:
         backbone.save_memory()

@@ -100,10 +100,13 @@ class Search:
 
     @cached_property
     def ensemble_throughput(self) -> float:
-        """The ensemble's images per second in PyTorch, on the device that the student is timed on."""
+        """The ensemble's images per second in PyTorch, on the device that the student is timed on.
+
+        It is timed anew beside the candidates, since the machine may have had another load when the teachers ran.
+        """
         device, embedders = serving_device(self.plan), self.ensemble.embedders
         return self.plan.context.distributed.broadcast(
-            lambda: 1 / sum(1 / self.plan.throughput(embedder, device) for embedder in embedders)
+            lambda: 1 / sum(1 / self.plan.measure_throughput(embedder, device) for embedder in embedders)
         )
 
     def _try_from_the_cheapest(self) -> None:

@@ -17,7 +17,7 @@ from potstill.teachers.lora import add_adapters
 from potstill.teachers.ready import plan_ready_teacher
 from potstill.teachers.saving import plain_model
 from potstill.training.features import pretrained_embedder
-from potstill.training.partial import freeze_untuned_blocks, training_embedder
+from potstill.training.partial import check_patch_dropout, freeze_untuned_blocks, training_embedder
 from potstill.training.plan import TeacherPlan
 
 _LORA_LEARNING_RATE = 3e-4
@@ -61,6 +61,7 @@ def make_trainable(plan: TeacherPlan, backbone: Backbone) -> None:
 
 def _plan_tuning(plan: TeacherPlan, stages: Sequence[Catalog]) -> TeacherPlan:
     settings, backbone = plan.settings, plan.embedder.load_backbone()
+    check_patch_dropout(f"Teacher {settings.name}", backbone, settings)
     make_trainable(plan, backbone)
     taggers = [plan_tagger(task.backbone, task) for task in settings.auxiliary if task.backbone]
     if settings.store_activations:

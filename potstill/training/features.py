@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from potstill.config import TrainingSettings
 from potstill.data.photos import Photos
 from potstill.errors import CannotMeasure
 from potstill.models.backbones import Backbone
 from potstill.models.blocks import FrozenPrefix, run_from_block
-from potstill.models.devices import autocast, reusing_memory
+from potstill.models.devices import autocast, quick_backward_pass, reusing_memory
+from potstill.models.patch_dropout import dropping_patches
 from potstill.models.sources import Source
 from potstill.predictions import Scores, join_scores
 from potstill.spec import Architecture
@@ -77,6 +79,16 @@ class Embedder:
         if self.frozen_prefix:
             return run_from_block(net, self.first_block, inputs.float(), self.size)
         return net(apply_augmentation(inputs, views, self.size))
+
+    def apply_in_training(
+        self, net: nn.Module, inputs: Tensor, views: Views | None, settings: TrainingSettings
+    ) -> Tensor:
+        """As `apply`, for the forward pass of a training step."""
+        with (
+            quick_backward_pass(self.size, settings.checkpointing),
+            dropping_patches(net, settings.patch_dropout, self.first_block if self.frozen_prefix else 0),
+        ):
+            return self.apply(net, inputs, views)
 
     def start(self, context: RunContext) -> EmbedFunction:
         """Load the network onto the run's device, in the run's precision."""

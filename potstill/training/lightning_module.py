@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from potstill.errors import BadInput, CannotMeasure
 from potstill.models.backbones import BATCH_NORMS
 from potstill.models.classifier import Classifier
-from potstill.models.devices import quick_backward_pass
 from potstill.training.criterion import Criterion
 from potstill.training.dataset import Batch, TrainSet
 from potstill.training.optimising import make_optimiser, make_schedule, sam_ascent_step
@@ -157,6 +156,5 @@ class ClassifierModule(pl.LightningModule):
 
     def _loss(self, batch: Batch) -> Tensor:
         embedder = self.train_set.embedder
-        with quick_backward_pass(embedder.size, self.settings.checkpointing):
-            features = embedder.apply(self.model.backbone, batch["inputs"], batch["views"])
+        features = embedder.apply_in_training(self.model.backbone, batch["inputs"], batch["views"], self.settings)
         return self.criterion(features, self.model.heads(features), batch)

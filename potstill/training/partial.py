@@ -1,4 +1,4 @@
-"""Tuning only a transformer's last blocks, from pixels or from the stored output of the blocks below."""
+"""Tuning a transformer in part: only its last blocks, from pixels or from stored activations, or on some patches."""
 
 import torch
 
@@ -6,6 +6,7 @@ from potstill.config import TrainingSettings
 from potstill.errors import BadInput
 from potstill.models.backbones import Backbone
 from potstill.models.blocks import FrozenPrefix, first_tuned_block, freeze_below, run_from_block
+from potstill.models.patch_dropout import can_drop_patches
 from potstill.training.features import Embedder
 
 
@@ -13,6 +14,15 @@ def freeze_untuned_blocks(name: str, backbone: Backbone, settings: TrainingSetti
     """Freeze what `tuned_blocks` leaves out. With `store_activations`, that is at least the embeddings."""
     if settings.tuned_blocks or settings.store_activations:
         freeze_below(backbone, first_tuned_block(name, backbone, settings.tuned_blocks))
+
+
+def check_patch_dropout(name: str, backbone: Backbone, settings: TrainingSettings) -> None:
+    """Raise `BadInput` if the settings leave out patches, and the backbone cannot do without them."""
+    if settings.patch_dropout and not can_drop_patches(backbone):
+        raise BadInput(
+            f"{name} needs all of an image's patches, since it is not a vision transformer with absolute position "
+            "embeddings. Set its `patch_dropout` to 0."
+        )
 
 
 @torch.no_grad()

@@ -113,11 +113,16 @@ class Plan:
 
     def throughput(self, embedder: Embedder, device: torch.device | None = None) -> float:
         """A backbone's images per second in PyTorch, by default on the run's device. It is timed once."""
-        context = replace(self.context, device=device or self.context.device)
-        key = embedder.key, context.device.type
+        device = device or self.context.device
+        key = embedder.key, device.type
         if key not in self._throughputs:
-            self._throughputs[key] = forward_throughput(embedder, self.data.val.photos, context, small_batch(context))
+            self._throughputs[key] = self.measure_throughput(embedder, device)
         return self._throughputs[key]
+
+    def measure_throughput(self, embedder: Embedder, device: torch.device) -> float:
+        """The same, timed now."""
+        context = replace(self.context, device=device)
+        return forward_throughput(embedder, self.data.val.photos, context, small_batch(context))
 
     def recipe_with(self, student: StudentPlan) -> Recipe:
         """The recipe that names this student alone, and so repeats its run on any machine."""

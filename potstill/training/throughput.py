@@ -8,7 +8,7 @@ import torch
 from potstill.config import TrainingSettings
 from potstill.data.photos import Photos
 from potstill.models.backbones import Backbone
-from potstill.models.devices import autocast, move_for_training, quick_backward_pass, reusing_memory
+from potstill.models.devices import autocast, move_for_training, reusing_memory
 from potstill.runtime.timing import call_times, filled
 from potstill.training.context import RunContext
 from potstill.training.features import Embedder
@@ -40,9 +40,8 @@ def training_throughput(
     set_training(backbone, update_batch_norm=False)
 
     def step() -> float:
-        precision = autocast(context.device, context.dtype(backbone))
-        with precision, quick_backward_pass(embedder.size, settings.checkpointing):
-            loss = embedder.apply(backbone, inputs, None).float().mean()
+        with autocast(context.device, context.dtype(backbone)):
+            loss = embedder.apply_in_training(backbone, inputs, None, settings).float().mean()
         loss.backward()
         return loss.item()
 
