@@ -8,7 +8,7 @@ from potstill.artifact import HeadParity, Parity
 from potstill.config import ParityLimits
 from potstill.data.catalog import Catalog
 from potstill.predictions import Predictions, is_unfamiliar
-from potstill.spec import EMBEDDING_NAMES, UNFAMILIAR_ABOVE, UNFAMILIAR_NAME
+from potstill.spec import EMBEDDING_NAMES, UNFAMILIAR_ABOVE, UNFAMILIAR_NAME, Head
 
 _ROUNDING = 1e-9
 RISK = 0.05
@@ -63,6 +63,21 @@ def compare(
         heads=heads,
         failures=failures,
     )
+
+
+def error_of_change(reference: Predictions, candidate: Predictions, head: Head) -> float:
+    """The standard error of the change in a head's main metric, or a little more. It needs no labels.
+
+    In accuracy, a changed decision gains or loses one image of all. In micro-F1 it gains or loses at most one label of
+    all that are given, so a photo with many labels hardly feels one of them.
+    """
+    before, after = (
+        reference.without_withholding().decisions(head.name),
+        candidate.without_withholding().matched(head)[1],
+    )
+    if not head.multi:
+        return math.sqrt((before != after).any(axis=1).sum()) / len(before)
+    return float(np.linalg.norm((before != after).sum(axis=1)) / max(1, before.sum()))
 
 
 def _flipped_flags(reference: Predictions, candidate: Predictions, tie_margin: float) -> float:

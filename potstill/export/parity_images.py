@@ -1,6 +1,5 @@
 """The photos on which an exported file is checked, and whether they are enough to pass an INT8 file."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +10,7 @@ from potstill.artifact import Artifact, Parity, onnx_file
 from potstill.config import ParityLimits
 from potstill.data.catalog import Catalog
 from potstill.data.photos import Photos
-from potstill.evaluation.parity import RISK, compare, images_to_rule_out
+from potstill.evaluation.parity import RISK, compare, error_of_change, images_to_rule_out
 from potstill.predictions import Predictions, join_scores
 from potstill.runtime.backends.onnxruntime_cpu import OnnxCpuRunner
 from potstill.runtime.runner import Runner
@@ -97,24 +96,28 @@ def int8_parity(
     not settle that, `more` is added.
     """
     parity, predictions = val.check(runner, limits)
+    likely_loss = _largest_likely_loss(parity, val.reference, predictions)
     # A student is surer of photos that it has learned from, so those must not outvote a failure on `val`.
     has_failed = parity.failures and (
         parity.images >= images_to_rule_out(limits.max_changed) or _chance_of_as_many(parity, limits) < RISK
     )
-    if has_failed or (not parity.failures and _is_clear(parity, limits)):
+    is_clear = _chance_of_as_few(parity, limits) <= RISK and likely_loss <= limits.max_metric_drop
+    if has_failed or (not parity.failures and is_clear):
         return parity, predictions
     if more and len(more.photos):
         reference = _joined(val.reference, more.scored.reference)
+        candidate = _joined(predictions, more.scored.predict(runner))
         catalog = val.catalog.followed_by(more.catalog) if val.catalog else None
-        parity = compare(reference, _joined(predictions, more.scored.predict(runner)), catalog, limits, "int8")
+        parity = compare(reference, candidate, catalog, limits, "int8")
+        likely_loss = _largest_likely_loss(parity, reference, candidate)
     if not parity.failures and _chance_of_as_few(parity, limits) > RISK:
         parity.failures.append(
             f"{parity.changed_beyond_ties:.1%} of decisions changed on {parity.images:,} images, which does not rule "
             f"out the limit of {limits.max_changed:.1%}"
         )
-    if not parity.failures and parity.heads and _largest_likely_loss(parity) > limits.max_metric_drop:
+    if not parity.failures and parity.heads and likely_loss > limits.max_metric_drop:
         parity.failures.append(
-            f"on {parity.images:,} images, a loss of {100 * _largest_likely_loss(parity):.2f} points cannot be ruled "
+            f"on {parity.images:,} images, a loss of {100 * likely_loss:.2f} points cannot be ruled "
             f"out (limit {100 * limits.max_metric_drop:g})"
         )
     return parity, predictions
@@ -138,13 +141,10 @@ def _chance_of_as_many(parity: Parity, limits: ParityLimits) -> float:
     return float(bdtrc(_changes(parity) - 1, parity.images, limits.max_changed))
 
 
-def _is_clear(parity: Parity, limits: ParityLimits) -> bool:
-    """Whether both the changed decisions and the loss of each metric are within their limits beyond chance."""
-    return _chance_of_as_few(parity, limits) <= RISK and _largest_likely_loss(parity) <= limits.max_metric_drop
-
-
-def _largest_likely_loss(parity: Parity) -> float:
-    """The upper 95% bound on the loss of the head that lost most."""
-    # Each changed decision is a gain or a loss of one image.
-    doubt = _STANDARD_ERRORS * math.sqrt(parity.changed / parity.images)
-    return max((-head.metric_change for head in parity.heads.values()), default=0) + doubt
+def _largest_likely_loss(parity: Parity, reference: Predictions, candidate: Predictions) -> float:
+    """The upper 95% bound on the loss of the head that may have lost most."""
+    return max(
+        _STANDARD_ERRORS * error_of_change(reference, candidate, head)
+        - (parity.heads[head.name].metric_change if head.name in parity.heads else 0)
+        for head in reference.heads
+    )

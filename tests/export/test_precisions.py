@@ -1,5 +1,6 @@
 """Faults that lower precision brings out, planted in a network small enough to know every layer of."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -132,6 +133,24 @@ def test_int8_passes_only_when_a_loss_beyond_the_limit_is_ruled_out(lost, gained
     parity, _ = int8_parity(val, None, runner, LIMITS["int8"])
     assert parity.heads["room"].metric_change == pytest.approx((gained - lost) / 1000)
     assert (not parity.failures) == passes
+
+
+@pytest.mark.parametrize(("labels", "tagged", "turned", "passes"), [(8, 1000, 200, True), (1, 50, 8, False)])
+def test_a_turned_label_counts_by_its_share_of_all_labels_given(labels, tagged, turned, passes):
+    """As many near-ties turn right as wrong. That is a fifth of many-labelled photos, or a few with a rare label."""
+    head = Head(name="tags", kind="multi", classes=tuple("abcdefghij"))
+    targets = np.zeros((1000, 10), np.int8)
+    targets[:tagged, :labels] = 1
+    before = np.where(targets, 0.9, 0.1)
+    before[:turned, 0] = np.resize([0.51, 0.49], turned)
+    after = before.copy()
+    after[:turned, 0] = 1 - before[:turned, 0]
+    catalog = replace(labelled("ab", ["a"] * 1000), heads=(head,), targets={"tags": targets})
+    val = HeldOut(PIXELS, Predictions(catalog.photos.ids, (head,), {"tags": before}), catalog)
+    runner = SimpleNamespace(run_all=lambda _: {"tags": after}, setup=SimpleNamespace(precision="int8"))
+    parity, _ = int8_parity(val, None, runner, LIMITS["int8"])
+    assert parity.heads["tags"].metric_change == pytest.approx(0)
+    assert ["cannot be ruled out" in failure for failure in parity.failures] == ([] if passes else [True])
 
 
 @pytest.mark.parametrize(("after", "failed"), [([0.499, 0.501], False), ([np.nan, np.nan], True)])
