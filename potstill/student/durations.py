@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, replace
 
-from potstill.student.heads import enough_for_heads
+from potstill.student.heads import enough_for_heads, images_for_heads
 from potstill.training.partial import freeze_untuned_blocks
 from potstill.training.plan import Plan, StudentPlan
 from potstill.training.throughput import forward_throughput, training_throughput
@@ -60,7 +60,9 @@ class Durations:
         if not epochs:
             return 0
         seconds, val = self.per_image(student), len(self.plan.data.val)
-        starting = min(images, enough_for_heads(self.plan.student_train.heads)) if not student.flops else 0
+        train = self.plan.student_train
+        from_search = enough_for_heads(train.heads) if student.flops else 0
+        starting = max(0, min(images, images_for_heads(train, are_final=False)) - from_search)
         if student.embedder.frozen_prefix:
             starting = images * (1 + student.settings.views)
         return epochs * images * seconds.training + (starting + (epochs + 1) * val) * seconds.forward

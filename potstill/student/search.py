@@ -1,4 +1,4 @@
-"""The search for the student: closed-form heads first, then short tuning for the best of each backbone."""
+"""The search for the student: fitted heads first, then short tuning for the best of each backbone."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ class Contender:
 
     plan: StudentPlan
     untuned: Drop
-    """With closed-form heads on the pretrained backbone."""
+    """With fitted heads on the pretrained backbone."""
     tuned: Drop | None = None
     """After a short tuning, if it got one."""
 

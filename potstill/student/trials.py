@@ -89,7 +89,7 @@ class Trials:
         return self.train.photos + self.unlabelled
 
     def with_heads_alone(self, student: StudentPlan) -> Drop:
-        """The drop of the pretrained backbone with closed-form heads."""
+        """The drop of the pretrained backbone with fitted heads."""
         embedder, context = replace(student.embedder, name=student.title), self.plan.context
         embedder.features(self.photos + self.judge.photos, context)  # In one pass, with one bar.
         heads = taught_heads(embedder, self.ensemble, self.train.heads, self.photos, context)

@@ -70,7 +70,7 @@ class LinearProbe:
         return replace(self, anchor=round(float(best.x), 2) * weights)
 
     def fit(self, features: Tensor, targets: Tensor, penalty: float, start: nn.Module | None = None) -> nn.Module:
-        """The layer of least loss with this L2 penalty. All images must have a label."""
+        """The layer of least loss with this L2 penalty. All images must have a label, which may be a probability."""
         head, prior = self.loss.head, self._prior(targets)
         layer = deepcopy(start) if start else self._fresh(features, prior)
         *_, bias = layer.parameters()
@@ -125,7 +125,9 @@ class LinearProbe:
     def _prior(self, targets: Tensor) -> Tensor:
         # PyTorch would copy the cells to eight bytes each before summing them.
         cells = targets.cpu().numpy()
-        share = torch.tensor(((cells == 1).sum(axis=0) + 0.5) / ((cells >= 0).sum(axis=0) + 1), dtype=torch.float32)
+        share = torch.tensor(
+            (cells.clip(min=0).sum(axis=0) + 0.5) / ((cells >= 0).sum(axis=0) + 1), dtype=torch.float32
+        )
         share = share.to(targets.device)
         if self.loss.weights is not None and not self.loss.head.multi:
             share = share * self.loss.weights
