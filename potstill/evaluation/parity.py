@@ -71,10 +71,8 @@ def error_of_change(reference: Predictions, candidate: Predictions, head: Head) 
     In accuracy, a changed decision gains or loses one image of all. In micro-F1 it gains or loses at most one label of
     all that are given, so a photo with many labels hardly feels one of them.
     """
-    before, after = (
-        reference.without_withholding().decisions(head.name),
-        candidate.without_withholding().matched(head)[1],
-    )
+    before = reference.without_withholding().decisions(head.name)
+    after = candidate.without_withholding().matched(head)[1]
     if not head.multi:
         return math.sqrt((before != after).any(axis=1).sum()) / len(before)
     return float(np.linalg.norm((before != after).sum(axis=1)) / max(1, before.sum()))

@@ -55,16 +55,19 @@ def taught_heads(
     logits = ensemble.logits_from([ensemble.features(teacher, photos, context)[:] for teacher in ensemble.embedders])
     fitted = Heads(heads, embedder.width)
     for head, layer in zip(heads, fitted.layers, strict=True):
+        ridge = LinearMap.fit(features, logits[head.name])
+        layer.load_state_dict({"weight": torch.from_numpy(ridge.weight), "bias": torch.from_numpy(ridge.bias)})
         if head.multi:
-            chances = torch.from_numpy(logits[head.name]).sigmoid()
-            layer.load_state_dict(_logistic_regression(head, torch.from_numpy(features), chances).state_dict())
-        else:
-            ridge = LinearMap.fit(features, logits[head.name])
-            layer.load_state_dict({"weight": torch.from_numpy(ridge.weight), "bias": torch.from_numpy(ridge.bias)})
+            _refit_to_probabilities(layer, head, torch.from_numpy(features), torch.from_numpy(logits[head.name]))
     return fitted
 
 
-def _logistic_regression(head: Head, features: Tensor, chances: Tensor) -> nn.Module:
-    """Most labels are absent from a photo, and a fit to the logits would spend itself on how very absent they are."""
-    scaling, probe = Scaling.of(features), LinearProbe(HeadLoss(head, HeadFitting()))
-    return scaling.fold_into(probe.fit(scaling(features), chances, _PENALTY / len(features)))
+def _refit_to_probabilities(layer: nn.Module, head: Head, features: Tensor, logits: Tensor) -> None:
+    """Most labels are absent from a photo, and a fit to the logits spends itself on how very absent they are.
+
+    The layer stays as it is where that fit is the closer one, as it is on the backbone of the only teacher.
+    """
+    scaling, loss, chances = Scaling.of(features), HeadLoss(head, HeadFitting()), logits.sigmoid()
+    logistic = scaling.fold_into(LinearProbe(loss).fit(scaling(features), chances, _PENALTY / len(features)))
+    if loss(logistic(features), chances) < loss(layer(features), chances):
+        layer.load_state_dict(logistic.state_dict())

@@ -125,10 +125,8 @@ class LinearProbe:
     def _prior(self, targets: Tensor) -> Tensor:
         # PyTorch would copy the cells to eight bytes each before summing them.
         cells = targets.cpu().numpy()
-        share = torch.tensor(
-            (cells.clip(min=0).sum(axis=0) + 0.5) / ((cells >= 0).sum(axis=0) + 1), dtype=torch.float32
-        )
-        share = share.to(targets.device)
+        present, known = cells.clip(min=0).sum(axis=0), (cells >= 0).sum(axis=0)
+        share = torch.tensor((present + 0.5) / (known + 1), dtype=torch.float32).to(targets.device)
         if self.loss.weights is not None and not self.loss.head.multi:
             share = share * self.loss.weights
         return share.logit() if self.loss.head.multi else share.log()
