@@ -6,6 +6,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from potstill import machine
 from potstill.artifact import Artifact
 from potstill.benchmarks.bench import files_per_second
@@ -28,7 +30,7 @@ from potstill.teachers.teacher import Teacher
 from potstill.training.plan import Plan
 from potstill.training.run_data import RunData
 
-_FILES_WARMING_UP, _FILES_TIMED, _SECONDS_TIMED = 16, 512, 4
+_FEWEST_FILES, _MOST_FILES, _SECONDS_TIMED = 16, 512, 4
 
 
 def data_summary(out: Path, data: RunData, seconds: float) -> RunSummary:
@@ -134,7 +136,10 @@ class SummaryBuilder:
     def _time_serving(self, artifact: Artifact) -> Serving:
         setup = served_on_cpu(artifact)
         predictor = Predictor(artifact.manifest.spec, open_runner(artifact, setup))
-        paths = self.plan.data.catalog.photos.paths
-        in_time = math.ceil(_SECONDS_TIMED * files_per_second(predictor, paths, _FILES_WARMING_UP))
-        speed = files_per_second(predictor, paths, min(_FILES_TIMED, 4 * len(paths), _FILES_WARMING_UP + in_time))
+        paths, size = self.plan.data.catalog.photos.paths, artifact.manifest.spec.input.size
+        # OpenVINO compiles the model when it first gets a full batch, and again when it first gets a single image.
+        for count in (predictor.runner.batch_size, 1):
+            predictor.runner.run(np.zeros((count, size, size, 3), np.uint8))
+        in_time = math.ceil(_SECONDS_TIMED * files_per_second(predictor, paths, _FEWEST_FILES))
+        speed = files_per_second(predictor, paths, min(_MOST_FILES, 4 * len(paths), _FEWEST_FILES + in_time))
         return Serving(setup=str(setup), precision=setup.precision, files_per_second=speed)
