@@ -40,7 +40,7 @@ def served_row(summary):
 def draw(summary):
     served, ensemble = served_row(summary), result(summary, "ensemble")
     rows = [row for row in summary["results"] if row["role"] == "teacher"]
-    rows += [ensemble, served | {"name": f"student, {served['name']}"}]
+    rows += [ensemble, served | {"name": f"shipped model, {served['name']}"}]
     figure = Figure((7, 3), layout="constrained")
     axes = figure.add_subplot()
     inspect.unwrap(frontier)(axes, rows, *served["heads"])
@@ -66,7 +66,7 @@ def main():
         table.append([name, f"{student}, {served['name']}", metric, *scores, f"{speed_up:.1f}", f"{seconds / 60:.0f}"])
         if name == "clothing":
             draw(summary)
-    header = ["data", "student", "metric", "student, %", "control", "ensemble", "times its speed", "CPU minutes"]
+    header = ["data", "student", "metric", "shipped, %", "control", "ensemble", "times its speed", "CPU minutes"]
     publish("The default run, on test images", header, table)
 
 
