@@ -41,7 +41,7 @@ def images_for_heads(train: Catalog, are_final: bool) -> int:
 
 
 def first_photos(train: Catalog, unlabelled: Photos | None, are_final: bool) -> Photos:
-    """Those photos. Unlabelled ones make up for too few training images."""
+    """The photos to fit a student's heads on. Unlabelled ones make up for too few training images."""
     count = images_for_heads(train, are_final)
     photos = train.photos + unlabelled if unlabelled and len(train) < count else train.photos
     return photos.take(np.arange(min(count, len(photos))))

@@ -120,7 +120,7 @@ class Plan:
         return self._throughputs[key]
 
     def measure_throughput(self, embedder: Embedder, device: torch.device) -> float:
-        """The same, timed now."""
+        """A backbone's images per second in PyTorch, timed anew on each call."""
         context = replace(self.context, device=device)
         return forward_throughput(embedder, self.data.val.photos, context, small_batch(context))
 
