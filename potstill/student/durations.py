@@ -62,7 +62,7 @@ class Durations:
         seconds, val = self.per_image(student), len(self.plan.data.val)
         train = self.plan.student_train
         from_search = enough_for_heads(train.heads) if student.flops else 0
-        starting = max(0, min(images, images_for_heads(train, are_final=False)) - from_search)
+        starting = max(0, min(images, images_for_heads(train)) - from_search)
         if student.embedder.frozen_prefix:
             starting = images * (1 + student.settings.views)
         return epochs * images * seconds.training + (starting + (epochs + 1) * val) * seconds.forward

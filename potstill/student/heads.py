@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from potstill.config import HeadFitting
 from potstill.data.catalog import Catalog
@@ -18,31 +18,30 @@ from potstill.training.linear_probe import LinearProbe, Scaling
 from potstill.training.losses import HeadLoss
 from potstill.training.ridge import LinearMap
 
+HEADS_VERSION = 2
+"""Part of a student's store key. Raise it when the same heads would be fitted differently."""
+
 _LEAST_IMAGES, _IMAGES_PER_CLASS, _MOST_IMAGES = 1024, 8, 8192
 # Over all images. An ensemble's probabilities hold far less noise than labels do, so a weak penalty serves.
-_PENALTY = 10
+_PENALTY = 30
+# The ensemble is so sure of its own training images that only softened answers say more than the labels.
+_TEMPERATURE = 2
 
 
 def enough_for_heads(heads: Sequence[Head]) -> int:
-    """How many images give heads that are good enough to compare backbones by, and to start tuning from."""
+    """How many images give heads that are good enough to compare backbones by."""
     classes = max((len(head.classes) for head in heads if not head.multi), default=0)
     return min(max(_LEAST_IMAGES, _IMAGES_PER_CLASS * classes), _MOST_IMAGES)
 
 
-def images_for_heads(train: Catalog, are_final: bool) -> int:
-    """On how many photos a student's heads are fitted, if there are that many.
-
-    Heads that `are_final` get more, since no tuning follows. So does a multi-label head, whose rare labels need them.
-    """
-    count = enough_for_heads(train.heads)
-    if are_final or any(head.multi for head in train.heads):
-        return max(count, min(len(train), _MOST_IMAGES))
-    return count
+def images_for_heads(train: Catalog) -> int:
+    """On how many photos a student's heads are fitted, if there are that many. Rare classes need them all."""
+    return max(enough_for_heads(train.heads), min(len(train), _MOST_IMAGES))
 
 
-def first_photos(train: Catalog, unlabelled: Photos | None, are_final: bool) -> Photos:
+def first_photos(train: Catalog, unlabelled: Photos | None) -> Photos:
     """The photos to fit a student's heads on. Unlabelled ones make up for too few training images."""
-    count = images_for_heads(train, are_final)
+    count = images_for_heads(train)
     photos = train.photos + unlabelled if unlabelled and len(train) < count else train.photos
     return photos.take(np.arange(min(count, len(photos))))
 
@@ -55,19 +54,18 @@ def taught_heads(
     logits = ensemble.logits_from([ensemble.features(teacher, photos, context)[:] for teacher in ensemble.embedders])
     fitted = Heads(heads, embedder.width)
     for head, layer in zip(heads, fitted.layers, strict=True):
-        ridge = LinearMap.fit(features, logits[head.name])
-        layer.load_state_dict({"weight": torch.from_numpy(ridge.weight), "bias": torch.from_numpy(ridge.bias)})
-        if head.multi:
-            _refit_to_probabilities(layer, head, torch.from_numpy(features), torch.from_numpy(logits[head.name]))
+        layer.load_state_dict(_following(head, torch.from_numpy(features), torch.from_numpy(logits[head.name])))
     return fitted
 
 
-def _refit_to_probabilities(layer: nn.Module, head: Head, features: Tensor, logits: Tensor) -> None:
-    """Most labels are absent from a photo, and a fit to the logits spends itself on how very absent they are.
+def _following(head: Head, features: Tensor, logits: Tensor) -> dict[str, Tensor]:
+    """The weights of a logistic regression onto the softened probabilities, which stays near a ridge fit to the logits.
 
-    The layer stays as it is where that fit is the closer one, as it is on the backbone of the only teacher.
+    The ridge fit is exact on the backbone of the only teacher. On any other, it spends itself on how very unlikely the
+    wrong classes are.
     """
-    scaling, loss, chances = Scaling.of(features), HeadLoss(head, HeadFitting()), logits.sigmoid()
-    logistic = scaling.fold_into(LinearProbe(loss).fit(scaling(features), chances, _PENALTY / len(features)))
-    if loss(logistic(features), chances) < loss(layer(features), chances):
-        layer.load_state_dict(logistic.state_dict())
+    scaling, softened = Scaling.of(features), logits / _TEMPERATURE
+    scaled, chances = scaling(features), softened.sigmoid() if head.multi else softened.softmax(dim=1)
+    ridge = torch.from_numpy(LinearMap.fit(scaled.numpy(), softened.numpy()).weight).contiguous()
+    layer = LinearProbe(HeadLoss(head, HeadFitting()), anchor=ridge).fit(scaled, chances, _PENALTY / len(features))
+    return {name: _TEMPERATURE * values for name, values in scaling.fold_into(layer).state_dict().items()}

@@ -23,7 +23,7 @@ from potstill.predictions import Scores
 from potstill.spec import InputSpec
 from potstill.store import make_key
 from potstill.student.dataset import DistillationSet, OnlineDistillationSet
-from potstill.student.heads import first_photos, taught_heads
+from potstill.student.heads import HEADS_VERSION, first_photos, taught_heads
 from potstill.student.losses import DistillationCriterion
 from potstill.student.repeating import RepeatingSet
 from potstill.teachers.ensemble import Ensemble
@@ -65,7 +65,7 @@ class StudentTraining:
         distillation = None
         if self.ensemble:
             unlabelled = (self.unlabelled.ids, self.unlabelled.decoding) if self.unlabelled else None
-            distillation = self.ensemble.key, self.settings.only(DistillationSettings), unlabelled
+            distillation = self.ensemble.key, self.settings.only(DistillationSettings), unlabelled, HEADS_VERSION
         return self.custom.training_key(
             self.plan.source,
             self.plan.embedder.key,
@@ -144,7 +144,7 @@ class StudentTraining:
             return Heads(self.train.heads, classifier.backbone.width, self.settings.hidden)
         if self.ensemble is None or self.settings.hidden or not self.settings.alpha:
             return fit_probe(self.plan.embedder, self.train, self.val, self.settings, self.context).heads
-        photos = first_photos(self.train, self.unlabelled, are_final=not self.settings.epochs)
+        photos = first_photos(self.train, self.unlabelled)
         return taught_heads(self.plan.embedder, self.ensemble, self.train.heads, photos, self.context)
 
     def _train_set_and_criterion(self) -> tuple[TrainSet, Criterion]:

@@ -1,36 +1,49 @@
 """The heads that a student starts from."""
 
-from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 from potstill.spec import Head
 from potstill.student.heads import images_for_heads, taught_heads
 from potstill.training.ridge import LinearMap
 from tests.support import labelled
 
-TAGS = Head(name="tags", kind="multi", classes=tuple("abcd"))
+each_kind = pytest.mark.parametrize(("kind", "chances"), [("multi", expit), ("single", partial(softmax, axis=1))])
 
 
-def test_a_multi_label_head_follows_the_probabilities_however_sure_the_ensemble_is_of_an_absence():
+def features_and_logits():
     random = np.random.default_rng(0)
-    features = random.normal(size=(2000, 6)).astype(np.float32)
-    logits = features @ random.normal(size=(6, 4)).astype(np.float32) - 3
-    exaggerated = np.where(logits < -5, 4 * logits, logits)
-    embedder = SimpleNamespace(features=lambda *_: features, width=6)
-    ensemble = SimpleNamespace(embedders=[], logits_from=lambda _: {"tags": exaggerated})
-    heads = taught_heads(embedder, ensemble, [TAGS], None, None)
-    answers = heads(torch.from_numpy(features))["tags"].sigmoid().detach().numpy()
-    by_ridge = expit(LinearMap.fit(features, exaggerated)(features))
-    assert np.abs(answers - expit(exaggerated)).mean() < np.abs(by_ridge - expit(exaggerated)).mean() / 3
+    features = 5 + random.normal(size=(2000, 6)).astype(np.float32)
+    return features, 2 * (features - 5) @ random.normal(size=(6, 4)).astype(np.float32) - 3
 
 
-def test_a_multi_label_head_is_fitted_on_all_training_images_like_the_controls():
-    train = labelled("ab", ["a"] * 3000)
-    assert images_for_heads(train, are_final=False) == 1024
-    assert images_for_heads(train, are_final=True) == 3000
-    with_tags = replace(train, heads=(TAGS,), targets={"tags": np.zeros((3000, 4), np.int8)})
-    assert images_for_heads(with_tags, are_final=False) == 3000
+def taught_logits(kind, features, logits):
+    embedder = SimpleNamespace(features=lambda *_: features, width=features.shape[1])
+    ensemble = SimpleNamespace(embedders=[], logits_from=lambda _: {"it": logits})
+    heads = taught_heads(embedder, ensemble, [Head(name="it", kind=kind, classes=tuple("abcd"))], None, None)
+    return heads(torch.from_numpy(features))["it"].detach().numpy()
+
+
+@each_kind
+def test_a_head_follows_the_probabilities_however_sure_the_ensemble_is_of_an_absence(kind, chances):
+    features, logits = features_and_logits()
+    exaggerated = logits + 3 * np.log(1e5 * chances(logits)).clip(max=0)
+    fitted, by_ridge = taught_logits(kind, features, exaggerated), LinearMap.fit(features, exaggerated)(features)
+    error, ridge_error = (np.abs(chances(ours) - chances(exaggerated)).mean() for ours in (fitted, by_ridge))
+    assert error < ridge_error / 2
+
+
+@each_kind
+def test_on_the_teachers_own_features_a_head_gives_the_teachers_probabilities(kind, chances):
+    features, logits = features_and_logits()
+    np.testing.assert_allclose(chances(taught_logits(kind, features, logits)), chances(logits), atol=0.005)
+
+
+@pytest.mark.parametrize(("images", "expected"), [(100, 1024), (3000, 3000), (9000, 8192)])
+def test_heads_are_fitted_on_all_training_images_up_to_a_limit(images, expected):
+    assert images_for_heads(labelled("ab", ["a"] * images)) == expected
