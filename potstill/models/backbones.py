@@ -102,6 +102,9 @@ class Backbone(nn.Module):
 class TransformersBackbone(Backbone):
     """A model of transformers, whose families each name their pooled output otherwise."""
 
+    # Counted in the constructor's pass, since a training step may have fewer patches.
+    _first_patch: int | None = None
+
     def _turn_on_checkpointing(self) -> None:
         # Later releases of transformers use the first name.
         getattr(self.net, "activation_checkpointing_enable", self.net.gradient_checkpointing_enable)()
@@ -114,8 +117,10 @@ class TransformersBackbone(Backbone):
         if self.class_names:
             return output.logits
         if self.pooling == "mean" and output.last_hidden_state.ndim == 3:
-            patches = (self.input.size // self.net.config.patch_size) ** 2
-            return output.last_hidden_state[:, -patches:].mean(dim=1)
+            tokens = output.last_hidden_state
+            if self._first_patch is None:
+                self._first_patch = tokens.shape[1] - (self.input.size // self.net.config.patch_size) ** 2
+            return tokens[:, self._first_patch :].mean(dim=1)
         if self.net.config.model_type.startswith("dinov2"):
             tokens = output.last_hidden_state
             first_patch = 1 + getattr(self.net.config, "num_register_tokens", 0)

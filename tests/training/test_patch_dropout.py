@@ -61,3 +61,14 @@ def test_the_students_setting_overrules_the_candidates_that_allow_it(recipe, bac
     plan = potstill.prepare(recipe, overrides={"student.backbone": "auto", "student.patch_dropout": asked})
     students = sorted(plan.students, key=lambda student: student.is_transformer)
     assert [student.settings.patch_dropout for student in students] == expected
+
+
+@pytest.mark.parametrize("name", ["vit", "dinov2"])
+def test_the_mean_of_the_patches_leaves_the_class_token_out_in_a_training_step_too(backbones, name):
+    student = planned(backbones / name, pooling="mean")
+    backbone, outputs = student.embedder.load_backbone(), []
+    last_norm = getattr(backbone.net, "layernorm", None) or backbone.net.norm
+    last_norm.register_forward_hook(lambda _, __, tokens: outputs.append(tokens))
+    pixels = torch.randint(0, 256, (2, 64, 64, 3), dtype=torch.uint8)
+    features = student.embedder.apply_in_training(backbone, pixels, None, student.settings)
+    torch.testing.assert_close(features, outputs[0][:, 1:].mean(dim=1))
