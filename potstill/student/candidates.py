@@ -66,10 +66,12 @@ def _plan_candidate(settings: StudentSettings, candidate: Candidate) -> StudentP
     drops_patches = settings.patch_dropout
     is_tuned_in_parts = settings.tuned_blocks or settings.store_activations
     settings = StudentSettings(**values | {"epochs": max(epochs, settings.refit)})
-    if is_tuned_in_parts and not find_blocks(fetch(settings.backbone).backbone(settings.architecture)).blocks:
-        settings = settings.model_copy(update={"tuned_blocks": None, "store_activations": False})
-    if drops_patches and not can_drop_patches(fetch(settings.backbone).backbone(settings.architecture)):
-        settings = settings.model_copy(update={"patch_dropout": None})
+    if is_tuned_in_parts or drops_patches:
+        backbone = fetch(settings.backbone).backbone(settings.architecture)
+        if is_tuned_in_parts and not find_blocks(backbone).blocks:
+            settings = settings.model_copy(update={"tuned_blocks": None, "store_activations": False})
+        if drops_patches and not can_drop_patches(backbone):
+            settings = settings.model_copy(update={"patch_dropout": None})
     return plan_student(settings, count_flops=True)
 
 

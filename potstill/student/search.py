@@ -106,7 +106,7 @@ class Search:
         """
         device, embedders = serving_device(self.plan), self.ensemble.embedders
         return self.plan.context.distributed.broadcast(
-            lambda: 1 / sum(1 / self.plan.measure_throughput(embedder, device) for embedder in embedders)
+            lambda: 1 / sum(1 / self.plan.throughput(embedder, device, anew=True) for embedder in embedders)
         )
 
     def _try_from_the_cheapest(self) -> None:

@@ -111,18 +111,13 @@ class Plan:
         """The validation images that have a label for one of those heads."""
         return self.data.val.with_heads(self.recipe.student.heads).labelled()
 
-    def throughput(self, embedder: Embedder, device: torch.device | None = None) -> float:
-        """A backbone's images per second in PyTorch, by default on the run's device. It is timed once."""
-        device = device or self.context.device
-        key = embedder.key, device.type
-        if key not in self._throughputs:
-            self._throughputs[key] = self.measure_throughput(embedder, device)
+    def throughput(self, embedder: Embedder, device: torch.device | None = None, *, anew: bool = False) -> float:
+        """A backbone's images per second in PyTorch, by default on the run's device. It is timed once, or `anew`."""
+        context = replace(self.context, device=device or self.context.device)
+        key = embedder.key, context.device.type
+        if anew or key not in self._throughputs:
+            self._throughputs[key] = forward_throughput(embedder, self.data.val.photos, context, small_batch(context))
         return self._throughputs[key]
-
-    def measure_throughput(self, embedder: Embedder, device: torch.device) -> float:
-        """A backbone's images per second in PyTorch, timed anew on each call."""
-        context = replace(self.context, device=device)
-        return forward_throughput(embedder, self.data.val.photos, context, small_batch(context))
 
     def recipe_with(self, student: StudentPlan) -> Recipe:
         """The recipe that names this student alone, and so repeats its run on any machine."""
