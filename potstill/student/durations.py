@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, replace
 
-from potstill.student.heads import enough_for_heads, images_for_heads
+from potstill.student.heads import MOST_IMAGES_FOR_HEADS, enough_for_heads
 from potstill.training.partial import freeze_untuned_blocks
 from potstill.training.plan import Plan, StudentPlan
 from potstill.training.throughput import forward_throughput, training_throughput
@@ -60,9 +60,8 @@ class Durations:
         if not epochs:
             return 0
         seconds, val = self.per_image(student), len(self.plan.data.val)
-        train = self.plan.student_train
-        from_search = enough_for_heads(train.heads) if student.flops else 0
-        starting = max(0, min(images, images_for_heads(train)) - from_search)
+        from_search = enough_for_heads(self.plan.student_train.heads) if student.flops else 0
+        starting = max(0, min(images, MOST_IMAGES_FOR_HEADS) - from_search)
         if student.embedder.frozen_prefix:
             starting = images * (1 + student.settings.views)
         return epochs * images * seconds.training + (starting + (epochs + 1) * val) * seconds.forward

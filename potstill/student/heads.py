@@ -20,8 +20,9 @@ from potstill.training.ridge import LinearMap
 
 HEADS_VERSION = 2
 """Part of a student's store key. Raise it when the same heads would be fitted differently."""
+MOST_IMAGES_FOR_HEADS = 8192
 
-_LEAST_IMAGES, _IMAGES_PER_CLASS, _MOST_IMAGES = 1024, 8, 8192
+_LEAST_IMAGES, _IMAGES_PER_CLASS = 1024, 8
 # Over all images. An ensemble's probabilities hold far less noise than labels do, so a weak penalty serves.
 _PENALTY = 30
 # The ensemble is so sure of its own training images that only softened answers say more than the labels.
@@ -31,19 +32,18 @@ _TEMPERATURE = 2
 def enough_for_heads(heads: Sequence[Head]) -> int:
     """How many images give heads that are good enough to compare backbones by."""
     classes = max((len(head.classes) for head in heads if not head.multi), default=0)
-    return min(max(_LEAST_IMAGES, _IMAGES_PER_CLASS * classes), _MOST_IMAGES)
+    return min(max(_LEAST_IMAGES, _IMAGES_PER_CLASS * classes), MOST_IMAGES_FOR_HEADS)
 
 
-def images_for_heads(train: Catalog) -> int:
-    """On how many photos a student's heads are fitted, if there are that many. Rare classes need them all."""
-    return max(enough_for_heads(train.heads), min(len(train), _MOST_IMAGES))
+def first_photos(train: Catalog, unlabelled: Photos | None, is_tuned: bool) -> Photos:
+    """The photos to fit a student's heads on: all that it learns from, up to a limit.
 
-
-def first_photos(train: Catalog, unlabelled: Photos | None) -> Photos:
-    """The photos to fit a student's heads on. Unlabelled ones make up for too few training images."""
-    count = images_for_heads(train)
-    photos = train.photos + unlabelled if unlabelled and len(train) < count else train.photos
-    return photos.take(np.arange(min(count, len(photos))))
+    Unless it `is_tuned` afterwards, the teachers would have to label the unlabelled ones for this alone. Those then
+    only make up for too few training images.
+    """
+    count = MOST_IMAGES_FOR_HEADS if is_tuned else max(enough_for_heads(train.heads), len(train))
+    photos = train.photos + unlabelled if unlabelled else train.photos
+    return photos.take(np.arange(min(count, MOST_IMAGES_FOR_HEADS, len(photos))))
 
 
 def taught_heads(

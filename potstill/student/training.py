@@ -144,7 +144,7 @@ class StudentTraining:
             return Heads(self.train.heads, classifier.backbone.width, self.settings.hidden)
         if self.ensemble is None or self.settings.hidden or not self.settings.alpha:
             return fit_probe(self.plan.embedder, self.train, self.val, self.settings, self.context).heads
-        photos = first_photos(self.train, self.unlabelled)
+        photos = first_photos(self.train, self.unlabelled, is_tuned=bool(self.settings.epochs))
         return taught_heads(self.plan.embedder, self.ensemble, self.train.heads, photos, self.context)
 
     def _train_set_and_criterion(self) -> tuple[TrainSet, Criterion]:

@@ -9,7 +9,7 @@ import torch
 from scipy.special import expit, softmax
 
 from potstill.spec import Head
-from potstill.student.heads import images_for_heads, taught_heads
+from potstill.student.heads import first_photos, taught_heads
 from potstill.training.ridge import LinearMap
 from tests.support import labelled
 
@@ -44,6 +44,8 @@ def test_on_the_teachers_own_features_a_head_gives_the_teachers_probabilities(ki
     np.testing.assert_allclose(chances(taught_logits(kind, features, logits)), chances(logits), atol=0.005)
 
 
-@pytest.mark.parametrize(("images", "expected"), [(100, 1024), (3000, 3000), (9000, 8192)])
-def test_heads_are_fitted_on_all_training_images_up_to_a_limit(images, expected):
-    assert images_for_heads(labelled("ab", ["a"] * images)) == expected
+@pytest.mark.parametrize(("images", "untuned", "tuned"), [(100, 1024, 2100), (3000, 3000, 5000), (9000, 8192, 8192)])
+def test_heads_are_fitted_on_all_photos_that_the_teachers_label_anyway(images, untuned, tuned):
+    train, unlabelled = labelled("ab", ["a"] * images), labelled("ab", ["a"] * 2000).photos
+    assert len(first_photos(train, unlabelled, is_tuned=False)) == untuned
+    assert len(first_photos(train, unlabelled, is_tuned=True)) == tuned
