@@ -1,37 +1,51 @@
-"""What tuning and auxiliary heads add to the `balanced` preset's teachers: python benchmarks/teachers.py [VARIANT...]
+"""What tuning and an auxiliary head add to the `balanced` preset's teachers: python benchmarks/teachers.py
 
-Each variant trains the three teachers at full size on `places16`, and is compared with the same teachers frozen. It is
-meant for a GPU. Choose between variants by the validation columns.
+The teachers learn `places16` at full size: frozen, with LoRA on their last blocks, and with the head `objects` as well.
+Tuning starts from stored activations, so that a CPU can do it. Choose between variants by the validation columns.
 """
 
 import argparse
+from dataclasses import replace
 
-from common import DATA, publish, timed
+import pandas as pd
+from common import DATA, RUNS, publish
 
 import potstill
+from potstill.config.resolve import packaged_settings
 from potstill.evaluation.calibration import calibrate, calibrated_loss, predictions_from
 from potstill.evaluation.metrics import Outcomes
 
-OBJECTS = {"source": DATA / "objects/labels.csv", "labels": "objects", "empty": "unknown"}
-BACKBONES = {
-    "siglip": "google/siglip2-base-patch16-224",
-    "dinov2": "facebook/dinov2-base",
-    "vit": "vit_small_patch16_224.augreg_in21k_ft_in1k",
-}
-TAGGERS = {"dinov2": "vit_small_patch16_224.augreg_in21k", "vit": "google/vit-base-patch16-224"}
-LORA = {"mode": "lora", "epochs": 4}
-# From a teacher's name to its settings.
-VARIANTS = {
-    "frozen": lambda _: {},
-    "lora": lambda _: LORA,
-    "lora-taggers": lambda name: (
-        LORA | {"auxiliary": {"backbone": TAGGERS[name], "weight": 0.3} if name in TAGGERS else []}
-    ),
-    "lora-objects": lambda _: LORA | {"auxiliary": {"head": "objects"}},
-    "lora-refit": lambda _: LORA | {"refit_heads": True},
-    "lora-long": lambda _: LORA | {"epochs": 10, "label_smoothing": 0.1},
-    "full": lambda _: {"mode": "full", "epochs": 4, "layer_decay": 0.8, "learning_rate": 3e-5},
-}
+VARIANTS = ["frozen", "lora", "lora with objects"]
+PRESET = {teacher["name"]: teacher for teacher in packaged_settings("balanced")["teachers"]}
+OBJECTS_TRAIN, OBJECTS_VAL = 800, 100
+
+
+def some_objects():
+    """The settings for a sample of `objects`. Its scenes are left out, since they would be more labels of the task."""
+    rows = pd.read_csv(DATA / "objects/labels.csv").query("split == 'train'").dropna()
+    rows = rows.sample(OBJECTS_TRAIN + OBJECTS_VAL, random_state=0)
+    rows["split"] = OBJECTS_TRAIN * ["train"] + OBJECTS_VAL * ["val"]
+    table = RUNS / "teachers/objects.csv"
+    table.parent.mkdir(parents=True, exist_ok=True)
+    rows.to_csv(table, columns=["path", "split", "objects"], index=False)
+    return {"source": table, "root": DATA / "objects", "labels": "objects"}
+
+
+def planned(variant, names, blocks, epochs):
+    """The plan for these teachers of the preset. Only those that have an auxiliary head there get `objects`."""
+    teachers = []
+    overrides = {"augment.flip": True, "student.backbone": "facebook/dinov2-small"}
+    for name in names:
+        teacher = {key: PRESET[name][key] for key in ("name", "backbone", "size")}
+        if variant != "frozen":
+            teacher |= {"mode": "lora", "lora_blocks": blocks, "store_activations": True, "epochs": epochs}
+        if variant == "lora with objects" and "auxiliary" in PRESET[name]:
+            teacher["auxiliary"] = {"head": "objects", "ratio": 0.5}
+            overrides["data.others"] = some_objects()
+        teachers.append(teacher)
+    return potstill.prepare(
+        DATA / "places16/labels.csv", preset="balanced", overrides=overrides | {"teachers": teachers}
+    )
 
 
 def scored(model, plan):
@@ -46,35 +60,36 @@ def scored(model, plan):
     return calibrated_loss(val.heads, val_logits, val.targets), *(by_head["scene"] for by_head in outcomes)
 
 
-def trained(variant):
-    """The scores of each teacher and of the ensemble, by name."""
-    teachers = [
-        {"name": name, "backbone": backbone, "size": 224} | VARIANTS[variant](name)
-        for name, backbone in BACKBONES.items()
-    ]
-    overrides = {"teachers": teachers, "augment.flip": True, "student.backbone": "facebook/dinov2-small"}
-    if variant == "lora-objects":
-        overrides["data.others"] = OBJECTS
-    plan = potstill.prepare(DATA / "places16/labels.csv", preset="balanced", overrides=overrides)
-    ensemble = potstill.build_ensemble(plan, potstill.train_teachers(plan))
-    models = {teacher.name: teacher for teacher in ensemble.teachers} | {"ensemble": ensemble}
-    return {name: scored(model, plan) for name, model in models.items()}
+def trained(plan, prefixes):
+    """Each teacher and the ensemble, by name. All variants share the stored activations of `prefixes`."""
+    teachers = []
+    for teacher in potstill.train_teachers(plan):
+        prefix = prefixes[teacher.name]
+        embedder = replace(teacher.embedder, frozen_prefix=prefix.frozen_prefix, first_block=prefix.first_block)
+        teachers.append(replace(teacher, embedder=embedder))
+    return {teacher.name: teacher for teacher in teachers} | {"ensemble": potstill.build_ensemble(plan, teachers)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("variants", nargs="*", metavar="VARIANT", help=", ".join(VARIANTS))
-    rows, frozen = [], {}
-    for variant in dict.fromkeys(["frozen", *(parser.parse_args().variants or VARIANTS)]):
-        scores, seconds = timed(lambda variant=variant: trained(variant))
-        frozen = frozen or scores
-        for name, (loss, val, test) in scores.items():
-            gain = test.drop_to(frozen[name][2], "accuracy")
+    parser.add_argument("--teachers", nargs="+", choices=PRESET, default=list(PRESET))
+    parser.add_argument("--blocks", type=int, default=2, help="how many of the last blocks get adapters")
+    parser.add_argument("--epochs", type=int, default=2)
+    options = parser.parse_args()
+    plans = {variant: planned(variant, options.teachers, options.blocks, options.epochs) for variant in VARIANTS}
+    prefixes = {teacher.settings.name: teacher.training_embedder for teacher in plans["lora"].teachers}
+    # The frozen variant comes last, since it then finds its features in the store.
+    models = {variant: trained(plans[variant], prefixes) for variant in reversed(VARIANTS)}
+    rows = []
+    for name, frozen in models["frozen"].items():
+        *_, frozen_test = scored(frozen, plans["frozen"])
+        for variant in VARIANTS:
+            loss, val, test = scored(models[variant][name], plans[variant])
+            gain = test.drop_to(frozen_test, "accuracy")
             accuracies = [f"{100 * outcomes.counted('accuracy'):.1f}" for outcomes in (val, test)]
             paired = f"{100 * gain.value:+.1f} ({100 * gain.low:+.1f} to {100 * gain.high:+.1f})"
-            rows.append([variant, name, f"{loss:.3f}", *accuracies, paired, f"{seconds:.0f}"])
-            print(*rows[-1], sep=" | ", flush=True)
-    header = ["variant", "model", "validation loss", "validation, %", "test, %", "against frozen", "seconds"]
+            rows.append([name, variant, f"{loss:.3f}", *accuracies, paired])
+    header = ["model", "variant", "validation loss", "validation, %", "test, %", "against frozen"]
     publish("Teachers on places16", header, rows)
 
 
