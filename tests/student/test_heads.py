@@ -35,7 +35,7 @@ def test_a_head_follows_the_probabilities_however_sure_the_ensemble_is_of_an_abs
     exaggerated = logits + 3 * np.log(1e5 * chances(logits)).clip(max=0)
     fitted, by_ridge = taught_logits(kind, features, exaggerated), LinearMap.fit(features, exaggerated)(features)
     error, ridge_error = (np.abs(chances(ours) - chances(exaggerated)).mean() for ours in (fitted, by_ridge))
-    assert error < ridge_error / 2
+    assert error < ridge_error / {"multi": 3, "single": 2}[kind]
 
 
 @each_kind
