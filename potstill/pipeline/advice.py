@@ -35,7 +35,8 @@ def next_step(summary: RunSummary, recipe: Recipe) -> str:
         if not recipe.student.is_searched:
             return f"{lead} Let the run search for a better one, with --set student.backbone=auto."
         if images["unlabelled"] < _UNLABELLED_PER_LABELLED * images["train"]:
-            return f"{lead} More photos narrow that gap, and need no labels: add --unlabelled FOLDER."
+            beside = f" to the {images['unlabelled']:,} that it has" if images["unlabelled"] else ""
+            return f"{lead} Photos without labels narrow that gap: add some{beside}, with --unlabelled FOLDER."
         return f"{lead} A larger, slower student can close that gap: add --set student.max_drop={_WORTH_A_RUN}."
 
     ensemble = next(row for row in summary["results"] if row["role"] == "ensemble")
