@@ -102,7 +102,6 @@ class Backbone(nn.Module):
 class TransformersBackbone(Backbone):
     """A model of transformers, whose families each name their pooled output otherwise."""
 
-    # Counted in the constructor's pass, since a training step may have fewer patches.
     _first_patch: int | None = None
 
     def _turn_on_checkpointing(self) -> None:
@@ -117,14 +116,10 @@ class TransformersBackbone(Backbone):
         if self.class_names:
             return output.logits
         if self.pooling == "mean" and output.last_hidden_state.ndim == 3:
-            tokens = output.last_hidden_state
-            if self._first_patch is None:
-                self._first_patch = tokens.shape[1] - (self.input.size // self.net.config.patch_size) ** 2
-            return tokens[:, self._first_patch :].mean(dim=1)
+            return self._mean_patch(output.last_hidden_state)
         if self.net.config.model_type.startswith("dinov2"):
             tokens = output.last_hidden_state
-            first_patch = 1 + getattr(self.net.config, "num_register_tokens", 0)
-            return torch.cat([tokens[:, 0], tokens[:, first_patch:].mean(dim=1)], dim=1)
+            return torch.cat([tokens[:, 0], self._mean_patch(tokens)], dim=1)
         for name in ("pooler_output", "summary"):
             if getattr(output, name, None) is not None:
                 return getattr(output, name).flatten(1)
@@ -133,6 +128,13 @@ class TransformersBackbone(Backbone):
             return states.mean(dim=(2, 3))
         has_class_token = getattr(getattr(self.net, "embeddings", None), "cls_token", None) is not None
         return states[:, 0] if has_class_token else states.mean(dim=1)
+
+    def _mean_patch(self, tokens: Tensor) -> Tensor:
+        """The mean without the class and register tokens."""
+        # Those are counted once, in the constructor's pass, since a training step may have fewer patches.
+        if self._first_patch is None:
+            self._first_patch = tokens.shape[1] - (self.input.size // self.net.config.patch_size) ** 2
+        return tokens[:, self._first_patch :].mean(dim=1)
 
 
 def lacks_batch_statistics(module: nn.Module) -> bool:
