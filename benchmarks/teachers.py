@@ -41,8 +41,9 @@ def planned(variant, names, blocks, epochs):
             teacher |= {"mode": "lora", "lora_blocks": blocks, "store_activations": True, "epochs": epochs}
         if variant == "lora with objects" and "auxiliary" in PRESET[name]:
             teacher["auxiliary"] = {"head": "objects", "ratio": 0.5}
-            overrides["data.others"] = some_objects()
         teachers.append(teacher)
+    if any("auxiliary" in teacher for teacher in teachers):
+        overrides["data.others"] = some_objects()
     return potstill.prepare(
         DATA / "places16/labels.csv", preset="balanced", overrides=overrides | {"teachers": teachers}
     )
@@ -81,10 +82,10 @@ def main():
     # The frozen variant comes last, since it then finds its features in the store.
     models = {variant: trained(plans[variant], prefixes) for variant in reversed(VARIANTS)}
     rows = []
-    for name, frozen in models["frozen"].items():
-        *_, frozen_test = scored(frozen, plans["frozen"])
-        for variant in VARIANTS:
-            loss, val, test = scored(models[variant][name], plans[variant])
+    for name in models["frozen"]:
+        scores = {variant: scored(models[variant][name], plans[variant]) for variant in VARIANTS}
+        *_, frozen_test = scores["frozen"]
+        for variant, (loss, val, test) in scores.items():
             gain = test.drop_to(frozen_test, "accuracy")
             accuracies = [f"{100 * outcomes.counted('accuracy'):.1f}" for outcomes in (val, test)]
             paired = f"{100 * gain.value:+.1f} ({100 * gain.low:+.1f} to {100 * gain.high:+.1f})"
