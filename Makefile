@@ -14,7 +14,7 @@ demo: install
 test: install
 	$(PYTEST) -m "not slow"
 
-# The slow tests kill processes, start clusters and compile real models.
+# The slow tests kill processes, start clusters, or build and compile whole models.
 test-slow: install
 	$(PYTEST) -m slow
 

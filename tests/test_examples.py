@@ -35,6 +35,7 @@ def example(recipe, tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_torchvision_teacher_from_a_state_dict(example):
     network = resnet18(num_classes=3).eval()
     prepare = Compose([Resize((224, 224)), ToTensor(), Normalize(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)])

@@ -141,6 +141,7 @@ def test_a_plain_onnx_file_with_a_fixed_batch_is_timed_and_profiled(tmp_path, cl
     assert cli("predict", path, path).code == 2
 
 
+@pytest.mark.slow
 def test_profile_ranks_a_planted_slow_layer_first(trained, table, tmp_path, cli, page):
     artifact = Artifact.open(trained.model)
     served = load_inference_model(artifact)

@@ -161,6 +161,7 @@ for options in ({"dry_run": True}, {"until": "student"}):
 """
 
 
+@pytest.mark.slow
 def test_a_strided_pointwise_stem_trains_as_teacher_and_student_and_is_timed(recipe, tmp_path):
     small = {"layers": [1, 1, 1, 1], "embed_dims": [16, 16, 16, 16]}
     net = timm.create_model("fastvit_t8", **small)

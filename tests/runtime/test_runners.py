@@ -193,6 +193,7 @@ def test_an_engines_failed_parity_outlives_the_store(model_copy, table, engines,
     assert potstill.load(model_copy, backend="tensorrt")
 
 
+@pytest.mark.slow
 def test_an_engine_that_fails_parity_is_built_again_with_attention_in_fp32(
     recipe, backbones, table, engines, tmp_path, monkeypatch
 ):

@@ -178,6 +178,7 @@ for folder in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 def test_saved_teachers_load_in_plain_timm_and_transformers(planned, plan, exact, tmp_path):
     teachers = {
         "vit": {"mode": "lora", "pooling": "mean", "blocks": 2},
