@@ -10,7 +10,7 @@ from PIL import Image
 
 from potstill.data.image_names import is_image_name
 from potstill.data.images import ImageSource
-from potstill.data.readers.headers import path_rank
+from potstill.data.readers.headers import best_named
 from potstill.errors import BadInput, first_few
 from potstill.locations import Location, is_url, locate_in
 from potstill.locations.parquet import bytes_and_path, is_image, only_image_column
@@ -93,8 +93,7 @@ def with_image_column(rows: Iterator[Cells], shown: str) -> tuple[str, list[str]
     if column is None:
         candidates = [name for name in columns if name_key(name) == "path"]
         candidates = candidates or holding(names_image) or holding(lambda cell: isinstance(cell, str) and is_url(cell))
-        if ranked := sorted((rank, name) for name in candidates if (rank := path_rank(name)) is not None):
-            candidates = [ranked[0][1]]
+        candidates = best_named(candidates)
         if len(candidates) != 1:
             names = first_few(candidates or columns)
             raise BadInput(f"{shown}: it is not clear which of {names} holds the images. Name that column 'path'.")

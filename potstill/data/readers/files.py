@@ -6,7 +6,7 @@ from potstill.data.cells import read_grid
 from potstill.data.image_names import is_image_name
 from potstill.data.matching import FileFinder
 from potstill.data.readers.grid import Grid, ListsNoImages
-from potstill.data.readers.headers import path_rank
+from potstill.data.readers.headers import best_named
 from potstill.data.readers.table import SPLIT_COLUMN, Table, are_flags
 from potstill.data.split_names import split_called, split_within
 from potstill.errors import BadInput, first_few
@@ -67,10 +67,9 @@ def choose_path_column(grid: Grid, columns: dict[str, list[str]], finder: FileFi
     if named and not _holds_labels(samples[named], [samples[name] for name in candidates if name != named]):
         return named
     candidates = candidates or [name for name, sample in samples.items() if any(map(is_url, sample))]
-    candidates = candidates or _id_columns(grid.source, samples, finder, start)
-    ranked = sorted((rank, name) for name in candidates if (rank := path_rank(name)) is not None)
-    if len(candidates) == 1 or ranked:
-        return ranked[0][1] if ranked else candidates[0]
+    candidates = best_named(candidates or _id_columns(grid.source, samples, finder, start))
+    if len(candidates) == 1:
+        return candidates[0]
     if candidates:
         raise BadInput(
             f"{grid.source}: any of {first_few(candidates)} could hold the images. Name the right one 'path'."

@@ -35,6 +35,12 @@ def path_rank(name: str) -> int | None:
     return _PATH_NAMES.index(key) if key in _PATH_NAMES else None
 
 
+def best_named(columns: list[str]) -> list[str]:
+    """Of columns that may hold the images, the one with the most usual name, or all if none has a usual one."""
+    ranked = [(rank, name) for name in columns if (rank := path_rank(name)) is not None]
+    return [min(ranked)[1]] if ranked else columns
+
+
 def find_start(rows: list[list[str]], key: str | None) -> Start | None:
     """The start among a table's first rows. With `key`, the header is the row that names such a column."""
     named = [at for at, row in enumerate(rows) if key and key in map(name_key, row)]
