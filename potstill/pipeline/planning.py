@@ -13,6 +13,7 @@ from potstill.pipeline.defaults import with_balance, with_flip
 from potstill.pipeline.minutes import teachers_in_time
 from potstill.pipeline.networks import Networks
 from potstill.progress import say
+from potstill.runtime.backends.table import default_backend, default_device
 from potstill.store import Store
 from potstill.student.candidates import plan_students
 from potstill.student.speed import Stopwatch
@@ -41,9 +42,8 @@ def make_plan(
     )
     teacher_settings = [_with_head_names(teacher, data) for teacher in recipe.teachers]
     recipe = recipe.model_copy(update={"heads": data.rules(recipe), "teachers": teacher_settings})
-    if recipe.student.serve_on == "cpu" and device.type != "cpu":
-        export = recipe.export.model_copy(update={"precisions": recipe.export.precisions_on("cpu")})
-        recipe = recipe.model_copy(update={"export": export})
+    if device.type != "cpu":
+        recipe = _with_serving_device(recipe, data)
     main_heads = _main_heads(recipe, data)
     student_heads = [data.head_name(name, "student.heads") for name in recipe.student.heads] or main_heads
     student = with_balance(recipe.student, data, "student").model_copy(update={"heads": student_heads})
@@ -65,6 +65,21 @@ def make_plan(
     plan = Plan(recipe.model_copy(update={"student": student}), data, plan.context, teachers, students, deadline)
     Stopwatch(plan).require_budget()
     return plan
+
+
+def _with_serving_device(recipe: Recipe, data: RunData) -> Recipe:
+    """For a run on a GPU. Its search can time candidates there only if an installed runtime serves ONNX files there."""
+    student = recipe.student
+    if student.serve_on == "auto" and student.is_searched and default_device(default_backend(None)) == "cpu":
+        data.note(
+            "The student is chosen for serving on this CPU, since no installed runtime runs its files on the GPU. "
+            "To choose it for the GPU, install the extra [tensorrt] or [gpu]."
+        )
+        student = student.model_copy(update={"serve_on": "cpu"})
+    if student.serve_on != "cpu":
+        return recipe
+    export = recipe.export.model_copy(update={"precisions": recipe.export.precisions_on("cpu")})
+    return recipe.model_copy(update={"student": student, "export": export})
 
 
 def refine_plan(plan: Plan) -> Plan:

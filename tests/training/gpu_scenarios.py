@@ -9,6 +9,7 @@ import torch
 from pytorch_lightning import Callback
 
 import potstill
+from potstill.runtime.opening import RuntimeOptions
 from tests import support
 
 
@@ -70,6 +71,12 @@ class Scenarios:
         recipe = self.recipe(teachers, student | {"control_rates": []}, {"drop_suspects": True}, augment=augment)
         assert potstill.run(recipe, self.folder / "options", until="student")["results"]
 
+    def search(self):
+        """With whichever runtimes are installed, so also with none for a GPU."""
+        student = {"candidates": [self.net("cnn"), self.net("dinov2")], "epochs": 1, "control_rates": []}
+        summary = potstill.run(self.recipe([self.net("siglip")], student), self.folder / "search", until="student")
+        assert summary["search"]["device"] == RuntimeOptions().resolve(None).device
+
     def dry_run(self):
         recipe = self.recipe([self.tuned("vit", mode="lora", checkpointing=True)], self.net("cnn"))
         assert potstill.run(recipe, self.folder / "dry", dry_run=True)["device"] != "cpu"
@@ -99,7 +106,7 @@ class Scenarios:
         assert len(labels.read_text().splitlines()) == 73
 
 
-NAMES = ("balanced", "options", "dry_run", "resume", "labelling")
+NAMES = ("balanced", "options", "search", "dry_run", "resume", "labelling")
 
 if __name__ == "__main__":
     from tests.training import pretend_device
