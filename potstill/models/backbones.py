@@ -167,7 +167,7 @@ def build_backbone(
         ) from error
 
 
-def load_transformers_model(model_class: Any, folder: Path, **options: Any) -> Any:
+def load_transformers_model(model_class: Any, folder: Path | None, **options: Any) -> Any:
     """`from_pretrained` in FP32, with safetensors weights and installed code only.
 
     By default transformers swaps layers for kernels from the hub, on loading and in each `train()` or `eval()`. Its
@@ -234,8 +234,23 @@ def _build_transformers(
     size = architecture.size or getattr(vision, "image_size", 224)
     if vision.model_type == "dinov2" and not keep_classifier:
         _resize_positions_once(net.embeddings, size, vision.patch_size)
+    net.register_load_state_dict_pre_hook(_use_current_names)
     names = [config.id2label[index] for index in range(config.num_labels)] if keep_classifier else []
     return TransformersBackbone(net, trained_on or transformers_input(folder, vision.model_type, size), names, pooling)
+
+
+def _use_current_names(net: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Convert stored weights whose layers transformers has since renamed or split, as it converts its own files."""
+    names = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
+    earlier = {name: state.pop(prefix + name) for name in names - net.state_dict().keys()}
+    if not earlier:
+        return
+    with quiet_transformers():
+        options = {"config": net.config, "state_dict": earlier, "output_loading_info": True}
+        converted, loaded = load_transformers_model(type(net), None, **options)
+    for name, weight in converted.state_dict().items():
+        if name not in loaded["missing_keys"]:
+            state[prefix + name] = weight
 
 
 def _resize_positions_once(embeddings: Any, size: int, patch: int) -> None:

@@ -11,6 +11,7 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file
 
 import potstill
 from potstill.artifact import Artifact
@@ -210,3 +211,23 @@ def test_quick_recipe_takes_convolutional_candidates(backbones, table):
     plan = potstill.prepare(ROOT / "configs/quick.yaml", overrides=overrides)
     cheapest_first = [student.settings for student in plan.students]
     assert [(one.tuned_blocks, one.store_activations) for one in cheapest_first] == [(2, True), (None, False)]
+
+
+@pytest.mark.parametrize("swiglu", [False, True])
+def test_weights_that_were_stored_under_an_earlier_transformers_names_load(tmp_path, swiglu):
+    """DINOv2's attention layers were renamed after transformers 5.17, and its SwiGLU layer was split in two."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 56}
+    net = transformers.Dinov2Model(transformers.Dinov2Config(**sizes, use_swiglu_ffn=swiglu))
+    net.save_pretrained(tmp_path)  # Its files keep the earlier names.
+    trained = build_backbone(tmp_path, Architecture(size=28))
+    stored = {f"net.{name}": weight for name, weight in load_file(tmp_path / "model.safetensors").items()}
+    stored["net.embeddings.position_embeddings"] = trained.net.embeddings.position_embeddings
+    query = "net.encoder.layer.0.attention.attention.query.weight"
+    assert query in stored and query not in trained.state_dict()
+
+    opened, pixels = build_backbone(tmp_path, Architecture(size=28), trained_on=trained.input), torch.rand(2, 3, 28, 28)
+    opened.load_state_dict(stored)
+    assert torch.equal(opened(255 * pixels), trained(255 * pixels))
+    del stored[query]
+    with pytest.raises(RuntimeError, match="Missing key"):
+        opened.load_state_dict(stored)
