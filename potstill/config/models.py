@@ -265,7 +265,8 @@ class StudentSettings(BackboneSettings, TrainingSettings, DistillationSettings):
     """The same, for one call with one image."""
     serve_on: Annotated[Literal["auto", "cpu"], AnyCase] = "auto"
     """Where the search times its candidates: on the kind of device that trains, or on this machine's `cpu`. With
-    `cpu`, a run on a GPU exports the files that a run on a CPU would."""
+    `cpu`, a run on a GPU exports the files that a run on a CPU would. `auto` also means `cpu` if no installed runtime
+    runs ONNX files on the GPU."""
     candidates: list[Candidate] = Field([], max_length=64)
     """The backbones to search, in place of the preset's in `presets/candidates.yaml`."""
     finalists: int = Field(3, ge=1)

@@ -150,7 +150,7 @@ def _add_checked_variants(plan: Plan, model: TrainedModel, artifact: Artifact) -
     calibration = calibration_pixels(data.train.photos, size, store)
     more = MorePhotos(data.train, data.unlabelled, artifact, store)
     predictions = {}
-    for precision in settings.precisions_on(plan.context.device.type):
+    for precision in settings.precisions_on(plan.serving_device.type):
         limits, is_asked_for = settings.parity[precision], settings.precisions is not None
         made = add_variants(artifact, precision, calibration, splits, limits, more, for_tensorrt=is_asked_for)
         for name, variant, by_split in made:

@@ -42,11 +42,11 @@ def make_plan(
     )
     teacher_settings = [_with_head_names(teacher, data) for teacher in recipe.teachers]
     recipe = recipe.model_copy(update={"heads": data.rules(recipe), "teachers": teacher_settings})
-    if device.type != "cpu":
-        recipe = _with_serving_device(recipe, data)
     main_heads = _main_heads(recipe, data)
     student_heads = [data.head_name(name, "student.heads") for name in recipe.student.heads] or main_heads
     student = with_balance(recipe.student, data, "student").model_copy(update={"heads": student_heads})
+    if device.type != "cpu":
+        student = _with_serving_device(student, data)
 
     def planned(settings: TeacherSettings) -> TeacherPlan:
         return _plan_teacher(settings, recipe, main_heads, data, store, networks)
@@ -67,19 +67,15 @@ def make_plan(
     return plan
 
 
-def _with_serving_device(recipe: Recipe, data: RunData) -> Recipe:
+def _with_serving_device(student: StudentSettings, data: RunData) -> StudentSettings:
     """For a run on a GPU. Its search can time candidates there only if an installed runtime serves ONNX files there."""
-    student = recipe.student
-    if student.serve_on == "auto" and student.is_searched and default_device(default_backend(None)) == "cpu":
-        data.note(
-            "The student is chosen for serving on this CPU, since no installed runtime runs its files on the GPU. "
-            "To choose it for the GPU, install the extra [tensorrt] or [gpu]."
-        )
-        student = student.model_copy(update={"serve_on": "cpu"})
-    if student.serve_on != "cpu":
-        return recipe
-    export = recipe.export.model_copy(update={"precisions": recipe.export.precisions_on("cpu")})
-    return recipe.model_copy(update={"student": student, "export": export})
+    if student.serve_on == "cpu" or not student.is_searched or default_device(default_backend(None)) != "cpu":
+        return student
+    data.note(
+        "The student is chosen for serving on this CPU, since no installed runtime runs its files on the GPU. "
+        "To choose it for the GPU, install the extra [tensorrt] or [gpu]."
+    )
+    return student.model_copy(update={"serve_on": "cpu"})
 
 
 def refine_plan(plan: Plan) -> Plan:

@@ -9,7 +9,7 @@ from potstill.evaluation.agreement import Drop
 from potstill.progress import say
 from potstill.student.durations import Durations, seconds_left
 from potstill.student.results import CandidateRow, SearchSummary
-from potstill.student.speed import NO_BUDGET, Speed, Stopwatch, budget_of, serving_device
+from potstill.student.speed import NO_BUDGET, Speed, Stopwatch, budget_of
 from potstill.student.training import StudentTraining
 from potstill.student.trials import Trials, trial_epochs
 from potstill.teachers.ensemble import Ensemble
@@ -91,7 +91,7 @@ class Search:
                 )
             )
             least_drop = min(least_drop, drop.value)
-        images, device = len(self.trials.judge.photos), serving_device(self.plan).type
+        images, device = len(self.trials.judge.photos), self.plan.serving_device.type
         return SearchSummary(reason=reason, images=images, device=device, candidates=rows)
 
     def needs_no_tuning(self, contender: Contender) -> bool:
@@ -104,7 +104,7 @@ class Search:
 
         It is timed anew beside the candidates, since the machine may have had another load when the teachers ran.
         """
-        device, embedders = serving_device(self.plan), self.ensemble.embedders
+        device, embedders = self.plan.serving_device, self.ensemble.embedders
         return self.plan.context.distributed.broadcast(
             lambda: 1 / sum(1 / self.plan.throughput(embedder, device, anew=True) for embedder in embedders)
         )

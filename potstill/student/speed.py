@@ -7,8 +7,6 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-import torch
-
 from potstill.artifact import onnx_file
 from potstill.config import StudentSettings
 from potstill.data.images import decode
@@ -59,11 +57,6 @@ def budget_of(settings: StudentSettings) -> Speed:
     return Speed(settings.min_images_per_second or 0, settings.max_latency_ms or math.inf)
 
 
-def serving_device(plan: Plan) -> torch.device:
-    """Where the student is timed."""
-    return torch.device("cpu") if plan.recipe.student.serve_on == "cpu" else plan.context.device
-
-
 def time_runner(runner: Runner, plan: Plan, size: int) -> Speed:
     """The speed of an opened file that takes images of this size.
 
@@ -83,7 +76,7 @@ def measure_speed(plan: Plan, student: StudentPlan) -> Speed:
     """Export the untrained student, and time the file that would ship on the runtime that would serve it."""
     store = plan.context.store
     folder, spec = trial_export(student, store)
-    if serving_device(plan).type == "cpu":
+    if plan.serving_device.type == "cpu":
         pixels = plan.data.train.photos.first_pixels(_IMAGES_RUN, spec.input.size, store)
         runner = open_as_shipped(folder / onnx_file("fp32"), spec, pixels, store, int8=_exports_int8(plan))
     else:
@@ -98,7 +91,7 @@ def _guess_from_pytorch(plan: Plan, student: StudentPlan) -> Speed:
     """Only one size of each backbone is timed, since that takes seconds which a short run needs for training."""
     sizes = [other for other in plan.students if other.source.name == student.source.name]
     timed = sizes[len(sizes) // 2]
-    throughput = plan.throughput(timed.embedder, serving_device(plan)) * timed.flops / student.flops
+    throughput = plan.throughput(timed.embedder, plan.serving_device) * timed.flops / student.flops
     return Speed(throughput, 1e3 / throughput).times(_FILE_SPEED_UP)
 
 
@@ -107,7 +100,7 @@ def missed_budget(plan: Plan, model: Path) -> str | None:
     budget = budget_of(plan.recipe.student)
     if budget == NO_BUDGET:
         return None
-    predictor = load(model, device=str(serving_device(plan)))
+    predictor = load(model, device=str(plan.serving_device))
     for _ in range(_LAST_CHECKS):
         if (speed := time_runner(predictor.runner, plan, predictor.spec.input.size)).meets(budget):
             return None
@@ -118,7 +111,7 @@ def missed_budget(plan: Plan, model: Path) -> str | None:
 
 
 def _exports_int8(plan: Plan) -> bool:
-    return "int8" in plan.recipe.export.precisions_on(plan.context.device.type)
+    return "int8" in plan.recipe.export.precisions_on(plan.serving_device.type)
 
 
 class Stopwatch:
@@ -126,7 +119,7 @@ class Stopwatch:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.is_hurried = bool(plan.recipe.minutes) and serving_device(plan).type == "cpu"
+        self.is_hurried = bool(plan.recipe.minutes) and plan.serving_device.type == "cpu"
         """Whether it goes by PyTorch's speeds, and exports only a winner that may miss the recipe's speed budget."""
         self._timed: dict[str, tuple[StudentPlan, Speed]] = {}
         self._decoding: dict[int, float] = {}
@@ -168,7 +161,7 @@ class Stopwatch:
         size, model = student.embedder.size, self.speed(student).images_per_second
         if size not in self._decoding:
             self._decoding[size] = self.plan.context.distributed.broadcast(partial(self._decoding_speed, size))
-        if serving_device(self.plan).type == "cpu":
+        if self.plan.serving_device.type == "cpu":
             return 1 / (1 / model + 1 / self._decoding[size])
         return min(model, self._decoding[size])
 

@@ -111,6 +111,11 @@ class Plan:
         """The validation images that have a label for one of those heads."""
         return self.data.val.with_heads(self.recipe.student.heads).labelled()
 
+    @property
+    def serving_device(self) -> torch.device:
+        """The device that the student is timed on, and whose files are exported."""
+        return torch.device("cpu") if self.recipe.student.serve_on == "cpu" else self.context.device
+
     def throughput(self, embedder: Embedder, device: torch.device | None = None, *, anew: bool = False) -> float:
         """A backbone's images per second in PyTorch, by default on the run's device. It is timed once, or `anew`."""
         context = replace(self.context, device=device or self.context.device)
@@ -121,4 +126,7 @@ class Plan:
 
     def recipe_with(self, student: StudentPlan) -> Recipe:
         """The recipe that names this student alone, and so repeats its run on any machine."""
-        return self.recipe.model_copy(update={"student": student.settings, "minutes": None})
+        export = self.recipe.export
+        if self.serving_device != self.context.device:  # A named student has no `serve_on` to ask for these files.
+            export = export.model_copy(update={"precisions": export.precisions_on("cpu")})
+        return self.recipe.model_copy(update={"student": student.settings, "export": export, "minutes": None})

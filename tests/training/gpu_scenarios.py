@@ -74,8 +74,10 @@ class Scenarios:
     def search(self):
         """With whichever runtimes are installed, so also with none for a GPU."""
         student = {"candidates": [self.net("cnn"), self.net("dinov2")], "epochs": 1, "control_rates": []}
-        summary = potstill.run(self.recipe([self.net("siglip")], student), self.folder / "search", until="student")
-        assert summary["search"]["device"] == RuntimeOptions().resolve(None).device
+        summary = potstill.run(self.recipe([self.net("siglip")], student), self.folder / "search")
+        device = RuntimeOptions().resolve(None).device
+        assert summary["search"]["device"] == device
+        assert set(summary["variants"]) == ({"fp32", "fp16", "int8"} if device == "cpu" else {"fp32", "fp16"})
 
     def dry_run(self):
         recipe = self.recipe([self.tuned("vit", mode="lora", checkpointing=True)], self.net("cnn"))
