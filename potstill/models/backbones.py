@@ -251,6 +251,8 @@ def _use_current_names(net: Any, state: dict[str, Tensor], prefix: str, *_: Any)
     for name, weight in converted.state_dict().items():
         if name not in loaded["missing_keys"]:
             state[prefix + name] = weight
+    # Left for PyTorch to refuse.
+    state |= {prefix + name: torch.empty(0) for name in loaded["unexpected_keys"]}
 
 
 def _resize_positions_once(embeddings: Any, size: int, patch: int) -> None:

@@ -228,6 +228,8 @@ def test_weights_that_were_stored_under_an_earlier_transformers_names_load(tmp_p
     opened, pixels = build_backbone(tmp_path, Architecture(size=28), trained_on=trained.input), torch.rand(2, 3, 28, 28)
     opened.load_state_dict(stored)
     assert torch.equal(opened(255 * pixels), trained(255 * pixels))
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*layer\.1\."):
+        opened.load_state_dict(stored | {query.replace("layer.0", "layer.1"): stored[query]})
     del stored[query]
     with pytest.raises(RuntimeError, match="Missing key"):
         opened.load_state_dict(stored)
