@@ -22,7 +22,6 @@ best: *on_a_gpu
 for_budgets:
   - {backbone: mobilenetv4_conv_small.e2400_r224_in1k, size: 128, learning_rate: 0.00005}
   - {<<: *mobilenet, size: 96}
-  - {<<: *mobilenet, size: 176}
   - {<<: *mobilenet, size: 224}
   - {<<: *dinov2, size: 70}
   - {<<: *dinov2, size: 84}
