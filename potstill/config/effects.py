@@ -160,7 +160,7 @@ def _idle_in_student(student: StudentSettings) -> Iterator[_Idle]:
     if not student.is_searched:
         context = [("student", key) for key in ("backbone", *_SEARCH_KEYS)]
         advice = "Set `backbone: auto` or list `candidates`"
-        yield _Idle(("finalists", "serve_on"), context, "without students to choose from", advice)
+        yield _Idle(["finalists"], context, "without students to choose from", advice)
     if not student.control_rates:
         yield _Idle(["control_same_steps"], [("student", "control_rates")], "without a control", "Set `control_rates`")
     if not student.alpha:

@@ -264,9 +264,9 @@ class StudentSettings(BackboneSettings, TrainingSettings, DistillationSettings):
     max_latency_ms: float | None = Field(None, gt=0)
     """The same, for one call with one image."""
     serve_on: Annotated[Literal["auto", "cpu"], AnyCase] = "auto"
-    """Where the search times its candidates: on the kind of device that trains, or on this machine's `cpu`. With
-    `cpu`, a run on a GPU exports the files that a run on a CPU would. `auto` also means `cpu` if no installed runtime
-    runs ONNX files on the GPU."""
+    """Where the student will serve: on the kind of device that trains, or on a `cpu`. With `cpu`, a run on a GPU times
+    its candidates on this machine's CPU, and exports the files that a run on a CPU would. For a search, `auto` also
+    means `cpu` if no installed runtime runs ONNX files on the GPU."""
     candidates: list[Candidate] = Field([], max_length=64)
     """The backbones to search, in place of the preset's in `presets/candidates.yaml`."""
     finalists: int = Field(3, ge=1)

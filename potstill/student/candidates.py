@@ -15,7 +15,7 @@ from potstill.store import Store
 from potstill.student.planning import plan_student, trial_export
 from potstill.training.plan import StudentPlan, TeacherPlan
 
-_SEARCH_KEYS = {"candidates", "finalists", "serve_on", *DIALS}
+_SEARCH_KEYS = {"candidates", "finalists", *DIALS}
 _EPOCH_SHARE_OF_TUNED_TEACHER = 0.25
 
 

@@ -126,7 +126,4 @@ class Plan:
 
     def recipe_with(self, student: StudentPlan) -> Recipe:
         """The recipe that names this student alone, and so repeats its run on any machine."""
-        export = self.recipe.export
-        if self.serving_device != self.context.device:  # A named student has no `serve_on` to ask for these files.
-            export = export.model_copy(update={"precisions": export.precisions_on("cpu")})
-        return self.recipe.model_copy(update={"student": student.settings, "export": export, "minutes": None})
+        return self.recipe.model_copy(update={"student": student.settings, "minutes": None})

@@ -77,7 +77,9 @@ class Scenarios:
         summary = potstill.run(self.recipe([self.net("siglip")], student), self.folder / "search")
         device = RuntimeOptions().resolve(None).device
         assert summary["search"]["device"] == device
-        assert set(summary["variants"]) == ({"fp32", "fp16", "int8"} if device == "cpu" else {"fp32", "fp16"})
+        files = {"fp32", "fp16", "int8"} if device == "cpu" else {"fp32", "fp16"}
+        assert set(summary["variants"]) == files
+        assert set(potstill.run(self.folder / "search/recipe.yaml", self.folder / "again")["variants"]) == files
 
     def dry_run(self):
         recipe = self.recipe([self.tuned("vit", mode="lora", checkpointing=True)], self.net("cnn"))
