@@ -12,20 +12,20 @@ import tempfile
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
+from itertools import cycle, islice
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
-from common import per_second, publish
-from usual_serving import fastest, siglip_server
+from common import compare_serving, per_second, publish
+from usual_serving import fastest, half_precision_student, nvjpeg_servers, siglip_server, timm_gpu_servers
 
 import potstill
 from potstill.artifact import Artifact
 from potstill.benchmarks.bench import from_files, model_alone
 from potstill.data.tables import read_table
 from potstill.errors import CannotMeasure, CheckFailed, PotstillError
-from potstill.models.classifier import load_inference_model
 from potstill.runtime.backends.table import BACKENDS
 from potstill.runtime.opening import RuntimeOptions, open_runner
 from potstill.runtime.predictor import Predictor
@@ -35,6 +35,7 @@ from potstill.runtime.timing import call_times
 HOST_CORES = 4
 T4_USABLE_GB = 15
 SECONDS = 2
+COMPARED_FILES = 2048
 AS_ON_A_T4 = {"training_precision": "fp16"}
 
 
@@ -88,16 +89,8 @@ def measure_backends(artifact, paths, device):
 
 def eager_milliseconds(artifact):
     """The same student in plain FP16 PyTorch, from host pixels to host scores."""
-    served = load_inference_model(artifact).cuda()
-    backbone, heads = served.classifier.backbone.half(), served.classifier.heads
-    pixels = torch.from_numpy(carried_images(artifact)[0][:1])
-
-    @torch.inference_mode()
-    def call():
-        return [
-            logits.softmax(1).cpu() for logits in heads(backbone(pixels.cuda().half().permute(0, 3, 1, 2))).values()
-        ]
-
+    pixels = torch.from_numpy(carried_images(artifact)[0][:1]).permute(0, 3, 1, 2)
+    call = partial(half_precision_student(artifact), pixels)
     call_times(call, 0.5)
     return 1e3 * np.median(call_times(call, SECONDS))
 
@@ -106,6 +99,18 @@ def siglip_files_per_second(paths):
     servers = {workers: siglip_server("cuda", torch.float16, workers, 32) for workers in (HOST_CORES - 1, HOST_CORES)}
     serve = partial(per_second, servers[fastest(servers, paths[:256])](paths[:1024]), len(paths[:1024]))
     return max(serve(), serve())
+
+
+def compare_with_usual_pipelines(model, paths):
+    """Each rival serves the same student, with the best of its settings."""
+    artifact = Artifact.open(model)
+    rivals = {"timm's transform and a DataLoader": timm_gpu_servers(artifact)}
+    if all(path.suffix.lower() in (".jpg", ".jpeg") for path in paths):
+        rivals["torchvision's decoder on the GPU"] = nvjpeg_servers(artifact)
+    paths = list(islice(cycle(paths), COMPARED_FILES))
+    best = {name: servers[fastest(servers, paths[:1024])](paths) for name, servers in rivals.items()}
+    predictor = potstill.load(model, device="cuda")
+    compare_serving("From files to labels", predictor, paths, {name: (way, len(paths)) for name, way in best.items()})
 
 
 def main():
@@ -125,6 +130,7 @@ def main():
             potstill.export_model(model, "int8", data=arguments.data, group=arguments.group, labels=arguments.label)
     artifact, paths = Artifact.open(model), read_table(arguments.data).paths
     measured = measure_backends(artifact, paths, "cuda")
+    compare_with_usual_pipelines(model, paths)
     engine, graphs = measured["tensorrt", "fp16"], measured["torch", "fp16"]
     files = max((figures["files"] for figures in measured.values() if figures), default=None)
     goals = {

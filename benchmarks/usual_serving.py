@@ -11,6 +11,8 @@ import torch
 from common import per_second
 from PIL import Image
 from torch.utils.data import DataLoader
+from torchvision.io import decode_jpeg, read_file
+from torchvision.transforms.v2.functional import resize
 
 from potstill.artifact import onnx_file
 from potstill.machine import usable_cores
@@ -81,6 +83,51 @@ def timm_servers(artifact, scratch, batch_size):
     cores = usable_cores()
     choices = itertools.product(sorted({0, 1, cores, cores + 1}), sorted({1, cores}))
     return {f"{workers} workers, {threads} model threads": server(workers, threads) for workers, threads in choices}
+
+
+def half_precision_student(artifact):
+    """The student in plain FP16 PyTorch on the GPU, from pixels shaped (batch, 3, size, size) to scores on the host."""
+    from potstill.models.classifier import load_inference_model
+
+    classifier = load_inference_model(artifact).cuda().classifier
+    backbone, heads = classifier.backbone.half(), classifier.heads
+
+    @torch.inference_mode()
+    def scores(pixels):
+        features = backbone(pixels.cuda(non_blocking=True).half())
+        return [logits.softmax(1).cpu() for logits in heads(features).values()]
+
+    return scores
+
+
+def timm_gpu_servers(artifact):
+    """timm's transform in a DataLoader's workers, and the student in FP16 PyTorch."""
+    student, cores = half_precision_student(artifact), usable_cores()
+    transform = timm.data.create_transform(artifact.manifest.spec.input.size, use_prefetcher=True)
+
+    def server(workers, batch_size):
+        def make(paths):
+            files = Files(paths, transform)
+            loader = DataLoader(files, batch_size, num_workers=workers, persistent_workers=True, pin_memory=True)
+            return lambda: [student(batch) for batch in loader]
+
+        return make
+
+    return {choice: server(*choice) for choice in itertools.product((cores - 1, cores, cores + 1), (32, 64))}
+
+
+def nvjpeg_servers(artifact):
+    """torchvision's JPEG decoder for GPUs, with the resizing there too, and the student in FP16 PyTorch."""
+    student, size = half_precision_student(artifact), artifact.manifest.spec.input.size
+
+    def label(paths):
+        images = decode_jpeg([read_file(path) for path in paths], "RGB", "cuda")
+        return student(torch.stack([resize(image, [size, size]) for image in images]))
+
+    def server(batch_size):
+        return lambda paths: lambda: [label(batch) for batch in itertools.batched(paths, batch_size)]
+
+    return {batch_size: server(batch_size) for batch_size in (32, 128, 256)}
 
 
 def siglip_server(device, dtype, workers, batch_size):
