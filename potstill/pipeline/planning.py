@@ -13,7 +13,7 @@ from potstill.pipeline.defaults import with_balance, with_flip
 from potstill.pipeline.minutes import teachers_in_time
 from potstill.pipeline.networks import Networks
 from potstill.progress import say
-from potstill.runtime.backends.table import default_backend, default_device
+from potstill.runtime.backends.table import has_gpu_runtime
 from potstill.store import Store
 from potstill.student.candidates import plan_students
 from potstill.student.speed import Stopwatch
@@ -69,7 +69,7 @@ def make_plan(
 
 def _with_serving_device(student: StudentSettings, data: RunData) -> StudentSettings:
     """For a run on a GPU. Its search can time candidates there only if an installed runtime serves ONNX files there."""
-    if student.serve_on == "cpu" or not student.is_searched or default_device(default_backend(None)) != "cpu":
+    if student.serve_on == "cpu" or not student.is_searched or has_gpu_runtime():
         return student
     data.note(
         "The student is chosen for serving on this CPU, since no installed runtime runs its files on the GPU. "

@@ -13,6 +13,7 @@ from potstill.artifact import Artifact
 from potstill.benchmarks.bench import files_per_second
 from potstill.config import Recipe
 from potstill.config.resolve import recipe_yaml
+from potstill.errors import PotstillError
 from potstill.export.student import ExportedModel
 from potstill.pipeline.advice import command_for, next_step
 from potstill.pipeline.results import RunSummary, Serving
@@ -20,8 +21,10 @@ from potstill.pipeline.scoreboard import CONTROL, STUDENT, Scoreboard
 from potstill.report.findings import write_report
 from potstill.report.tables import export_name
 from potstill.run_folder import MODEL, RECIPE, REPORT, SUMMARY
-from potstill.runtime.opening import open_runner, served_on_cpu
+from potstill.runtime.backends.table import has_gpu_runtime
+from potstill.runtime.opening import RuntimeOptions, open_runner, served_on_cpu
 from potstill.runtime.predictor import Predictor
+from potstill.runtime.runner import Runner
 from potstill.student.distill import Student
 from potstill.student.speed import missed_budget
 from potstill.teachers.curve import learning_curve
@@ -133,9 +136,19 @@ class SummaryBuilder:
         self.summary["seconds"][stage] = round(now - self._stage_started, 1)
         self._stage_started = now
 
+    def _open_as_served(self, artifact: Artifact) -> Runner:
+        """On the run's GPU if the model is meant to serve there. A failure there must not cost the finished model."""
+        device = self.plan.serving_device
+        if device.type != "cpu" and has_gpu_runtime():
+            try:
+                return open_runner(artifact, RuntimeOptions(device=str(device)).resolve(artifact))
+            except PotstillError as error:
+                self.plan.data.note(f"The model cannot serve on {device}, so it is timed on the CPU. {error}")
+        return open_runner(artifact, served_on_cpu(artifact))
+
     def _time_serving(self, artifact: Artifact) -> Serving:
-        setup = served_on_cpu(artifact)
-        predictor = Predictor(artifact.manifest.spec, open_runner(artifact, setup))
+        predictor = Predictor(artifact.manifest.spec, self._open_as_served(artifact))
+        setup = predictor.runner.setup
         paths, size = self.plan.data.catalog.photos.paths, artifact.manifest.spec.input.size
         # OpenVINO compiles the model when it first gets a full batch, and again when it first gets a single image.
         for count in (predictor.runner.batch_size, 1):

@@ -174,7 +174,8 @@ def test_every_command_takes_an_imported_model(tmp_path, table, cli):
     evaluated = potstill.evaluate(model, table, report=tmp_path / "report.html")
     assert evaluated["heads"]["colour"]["value"] == 1
     assert "not known which images it has seen" in evaluated["notes"][0]
-    assert potstill.gate(model, table, baseline=model, precision="int8", policy=UNTIMED)["verdict"] == "pass"
+    in_int8 = {"precision": "int8", "device": "cpu"}
+    assert potstill.gate(model, table, baseline=model, policy=UNTIMED, **in_int8)["verdict"] == "pass"
     potstill.import_model(tmp_path / "theirs.onnx", tmp_path / "wrong", **GIVEN, head="colour", bgr=True)
     assert potstill.gate(tmp_path / "wrong", table, baseline=model, policy=UNTIMED)["verdict"] == "fail"
 

@@ -118,7 +118,8 @@ class SimulatedRunner(CudaRunner):
         self.model = OnnxCpuRunner(model, setup.precision, 1)
         for size in self.sizes:
             compute = partial(_compute, self.model, cuda.memory, self.input, self.outputs, size)
-            self.launches[size] = self.as_graph(partial(_launch, cuda, self.stream, compute, waits_for_device))
+            launch = partial(_launch, cuda, self.stream, compute, waits_for_device)
+            self.launches[size] = self.record_graph(launch) or launch
 
     def trace(self, pixels, calls):
         return self.model.trace(pixels, calls)

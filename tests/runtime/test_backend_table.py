@@ -52,6 +52,11 @@ def test_a_new_backend_is_one_file_and_one_row(new_row, trained, table, cli):
     assert status == {"backend": "reference", "device": "cpu", "works": True, "reason": ""}
 
 
+def test_int8_that_a_gpu_runtime_lacks_is_offered_on_the_cpu():
+    with pytest.raises(BadInput, match=r"or --backend tensorrt, or --device cpu\.$"):
+        backends.find_backend("onnxruntime", "cuda").require_precision("int8")
+
+
 def test_a_new_backend_is_held_to_its_row_and_to_parity(new_row, model_copy):
     with pytest.raises(BadInput, match=r"does not run fp16 on cpu\. Use --precision fp32, or --backend onnxruntime"):
         potstill.load(model_copy, backend="reference", precision="fp16")

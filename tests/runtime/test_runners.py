@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,10 +20,10 @@ from potstill.runtime import opening
 from potstill.runtime.backends.table import BACKENDS, find_backend
 from potstill.runtime.opening import RuntimeOptions, open_runner
 from potstill.runtime.runner import RuntimeConfig
-from potstill.runtime.signature import Signature
+from potstill.runtime.signature import Signature, inspect_file
 from potstill.selftest.backends import absence, check_contract
 from tests.runtime.simulated_cuda import SimulatedRunner
-from tests.support import rewrite_onnx, scramble_heads
+from tests.support import ROOT, rewrite_onnx, scramble_heads
 
 SETUPS = [(row.name, row.device, "fp32") for row in BACKENDS]
 SETUPS += [(row.name, "cuda", "fp16") for row in BACKENDS if row.device == "cuda"]
@@ -82,6 +84,40 @@ def test_onnx_runtime_is_profiled_for_a_gpu_from_its_operators_in_a_process_of_i
     kernels, seconds = tracing.trace_in_own_process(model, {}, pixels, 3)
     assert "Conv" in {kernel.operator for kernel in kernels}
     assert 0 < sum(kernel.seconds for kernel in kernels) <= seconds
+
+
+def test_onnx_runtime_on_a_gpu_replays_graphs_and_closes_without_a_word():
+    if reason := absence(find_backend("onnxruntime", "cuda")):
+        pytest.skip(reason)
+    # This model's operators take pinned memory in each call. One predictor is closed at once, and one at the exit.
+    code = """
+import numpy, potstill
+for _ in range(2):
+    predictor = potstill.load("tests/stored/model-v3-unfamiliar", backend="onnxruntime", device="cuda")
+    assert not predictor.predict(numpy.zeros((40, 40, 3), numpy.uint8))[0]["error"]
+    assert {launch.func.__name__ for launch in predictor.runner.launches.values()} == {"_replay"}
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("operator", ["NonZero", "Det"], ids=["waits for the device", "has no GPU kernel"])
+def test_onnx_runtime_on_a_gpu_runs_a_file_that_no_graph_can_hold(operator, tmp_path):
+    if reason := absence(find_backend("onnxruntime", "cuda")):
+        pytest.skip(reason)
+    steps = {
+        "NonZero": "r = Relu(x) n = NonZero(r) f = Cast<to=1>(n) s = ReduceSum<keepdims=0>(f) m = Mul(x, s)",
+        "Det": "d = Det(x) e = Constant<value_ints=[1, 2]>() s = Unsqueeze(d, e) m = Mul(x, s)",
+    }
+    graph = f"g (float[batch, 2, 2] x) => (float[batch, 4] y) {{ {steps[operator]} y = Flatten(m) }}"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> {graph}'), path := tmp_path / "m.onnx")
+    runners = [
+        opening.open_file(path, RuntimeConfig("onnxruntime", "fp32", device, 1), inspect_file(path)[0])
+        for device in ("cuda", "cpu")
+    ]
+    for values in np.random.default_rng(0).normal(size=(3, 4, 2, 2)).astype(np.float32):
+        on_gpu, on_cpu = (runner.run(values)["y"] for runner in runners)
+        assert on_gpu == pytest.approx(on_cpu, abs=1e-4)
 
 
 def test_an_unknown_device_is_refused_with_the_choices():

@@ -76,7 +76,7 @@ class Scenarios:
         student = {"candidates": [self.net("cnn"), self.net("dinov2")], "epochs": 1, "control_rates": []}
         summary = potstill.run(self.recipe([self.net("siglip")], student), self.folder / "search")
         device = RuntimeOptions().resolve(None).device
-        assert summary["search"]["device"] == device
+        assert summary["search"]["device"] == device and device in summary["serving"]["setup"]
         files = {"fp32", "fp16", "int8"} if device == "cpu" else {"fp32", "fp16"}
         assert set(summary["variants"]) == files
         assert set(potstill.run(self.folder / "search/recipe.yaml", self.folder / "again")["variants"]) == files

@@ -159,10 +159,10 @@ class CudaRunner(Runner):
         finally:
             self._free.put(slot)
 
-    def as_graph(self, launch: Launch) -> Launch:
+    def record_graph(self, launch: Launch) -> Launch | None:
         """Record `launch` as a CUDA graph, which starts all its kernels with one call.
 
-        A model that has to wait for the device in mid-run cannot be recorded, and keeps its `launch`.
+        Returns None for a model that cannot be recorded, such as one that waits for the device in mid-run.
         """
         launch()  # A first call may allocate, which a recording must not.
         check(cudart.cudaStreamSynchronize(self.stream))
@@ -170,12 +170,12 @@ class CudaRunner(Runner):
         try:
             launch()
             is_whole = True
-        except CannotMeasure:
+        except Exception:  # Each runtime fails in its own way. The same call has just worked outside a recording.
             is_whole = False
         status, graph = cudart.cudaStreamEndCapture(self.stream)
         if status != cudart.cudaError_t.cudaSuccess or not is_whole:
             cudart.cudaGetLastError()  # Or the next kernel's launch would report the failed recording.
-            return launch
+            return None
         self._releases.append((cudart.cudaGraphDestroy, graph))
         ready = self._owned(cudart.cudaGraphInstantiate(graph, 0), cudart.cudaGraphExecDestroy)
         return partial(_replay, ready, self.stream)

@@ -16,6 +16,9 @@ from potstill.predictions import Scores
 from potstill.runtime.runner import Kernel, Runner, RuntimeConfig
 from potstill.runtime.signature import Signature
 
+ERRORS_ONLY = 3
+"""The level of ONNX Runtime's log that leaves out warnings."""
+
 
 def open_session(
     model: Path | bytes, provider: Any, threads: int, trace: Path | None = None, batch_size: int | None = None
@@ -29,9 +32,10 @@ def open_session(
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = 3
+    options.log_severity_level = ERRORS_ONLY
     # Idle workers would otherwise spin on after a call, and take their cores from decoding or from another model.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if batch_size:
         options.add_free_dimension_override_by_name("batch", batch_size)
     if trace:

@@ -1,5 +1,6 @@
 """ONNX Runtime on a GPU."""
 
+import weakref
 from functools import partial
 from pathlib import Path
 from typing import Any, override
@@ -9,7 +10,7 @@ import onnxruntime
 
 from potstill.errors import CannotMeasure
 from potstill.runtime.backends.cuda import CudaRunner, Launch
-from potstill.runtime.backends.onnxruntime_cpu import open_session
+from potstill.runtime.backends.onnxruntime_cpu import ERRORS_ONLY, open_session
 from potstill.runtime.runner import Kernel, Runner, RuntimeConfig
 from potstill.runtime.signature import Signature
 
@@ -31,6 +32,8 @@ def cuda_session(model: Path, options: dict[str, Any], batch_size: int, trace: P
     """Open a session on the GPU for one batch size. Raises `CannotMeasure` rather than run on the CPU."""
     advice = "Run `potstill doctor`, or add --device cpu."
     onnxruntime.preload_dlls()
+    # It would warn, for each session, that it has no plugin for the GPU. Errors are still logged.
+    onnxruntime.set_default_logger_severity(ERRORS_ONLY)
     try:
         session = open_session(model, (PROVIDER, options), 1, trace, batch_size)
     except Exception as error:  # Its errors share no base class.
@@ -42,7 +45,7 @@ def cuda_session(model: Path, options: dict[str, Any], batch_size: int, trace: P
 
 
 class OnnxCudaRunner(CudaRunner):
-    """Runs ONNX Runtime's CUDA provider on the shared buffers and stream.
+    """Runs ONNX Runtime's CUDA provider on the shared buffers and stream, as CUDA graphs where it can.
 
     Each batch size has its own session, since a session plans every convolution anew whenever the size changes.
     """
@@ -67,11 +70,17 @@ class OnnxCudaRunner(CudaRunner):
             bind = binding.bind_input if buffer is self.input else binding.bind_output
             port = buffer.port
             bind(port.name, "cuda", self.device_index, port.dtype.type, [size, *port.shape], buffer.address)
+        run_and_wait = partial(session.run_with_iobinding, binding)
+        run_and_wait()  # The first call plans the convolutions.
+        # A graph would not repeat what a node computes on the CPU.
+        if any(part.ep_name != PROVIDER for part in session.get_provider_graph_assignment_info()):
+            return run_and_wait
         without_waiting = onnxruntime.RunOptions()
         without_waiting.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        launch = partial(session.run_with_iobinding, binding, without_waiting)
-        launch()  # The first call plans the convolutions.
-        return launch
+        # A call that does not wait leaves pinned memory behind, which the graph reads. Only a call that waits frees it,
+        # and a session that is closed with such memory aborts the process.
+        weakref.finalize(self, run_and_wait)
+        return self.record_graph(partial(run_and_wait, without_waiting)) or run_and_wait
 
 
 def open_file(path: Path, setup: RuntimeConfig, signature: Signature, max_batch: int) -> Runner:

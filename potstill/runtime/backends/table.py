@@ -119,6 +119,8 @@ class Backend:
         advice = f"Use --precision {' or '.join(self.precisions)}"
         if others := [row.name for row in BACKENDS if row.device == self.device and precision in row.precisions]:
             advice += f", or --backend {' or '.join(others)}"
+        if any(row.name == self.name and row.device == "cpu" and precision in row.precisions for row in BACKENDS):
+            advice += ", or --device cpu"
         raise BadInput(f"The {self.name} backend does not run {precision} on {self.device}. {advice}.")
 
 
@@ -240,6 +242,11 @@ def default_device(name: str) -> str:
     if len(rows) == 1:
         return rows[0].device
     return "cuda" if any(row.sees_gpu() for row in rows) else "cpu"
+
+
+def has_gpu_runtime() -> bool:
+    """Whether a runtime is installed that serves ONNX files on a GPU, as it then does by default."""
+    return default_device(default_backend(None)) != "cpu"
 
 
 def _kind_of(device: str) -> str:

@@ -41,7 +41,8 @@ class TensorRtRunner(CudaRunner):
         self._activations = self.allocate(self._activation_bytes)
         self._contexts = {size: self._new_context(size) for size in self.sizes}
         for size, context in self._contexts.items():
-            self.launches[size] = self.as_graph(partial(_enqueue, context, int(self.stream)))
+            launch = partial(_enqueue, context, int(self.stream))
+            self.launches[size] = self.record_graph(launch) or launch
 
     @override
     def trace(self, pixels: np.ndarray, calls: int) -> tuple[list[Kernel], float]:
