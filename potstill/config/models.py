@@ -82,7 +82,8 @@ class TrainingSettings(HeadFitting):
     """Leave out this share of each training image's patches, at random. With 0.5, a vision transformer trains in about
     half the time. Validation and serving use all patches."""
     tuned_blocks: int | None = Field(None, ge=1)
-    """Tune only this many of a vision transformer's last blocks. By default all."""
+    """Tune only this many of the last blocks. By default all. A network that is no plain stack of transformer blocks
+    counts as 12 blocks, in the order of its weights."""
     store_activations: bool = False
     """Run the blocks below the tuned ones once and store their output. Training then sees only the whole photo and
     `views` fixed views of it."""

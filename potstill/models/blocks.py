@@ -9,7 +9,6 @@ import torch
 from timm.models import Eva, VisionTransformer
 from torch import Tensor, nn
 
-from potstill.errors import BadInput
 from potstill.models.backbones import Backbone, has_attention
 
 # A network without one stack of blocks is cut into this many depths, by the order of its weights.
@@ -38,13 +37,9 @@ def _is_stack(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 0 and all(map(has_attention, module))
 
 
-def first_tuned_block(name: str, backbone: nn.Module, tuned_blocks: int | None) -> int:
-    """The index from which the last `tuned_blocks` blocks start. `name` says whose backbone it is, for the error."""
-    count = len(find_blocks(backbone).blocks)
-    if not count:
-        raise BadInput(
-            f"{name} is not a plain stack of transformer blocks. Leave out `tuned_blocks` and `store_activations`."
-        )
+def first_tuned_block(backbone: nn.Module, tuned_blocks: int | None) -> int:
+    """The index from which the last `tuned_blocks` blocks start. Without a stack, each depth counts as a block."""
+    count = len(find_blocks(backbone).blocks) or _DEPTHS
     return max(0, count - (tuned_blocks or count))
 
 
@@ -64,9 +59,10 @@ def weight_depths(model: nn.Module) -> dict[nn.Parameter, int]:
 
 
 def freeze_below(backbone: Backbone, block: int) -> None:
-    """Freeze the embeddings and all blocks before this one."""
+    """Freeze all blocks before this one, and a transformer's embeddings."""
+    depth_of_block = block + 1 if find_blocks(backbone).blocks else block
     for weight, depth in weight_depths(backbone).items():
-        if depth <= block:
+        if depth < depth_of_block:
             weight.requires_grad_(False)
 
 

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, replace
 
+from potstill.config import StudentSettings
 from potstill.student.heads import MOST_IMAGES_FOR_HEADS, enough_for_heads
 from potstill.training.partial import freeze_untuned_blocks
 from potstill.training.plan import Plan, StudentPlan
@@ -17,6 +18,10 @@ FINISHING_SECONDS = 30.0
 _FURTHER_IMAGES = 1000
 # The finished student is run in PyTorch and in each of its files, of which the INT8 one is quick.
 _PASSES_OVER_HELD_OUT = 3.5
+# Of 12. The others hold few of a convolutional network's weights, but their large images take half of a training step.
+_TUNED_BLOCKS_IN_A_HURRY = 8
+
+_Kind = tuple[bool, int | None, float | None]
 
 
 @dataclass(frozen=True)
@@ -32,19 +37,19 @@ class Durations:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self._timed: dict[str, PerImage] = {}
+        self._timed: dict[tuple[str, _Kind], PerImage] = {}
 
     def measure(self, student: StudentPlan) -> None:
         """Time this student itself, so that its durations are no longer scaled from another's."""
-        if student.embedder.key not in self._timed:
-            self._timed[student.embedder.key] = self.plan.context.distributed.broadcast(lambda: self._time(student))
+        if _key(student) not in self._timed:
+            self._timed[_key(student)] = self.plan.context.distributed.broadcast(lambda: self._time(student))
 
     def per_image(self, student: StudentPlan) -> PerImage:
         """Unless the student has been measured, this is scaled by arithmetic from the middle candidate of its kind."""
         alike = [other for other in self.plan.students if _kind(other) == _kind(student)]
-        model = student if student.embedder.key in self._timed else alike[len(alike) // 2]
+        model = student if _key(student) in self._timed else alike[len(alike) // 2]
         self.measure(model)
-        seconds, factor = self._timed[model.embedder.key], student.flops / model.flops if model.flops else 1
+        seconds, factor = self._timed[_key(model)], student.flops / model.flops if model.flops else 1
         return PerImage(factor * seconds.forward, factor * seconds.training)
 
     def trial(self, student: StudentPlan, epochs: int, learned: int, judged: int) -> float:
@@ -81,14 +86,18 @@ class Durations:
     def _time(self, student: StudentPlan) -> PerImage:
         context, embedder = self.plan.context, student.embedder
         backbone = embedder.load_backbone()
-        freeze_untuned_blocks("The student", backbone, student.settings)
+        freeze_untuned_blocks(backbone, student.settings)
         forward = forward_throughput(embedder, self.plan.data.train.photos, context, small_batch(context))
         training = training_throughput(backbone, embedder, with_small_batch(student.settings, context), context)
         processes = context.distributed.world_size
         return PerImage(1 / (processes * forward), 1 / (processes * training))
 
 
-def _kind(student: StudentPlan) -> tuple[bool, int | None, float | None]:
+def _key(student: StudentPlan) -> tuple[str, _Kind]:
+    return student.embedder.key, _kind(student)
+
+
+def _kind(student: StudentPlan) -> _Kind:
     """Students of one kind take time in proportion to their arithmetic."""
     return student.is_transformer, student.settings.tuned_blocks, student.settings.patch_dropout
 
@@ -102,10 +111,28 @@ def seconds_left(plan: Plan) -> float:
 
 
 def shortened(student: StudentPlan, durations: Durations, labelling_seconds: float) -> StudentPlan:
-    """The student with as much training as the time left allows. An unlabelled photo costs `labelling_seconds`.
+    """The student with as much training as the time left allows. An unlabelled photo costs `labelling_seconds`."""
+    short = _fitted_in_time(student, durations, labelling_seconds)
+    if 2 * short.settings.epochs <= student.settings.epochs and _may_freeze_first_blocks(student):
+        in_part = replace(
+            student, settings=student.settings.model_copy(update={"tuned_blocks": _TUNED_BLOCKS_IN_A_HURRY})
+        )
+        longer = _fitted_in_time(in_part, durations, labelling_seconds)
+        short = longer if longer.settings.epochs > short.settings.epochs else short
+    if cuts := _cuts(student.settings, short.settings, len(durations.plan.data.unlabelled)):
+        durations.plan.data.note(f"To end in time, the student {', and '.join(cuts)}.")
+    return short
 
-    The control goes first, then epochs, and then unlabelled photos, since a new photo teaches more than a repeated one.
-    """
+
+def _may_freeze_first_blocks(student: StudentPlan) -> bool:
+    """Whether it is a convolutional network whose first blocks are pretrained, and meant to be tuned."""
+    settings = student.settings
+    is_unusual = student.source.is_user_code or settings.update_batch_norm or settings.tuned_blocks
+    return bool(settings.epochs) and not student.is_transformer and not is_unusual
+
+
+def _fitted_in_time(student: StudentPlan, durations: Durations, labelling_seconds: float) -> StudentPlan:
+    """The control goes first, then epochs, and then unlabelled photos: a new photo teaches more than a repeated one."""
     plan, settings = durations.plan, student.settings
     durations.measure(student)
     seconds = (seconds_left(plan) - durations.finishing(student)) / (plan.recipe.seeds + settings.refit)
@@ -124,12 +151,17 @@ def shortened(student: StudentPlan, durations: Durations, labelling_seconds: flo
         epochs, spare = 1, seconds - needed(1, 0)
         changes["max_unlabelled"] = int(spare / (needed(1, 1) - needed(1, 0)))
     changes |= {"epochs": max(epochs, settings.refit), "views": min(settings.views, max(0, epochs - 1))}
-    short = settings.model_copy(update=changes)
-    cuts = ["gets no control"] if settings.control_rates else []
-    if short.epochs < settings.epochs:
-        cuts.append(f"trains for {short.epochs} of its {settings.epochs} epochs")
-    if unlabelled and "max_unlabelled" in changes:
-        cuts.append(f"learns from {short.max_unlabelled:,} of the {unlabelled:,} unlabelled photos")
-    if cuts:
-        plan.data.note(f"To end in time, the student {', and '.join(cuts)}.")
-    return replace(student, settings=short)
+    return replace(student, settings=settings.model_copy(update=changes))
+
+
+def _cuts(whole: StudentSettings, short: StudentSettings, unlabelled: int) -> list[str]:
+    """What the student does without, each as the end of a sentence."""
+    cuts = ["gets no control"] if whole.control_rates and not short.control_rates else []
+    if short.tuned_blocks != whole.tuned_blocks:
+        cuts.append("leaves its first blocks as they are")
+    if short.epochs < whole.epochs:
+        cuts.append(f"trains for {short.epochs} of its {whole.epochs} epochs")
+    if unlabelled and short.max_unlabelled != whole.max_unlabelled:
+        wanted = min(unlabelled, whole.max_unlabelled or unlabelled)
+        cuts.append(f"learns from {short.max_unlabelled:,} of the {wanted:,} unlabelled photos")
+    return cuts

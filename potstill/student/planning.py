@@ -33,7 +33,7 @@ def plan_student(settings: StudentSettings, source: Source | None = None, *, cou
     embedder = pretrained_embedder("student", source, settings.architecture)
     backbone = embedder.load_backbone()
     check_patch_dropout("The student", backbone, settings)
-    freeze_untuned_blocks("The student", backbone, settings)
+    freeze_untuned_blocks(backbone, settings)
     if settings.checkpointing:
         backbone.save_memory()
     if settings.store_activations:

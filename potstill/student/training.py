@@ -117,7 +117,7 @@ class StudentTraining:
 
     def _classifier(self) -> Classifier:
         classifier = build_classifier(self.plan.source, self.settings.architecture, self.train.heads)
-        freeze_untuned_blocks("The student", classifier.backbone, self.settings)
+        freeze_untuned_blocks(classifier.backbone, self.settings)
         return classifier
 
     def _train(self, folder: Path) -> None:

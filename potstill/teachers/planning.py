@@ -56,7 +56,7 @@ def make_trainable(plan: TeacherPlan, backbone: Backbone) -> None:
     if settings.mode == "lora":
         add_adapters(settings.name, backbone, settings.lora_rank, plan.tuned_blocks)
     else:
-        freeze_untuned_blocks(settings.name, backbone, settings)
+        freeze_untuned_blocks(backbone, settings)
 
 
 def _plan_tuning(plan: TeacherPlan, stages: Sequence[Catalog]) -> TeacherPlan:

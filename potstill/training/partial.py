@@ -1,19 +1,19 @@
-"""Tuning a transformer in part: only its last blocks, from pixels or from stored activations, or on some patches."""
+"""Tuning a backbone in part: only its last blocks, from pixels or from stored activations, or on some patches."""
 
 import torch
 
 from potstill.config import TrainingSettings
 from potstill.errors import BadInput
 from potstill.models.backbones import Backbone
-from potstill.models.blocks import FrozenPrefix, first_tuned_block, freeze_below, run_from_block
+from potstill.models.blocks import FrozenPrefix, find_blocks, first_tuned_block, freeze_below, run_from_block
 from potstill.models.patch_dropout import can_drop_patches
 from potstill.training.features import Embedder
 
 
-def freeze_untuned_blocks(name: str, backbone: Backbone, settings: TrainingSettings) -> None:
+def freeze_untuned_blocks(backbone: Backbone, settings: TrainingSettings) -> None:
     """Freeze what `tuned_blocks` leaves out. With `store_activations`, that is at least the embeddings."""
     if settings.tuned_blocks or settings.store_activations:
-        freeze_below(backbone, first_tuned_block(name, backbone, settings.tuned_blocks))
+        freeze_below(backbone, first_tuned_block(backbone, settings.tuned_blocks))
 
 
 def check_patch_dropout(name: str, backbone: Backbone, settings: TrainingSettings) -> None:
@@ -28,8 +28,12 @@ def check_patch_dropout(name: str, backbone: Backbone, settings: TrainingSetting
 @torch.no_grad()
 def training_embedder(embedder: Embedder, backbone: Backbone, tuned_blocks: int | None) -> Embedder:
     """The embedder that starts from stored activations, after checking that its backbone's blocks can be run apart."""
-    size = embedder.size
-    block = first_tuned_block(embedder.name, backbone, tuned_blocks)
+    if not find_blocks(backbone).blocks:
+        raise BadInput(
+            f"The backbone of {embedder.name} is not a plain stack of transformer blocks, so its activations cannot be "
+            "stored. Leave out `store_activations`, or a candidate's `tuned_blocks`."
+        )
+    size, block = embedder.size, first_tuned_block(backbone, tuned_blocks)
     pixels = torch.linspace(0, 255, 6 * size**2).view(2, 3, size, size)
     try:
         in_two_parts = run_from_block(backbone, block, FrozenPrefix(backbone, block)(pixels), size)

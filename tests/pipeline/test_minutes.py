@@ -81,6 +81,25 @@ def test_the_student_gets_as_much_training_as_fits(plan, seconds):
     assert bool(data.catalog.notes) == (short != student)
 
 
+@pytest.mark.parametrize(
+    ("epochs_in_time", "settings", "epochs", "tuned_blocks"),
+    [(6, {}, 6, None), (4, {}, 8, 8), (0.6, {}, 1, 8), (0.1, {}, 0, None), (4, {"update_batch_norm": True}, 4, None)],
+)
+def test_a_cnn_that_would_lose_half_of_its_epochs_leaves_its_first_blocks_instead(
+    plan, monkeypatch, epochs_in_time, settings, epochs, tuned_blocks
+):
+    data = replace(plan.data, catalog=replace(plan.data.catalog, notes=[]))
+    durations, (student,) = Durations(replace(plan, data=data)), plan.students
+    student = replace(student, settings=student.settings.model_copy(update={"epochs": 10} | settings))
+    monkeypatch.setattr(Durations, "_time", lambda _, one: PerImage(0, 0.5 if one.settings.tuned_blocks else 1))
+    seconds = durations.finishing(student) + (epochs_in_time + 0.01) * len(data.train)
+    monkeypatch.setattr("potstill.student.durations.seconds_left", lambda _: seconds)
+    short = shortened(student, durations, labelling_seconds=0).settings
+    assert (short.epochs, short.tuned_blocks) == (epochs, tuned_blocks)
+    (note,) = data.catalog.notes
+    assert ("leaves its first blocks" in note) == bool(tuned_blocks)
+
+
 def test_a_run_with_no_time_left_still_ends_with_a_whole_model(recipe, tmp_path, cli):
     result = cli("run", recipe, "--out", tmp_path, "--minutes", 0.001, "--set", "export.precisions=fp32")
     assert (result.code, "trains for 0 of its 3 epochs" in result.err) == (0, True)

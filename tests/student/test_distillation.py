@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+import potstill
+from potstill.errors import BadInput
 from potstill.models.classifier import Heads
 from potstill.student.dataset import DistillationSet, OnlineDistillationSet
 from potstill.student.losses import DistillationCriterion
@@ -69,6 +71,17 @@ def test_unlabelled_images_teach_through_the_ensemble_alone(plan, alpha):
     features = torch.ones(len(batch["inputs"]), train_set.embedder.width)
     DistillationCriterion(train_set, thumbnail_ensemble(plan))(features, logits, batch).backward()
     assert all(bool(values.grad.any()) == bool(alpha) for values in logits.values())
+
+
+def test_a_cnn_can_be_tuned_in_part_but_not_from_stored_activations(recipe, plan):
+    in_part = {"student.tuned_blocks": 8, "student.control_rates": [], "student.epochs": 1, "student.refit": True}
+    partial_plan = potstill.prepare(recipe, overrides=in_part)
+    student = potstill.distill(partial_plan, potstill.build_ensemble(plan, potstill.train_teachers(plan)))
+    before, after = plan.students[0].embedder.load_backbone(), student.model.module.classifier.backbone
+    kept = [torch.equal(*pair) for pair in zip(before.parameters(), after.parameters(), strict=True)]
+    assert kept == sorted(kept, reverse=True) and np.mean(kept) == pytest.approx(1 / 3, abs=0.05)
+    with pytest.raises(BadInput, match=r"not a plain stack .* Leave out `store_activations`"):
+        potstill.prepare(recipe, overrides=in_part | {"student.store_activations": True})
 
 
 def test_stored_activations_are_of_the_view_that_the_teachers_saw(plan, backbones):
