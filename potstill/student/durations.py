@@ -18,8 +18,10 @@ FINISHING_SECONDS = 30.0
 _FURTHER_IMAGES = 1000
 # The finished student is run in PyTorch and in each of its files, of which the INT8 one is quick.
 _PASSES_OVER_HELD_OUT = 3.5
-# Of 12. The others hold few of a convolutional network's weights, but their large images take half of a training step.
+# Of 12. The others hold few of a convolutional network's weights, but work on its largest feature maps.
 _TUNED_BLOCKS_IN_A_HURRY = 8
+# Of a training step's time, about this much is then left. A brief timing is too noisy to find that ratio.
+_TIME_LEFT_IN_A_HURRY = 0.7
 
 _Kind = tuple[bool, int | None, float | None]
 
@@ -43,6 +45,14 @@ class Durations:
         """Time this student itself, so that its durations are no longer scaled from another's."""
         if _key(student) not in self._timed:
             self._timed[_key(student)] = self.plan.context.distributed.broadcast(lambda: self._time(student))
+
+    def tuned_in_part(self, student: StudentPlan) -> StudentPlan:
+        """This convolutional student without the tuning of its first blocks. Its durations follow from the whole's."""
+        self.measure(student)
+        settings = student.settings.model_copy(update={"tuned_blocks": _TUNED_BLOCKS_IN_A_HURRY})
+        in_part, whole = replace(student, settings=settings), self.per_image(student)
+        self._timed[_key(in_part)] = replace(whole, training=_TIME_LEFT_IN_A_HURRY * whole.training)
+        return in_part
 
     def per_image(self, student: StudentPlan) -> PerImage:
         """Unless the student has been measured, this is scaled by arithmetic from the middle candidate of its kind."""
@@ -114,10 +124,7 @@ def shortened(student: StudentPlan, durations: Durations, labelling_seconds: flo
     """The student with as much training as the time left allows. An unlabelled photo costs `labelling_seconds`."""
     short = _fitted_in_time(student, durations, labelling_seconds)
     if 2 * short.settings.epochs <= student.settings.epochs and _may_freeze_first_blocks(student):
-        in_part = replace(
-            student, settings=student.settings.model_copy(update={"tuned_blocks": _TUNED_BLOCKS_IN_A_HURRY})
-        )
-        longer = _fitted_in_time(in_part, durations, labelling_seconds)
+        longer = _fitted_in_time(durations.tuned_in_part(student), durations, labelling_seconds)
         short = longer if longer.settings.epochs > short.settings.epochs else short
     if cuts := _cuts(student.settings, short.settings, len(durations.plan.data.unlabelled)):
         durations.plan.data.note(f"To end in time, the student {', and '.join(cuts)}.")

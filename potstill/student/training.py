@@ -144,8 +144,12 @@ class StudentTraining:
             return Heads(self.train.heads, classifier.backbone.width, self.settings.hidden)
         if self.ensemble is None or self.settings.hidden or not self.settings.alpha:
             return fit_probe(self.plan.embedder, self.train, self.val, self.settings, self.context).heads
-        photos = first_photos(self.train, self.unlabelled, is_tuned=bool(self.settings.epochs))
-        return taught_heads(self.plan.embedder, self.ensemble, self.train.heads, photos, self.context)
+        is_tuned, heads = bool(self.settings.epochs), self.train.heads
+        photos, is_tuned_cnn = (
+            first_photos(self.train, self.unlabelled, is_tuned),
+            is_tuned and not self.plan.is_transformer,
+        )
+        return taught_heads(self.plan.embedder, self.ensemble, heads, photos, self.context, small_weights=is_tuned_cnn)
 
     def _train_set_and_criterion(self) -> tuple[TrainSet, Criterion]:
         labelled = join(self.train, self.val) if self.refit_epochs else self.train

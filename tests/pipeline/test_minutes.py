@@ -83,7 +83,7 @@ def test_the_student_gets_as_much_training_as_fits(plan, seconds):
 
 @pytest.mark.parametrize(
     ("epochs_in_time", "settings", "epochs", "tuned_blocks"),
-    [(6, {}, 6, None), (4, {}, 8, 8), (0.6, {}, 1, 8), (0.1, {}, 0, None), (4, {"update_batch_norm": True}, 4, None)],
+    [(6, {}, 6, None), (4.5, {}, 6, 8), (0.8, {}, 1, 8), (0.1, {}, 0, None), (4, {"update_batch_norm": True}, 4, None)],
 )
 def test_a_cnn_that_would_lose_half_of_its_epochs_leaves_its_first_blocks_instead(
     plan, monkeypatch, epochs_in_time, settings, epochs, tuned_blocks
@@ -91,7 +91,7 @@ def test_a_cnn_that_would_lose_half_of_its_epochs_leaves_its_first_blocks_instea
     data = replace(plan.data, catalog=replace(plan.data.catalog, notes=[]))
     durations, (student,) = Durations(replace(plan, data=data)), plan.students
     student = replace(student, settings=student.settings.model_copy(update={"epochs": 10} | settings))
-    monkeypatch.setattr(Durations, "_time", lambda _, one: PerImage(0, 0.5 if one.settings.tuned_blocks else 1))
+    monkeypatch.setattr(Durations, "_time", lambda *_: PerImage(0, 1))
     seconds = durations.finishing(student) + (epochs_in_time + 0.01) * len(data.train)
     monkeypatch.setattr("potstill.student.durations.seconds_left", lambda _: seconds)
     short = shortened(student, durations, labelling_seconds=0).settings
