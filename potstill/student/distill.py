@@ -10,9 +10,10 @@ from pytorch_lightning import Callback
 from potstill.errors import CheckFailed
 from potstill.models.devices import using_torch
 from potstill.progress import say
-from potstill.student.durations import Durations, shortened
+from potstill.student.durations import Durations
 from potstill.student.results import SearchSummary
 from potstill.student.search import Search
+from potstill.student.shortening import shortened
 from potstill.student.training import StudentTraining
 from potstill.student.trials import Judge
 from potstill.teachers.ensemble import Ensemble

@@ -74,16 +74,13 @@ def _following(head: Head, features: Tensor, logits: Tensor, small_weights: bool
     """The weights of a logistic regression onto the softened probabilities, which stays near a ridge fit to the logits.
 
     The ridge fit is exact on the backbone of the only teacher. On any other, it spends itself on how very unlikely the
-    wrong classes are. With `small_weights`, the regression stays near zero instead.
+    wrong classes are. With `small_weights`, a single-label head stays near zero instead.
     """
     scaling, softened = Scaling.of(features), logits / _TEMPERATURE
     scaled, chances = scaling(features), softened.sigmoid() if head.multi else softened.softmax(dim=1)
-    if small_weights:
-        anchor, penalty = None, _PENALTY_FOR_SMALL_WEIGHTS
-    else:
-        anchor, penalty = (
-            torch.from_numpy(LinearMap.fit(scaled.numpy(), softened.numpy()).weight).contiguous(),
-            _PENALTY,
-        )
+    anchor, penalty = None, _PENALTY_FOR_SMALL_WEIGHTS
+    if head.multi or not small_weights:
+        ridge = LinearMap.fit(scaled.numpy(), softened.numpy())
+        anchor, penalty = torch.from_numpy(ridge.weight).contiguous(), _PENALTY
     layer = LinearProbe(HeadLoss(head, HeadFitting()), anchor).fit(scaled, chances, penalty / len(features))
     return {name: _TEMPERATURE * values for name, values in scaling.fold_into(layer).state_dict().items()}

@@ -145,10 +145,8 @@ class StudentTraining:
         if self.ensemble is None or self.settings.hidden or not self.settings.alpha:
             return fit_probe(self.plan.embedder, self.train, self.val, self.settings, self.context).heads
         is_tuned, heads = bool(self.settings.epochs), self.train.heads
-        photos, is_tuned_cnn = (
-            first_photos(self.train, self.unlabelled, is_tuned),
-            is_tuned and not self.plan.is_transformer,
-        )
+        is_tuned_cnn = is_tuned and not self.plan.is_transformer
+        photos = first_photos(self.train, self.unlabelled, is_tuned)
         return taught_heads(self.plan.embedder, self.ensemble, heads, photos, self.context, small_weights=is_tuned_cnn)
 
     def _train_set_and_criterion(self) -> tuple[TrainSet, Criterion]:

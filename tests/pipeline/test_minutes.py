@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import potstill
-from potstill.student.durations import Durations, PerImage, shortened
+from potstill.student.durations import Durations, PerImage
+from potstill.student.shortening import shortened
 
 IMAGES = 240
 
@@ -65,7 +66,7 @@ def test_the_student_gets_as_much_training_as_fits(plan, seconds):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Durations, "_time", lambda *_: PerImage(forward=0.01, training=0.1))
         finishing = durations.finishing(student)
-        patch.setattr("potstill.student.durations.seconds_left", lambda _: finishing + seconds)
+        patch.setattr("potstill.student.shortening.seconds_left", lambda _: finishing + seconds)
         short = shortened(student, durations, labelling_seconds=0.2)
     settings = short.settings
     unlabelled = IMAGES if settings.max_unlabelled is None else settings.max_unlabelled
@@ -93,7 +94,7 @@ def test_a_cnn_that_would_lose_half_of_its_epochs_leaves_its_first_blocks_instea
     student = replace(student, settings=student.settings.model_copy(update={"epochs": 10} | settings))
     monkeypatch.setattr(Durations, "_time", lambda *_: PerImage(0, 1))
     seconds = durations.finishing(student) + (epochs_in_time + 0.01) * len(data.train)
-    monkeypatch.setattr("potstill.student.durations.seconds_left", lambda _: seconds)
+    monkeypatch.setattr("potstill.student.shortening.seconds_left", lambda _: seconds)
     short = shortened(student, durations, labelling_seconds=0).settings
     assert (short.epochs, short.tuned_blocks) == (epochs, tuned_blocks)
     (note,) = data.catalog.notes
