@@ -19,6 +19,8 @@ DEFAULT_MAX_DROP = 0.01
 DEFAULT_SPEED_UP = 10
 # Candidates whose speeds differ by less than this factor count as equally fast.
 _SAME_SPEED = 1.1
+# The file that ships may be slower than a candidate's, as when parity keeps some of its layers in float.
+_ROOM_IN_BUDGET = 1.1
 # The most of a candidate's drop that tuning is expected to take away.
 _TUNING_MAY_CLOSE = 0.5
 # With `minutes`, the search takes at most this share of the time that is left when it starts.
@@ -54,7 +56,7 @@ class Search:
         self.contenders: list[Contender] = []
         self.has_dial = settings.has_budget or settings.max_drop is not None
         self.max_drop = settings.max_drop if self.has_dial else DEFAULT_MAX_DROP
-        self.budget = budget_of(settings)
+        self.budget = self._with_room(budget_of(settings))
         self.durations = Durations(plan)
         self._seconds_at_start = seconds_left(plan)
 
@@ -108,6 +110,11 @@ class Search:
         return self.plan.context.distributed.broadcast(
             lambda: 1 / sum(1 / self.plan.throughput(embedder, device, anew=True) for embedder in embedders)
         )
+
+    def _with_room(self, budget: Speed) -> Speed:
+        """A somewhat stricter budget, unless that would leave no candidate."""
+        stricter = budget.times(_ROOM_IN_BUDGET)
+        return stricter if any(self.stopwatch.meets(student, stricter) for student in self.plan.students) else budget
 
     def _try_from_the_cheapest(self) -> None:
         for student in self.plan.students:
@@ -196,7 +203,10 @@ class Search:
 
     def _within_budget(self) -> list[Contender]:
         """All of them if a timing has just put the last one outside. The file that ships is checked in the end."""
-        return [one for one in self.contenders if self.stopwatch.meets(one.plan, self.budget)] or self.contenders
+        for budget in (self.budget, budget_of(self.plan.recipe.student)):
+            if within := [one for one in self.contenders if self.stopwatch.meets(one.plan, budget)]:
+                return within
+        return self.contenders
 
     def _fast_enough(self) -> list[Contender]:
         """Those that may ship although they are not close to the ensemble."""

@@ -72,13 +72,14 @@ def test_the_student_gets_as_much_training_as_fits(plan, seconds):
     unlabelled = IMAGES if settings.max_unlabelled is None else settings.max_unlabelled
 
     def needed(epochs):
-        return durations.training(student, epochs, len(data.train) + unlabelled) + 0.2 * unlabelled
+        return durations.training(short, epochs, len(data.train) + unlabelled) + 0.2 * unlabelled
 
     if settings.epochs:
         assert needed(settings.epochs) + durations.control(short, settings.epochs) <= seconds + 2
     if settings.epochs < student.settings.epochs and settings.epochs:
         assert needed(settings.epochs + 1) > seconds
-    assert bool(settings.epochs) == (durations.training(student, 1, len(data.train)) <= seconds)
+    least = durations.training(durations.tuned_in_part(student), 1, len(data.train))
+    assert bool(settings.epochs) == (least <= seconds)
     assert bool(data.catalog.notes) == (short != student)
 
 

@@ -76,6 +76,8 @@ def search(plan, candidates, decoding=1e9, error=0.2, minutes=None, seconds_left
         ({"max_drop": 0.05}, "vit 2", "fastest candidate that the search tried that is within 5 points"),
         ({"max_drop": 0.16}, "cnn 1", "within 16 points"),
         ({"min_images_per_second": 300}, "vit 1", "most accurate candidate within the speed budget"),
+        ({"min_images_per_second": 390}, "cnn 1", "most accurate candidate within the speed budget"),
+        ({"min_images_per_second": 890}, "cnn 1", "most accurate candidate within the speed budget"),
         ({"max_latency_ms": 20}, "vit 3", "most accurate candidate within the speed budget"),
         ({"max_drop": 0.01}, "vit 3", "most accurate"),
     ],
