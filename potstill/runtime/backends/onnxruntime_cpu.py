@@ -35,7 +35,8 @@ def open_session(
     options.log_severity_level = ERRORS_ONLY
     # Idle workers would otherwise spin on after a call, and take their cores from decoding or from another model.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if provider != "CPUExecutionProvider":  # A GPU's runner asks whether any node was left to the CPU.
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if batch_size:
         options.add_free_dimension_override_by_name("batch", batch_size)
     if trace:
